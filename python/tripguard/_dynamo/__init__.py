@@ -1,0 +1,1 @@
+"""The only code that names the private API of PyTorch."""
