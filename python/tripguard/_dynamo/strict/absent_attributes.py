@@ -1,0 +1,113 @@
+"""Attributes that an object lacked: a new one hides a submodule, or ends an AttributeError."""
+
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dynamo.variables.functions import UserFunctionVariable
+from torch._dynamo.variables.misc import PythonModuleVariable
+from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
+from torch._dynamo.variables.tensor import TensorVariable
+from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
+
+from ..patches import Patches
+from . import compat, notes
+from .classes import ABSENT, lookup
+from .site import Site, strict_guard
+from .trace import UNREACHABLE, Maker, Trace
+from .waivers import Label
+
+
+def install(patches: Patches) -> Maker:
+    objects = UserDefinedObjectVariable
+    notes.before(patches, objects, compat.first_of(objects, "generic_getattr", "var_getattr"), _object_read)
+    notes.before(patches, UnspecializedNNModuleVariable, "call_function", _module_called)
+    for owner in (PythonModuleVariable, UserFunctionVariable):
+        for name in (compat.getattr_method(owner), "call_obj_hasattr"):
+            notes.before(patches, owner, name, _namespace_read)
+    notes.before(patches, PythonModuleVariable, "call_obj_hasattr", _presence_tested)
+    notes.before(patches, TensorVariable, "dynamic_getattr", _tensor_read)
+    return _guards
+
+
+def _is_unwritten(variable: Any, tx: Any, name: str) -> bool:
+    written = tx.output.side_effects.has_pending_mutation_of_attr
+    return variable.source is not None and not written(variable, name) and not written(variable, "__dict__")
+
+
+def _object_read(variable: Any, tx: Any, name: str) -> None:
+    if name not in _instance_dict(variable.value) and _is_unwritten(variable, tx, name):
+        notes.note("attributes", (variable.source, name))
+
+
+def _tensor_read(variable: Any, tx: Any, name: str) -> None:
+    if lookup(variable.python_type(), name) is ABSENT and _is_unwritten(variable, tx, name):
+        notes.note("attributes", (variable.source, name))
+
+
+def _module_called(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> None:
+    _object_read(variable, tx, "_call_impl")
+
+
+def _namespace_read(variable: Any, tx: Any, name: str) -> None:
+    value = variable.value if isinstance(variable, PythonModuleVariable) else variable.fn
+    if name not in _instance_dict(value) and _is_unwritten(variable, tx, name):
+        notes.note("attributes", (variable.source, name))
+
+
+def _presence_tested(variable: Any, tx: Any, name: str) -> None:
+    if _is_unwritten(variable, tx, name):
+        notes.note("module members", (variable.source, name))
+
+
+def _instance_dict(value: object) -> Any:
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return ()
+
+
+def _guards(trace: Trace) -> Iterator[Any]:
+    for (source, name), stack in trace.page("attributes").items():
+        guarded = trace.stock_guards(source, "NOT_PRESENT_IN_GENERIC_DICT", "HASATTR")
+        if any(_covers(guard, name, trace) for guard in guarded):
+            continue
+        value = trace.value(source)
+        if value is not UNREACHABLE and (build := _guard_for(value, name)):
+            label = Label("ABSENT_ATTRIBUTE", f"{type(value).__name__}.{name}", type(value))
+            yield strict_guard(label, source, stack, build, name)
+    for (source, name), stack in trace.page("module members").items():
+        if name in _instance_dict(trace.value(source)):
+            label = Label("ABSENT_ATTRIBUTE", f"module.{name}")
+            yield strict_guard(label, source, stack, Site.attribute, name)
+
+
+def _covers(guard: Any, name: str, trace: Trace) -> bool:
+    if getattr(guard.create_fn, "keywords", {}).get("attr") != name:
+        return False
+    return guard.create_fn_name() != "HASATTR" or not hasattr(trace.value(guard.originating_source), name)
+
+
+def _guard_for(value: object, name: str) -> Any:
+    cls = type(value)
+    found = lookup(cls, name)
+    if isinstance(found, types.MemberDescriptorType):
+        return None if hasattr(value, name) else _require_missing
+    if found is not ABSENT and (hasattr(type(found), "__set__") or hasattr(type(found), "__delete__")):
+        return None
+    if name in _instance_dict(value) or cls is types.MethodType:
+        return None
+    if issubclass(cls, threading.local | torch.Tensor):
+        return None if hasattr(value, name) else _require_missing
+    return _require_not_in_dict if cls.__dictoffset__ else None
+
+
+def _require_not_in_dict(site: Site, name: str) -> None:
+    attributes = site.step("get_generic_dict", f"{site.text}.__dict__", _instance_dict(site.value))
+    attributes.require_absent(name)
+
+
+def _require_missing(site: Site, name: str) -> None:
+    site.manager.add_no_hasattr_guard(name, *site.explain(f"not hasattr({site.text}, {name!r})"))

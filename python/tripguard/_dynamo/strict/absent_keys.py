@@ -1,0 +1,63 @@
+"""Dict keys that the trace failed to find. Stock guards `in` and `get`, but no caught KeyError."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch._dynamo.variables.dicts import ConstDictVariable
+
+from ..patches import Patches
+from . import notes, values
+from .site import Site, strict_guard
+from .trace import Maker, Trace
+from .waivers import Label
+
+
+def install(patches: Patches) -> Maker:
+    notes.before(patches, ConstDictVariable, "getitem_const_raise_exception_if_absent", _subscripted)
+    notes.after(patches, ConstDictVariable, "maybe_getitem_const", _probed)
+    notes.after(patches, ConstDictVariable, "__contains__", _tested)
+    return _guards
+
+
+def _subscripted(variable: Any, tx: Any, key: Any) -> None:
+    if variable.source is not None:
+        _tested(key in variable, variable, key)
+
+
+def _probed(found: Any, variable: Any, key: Any) -> None:
+    _tested(found is not None, variable, key)
+
+
+def _tested(present: bool, variable: Any, key: Any) -> None:
+    if present or variable.source is None or type(variable).__name__ == "NNModuleHooksDictVariable":
+        return
+    if key.is_python_constant() and values.is_plain(constant := key.as_python_constant()):
+        if _is_hashable(constant):
+            notes.note("keys", (variable.source, constant))
+    else:
+        notes.note("key sets", variable.source)
+
+
+def _is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _guards(trace: Trace) -> Iterator[Any]:
+    for (source, key), stack in trace.page("keys").items():
+        table = trace.value(source)
+        if not issubclass(type(table), dict) or dict.__contains__(table, key):
+            continue
+        stock = trace.stock_guards(source, "DICT_KEYS_MATCH", "DICT_CONTAINS", "DICT_NOT_CONTAINS")
+        if not any(getattr(guard.create_fn, "keywords", {}).get("key", key) == key for guard in stock):
+            yield strict_guard(Label("ABSENT_KEY", repr(key)), source, stack, Site.require_absent, key)
+    for source, stack in trace.page("key sets").items():
+        if issubclass(type(trace.value(source)), dict) and not trace.stock_guards(source, "DICT_KEYS_MATCH"):
+            yield strict_guard(Label("ABSENT_KEY", source.name), source, stack, _require_same_keys)
+
+
+def _require_same_keys(site: Site) -> None:
+    site.builder.DICT_KEYS_MATCH(site.guard)

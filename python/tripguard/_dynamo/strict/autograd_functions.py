@@ -1,0 +1,23 @@
+"""The methods of a `torch.autograd.Function`, some of which Dynamo reads with no source."""
+
+from typing import Any
+
+from torch._dynamo.variables.misc import AutogradFunctionVariable
+
+from ..patches import Patches
+from . import notes
+from .classes import rely_on
+
+_APPLIED = ("forward", "setup_context", "backward", "vjp", "jvp")
+
+
+def install(patches: Patches) -> None:
+    notes.before(patches, AutogradFunctionVariable, "call_method", _method_called)
+
+
+def _method_called(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    existing = variable.source is not None
+    rely_on(variable.fn_cls, name, *(_APPLIED if name == "apply" else ()), existing=existing)
+    if existing:
+        # A stored `Function.apply` is guarded by its code, which all autograd functions share.
+        notes.note("callables", variable.source)

@@ -1,0 +1,86 @@
+"""Functions and classes that Dynamo takes from a variable, and then guards weakly or not at all."""
+
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch._dynamo.variables import functions
+from torch._dynamo.variables.builder import VariableBuilder
+
+from ..patches import Patches
+from . import classes, notes
+from .site import Site, strict_guard
+from .trace import UNREACHABLE, Maker, Trace, takes_guards
+from .waivers import Label
+
+_BY_IDENTITY = (type, types.MethodDescriptorType, types.WrapperDescriptorType)
+_IDENTITY_GUARDS = ("ID_MATCH", "CLASS_MATCH", "BUILTIN_MATCH", "FUNCTION_MATCH", "CLOSURE_MATCH")
+
+
+def install(patches: Patches) -> Maker:
+    codes: weakref.WeakKeyDictionary[Any, types.CodeType] = weakref.WeakKeyDictionary()
+
+    def inlined(variable: Any, *args: Any, **kwargs: Any) -> None:
+        function, source = variable.fn, variable.get_source()
+        if type(function) is not types.FunctionType:
+            return
+        # Stock remembers a function's parameters even after its code has been replaced.
+        if codes.get(function) is not function.__code__:
+            codes[function] = function.__code__
+            getattr(functions, "_spec_cache", {}).pop(function, None)
+        if source is None:
+            notes.page("folded functions")[id(function)] = True
+        else:
+            notes.note("inlined", (source, id(function)))
+
+    notes.before(patches, functions.UserFunctionVariable, "bind_args", inlined)
+    notes.after(patches, VariableBuilder, "_wrap", _wrapped)
+    return _guards
+
+
+def _wrapped(variable: Any, builder: Any, value: object) -> None:
+    kind = type(value)
+    if issubclass(kind, _BY_IDENTITY) or kind is types.FunctionType:
+        # A skipped function is fetched from its source on each call.
+        if not isinstance(variable, functions.SkipFunctionVariable):
+            notes.note("callables", builder.source)
+        if isinstance(value, type):
+            classes.rely_on(value, existing=True)
+    elif classes.is_mutable(kind) and not hasattr(kind, "__torch_dispatch__"):
+        classes.rely_on(kind, existing=True)
+
+
+def _guards(trace: Trace) -> Iterator[Any]:
+    methods = classes.pinned_functions(trace)
+    done = set()
+    for (source, address), stack in trace.page("inlined").items():
+        if address not in methods and id(trace.value(source)) == address and source.name not in done:
+            done.add(source.name)
+            guarded = bool(trace.stock_guards(source, *_IDENTITY_GUARDS))
+            yield strict_guard(Label("CALLABLE_MATCH", source.name), source, stack, _require_inlined, guarded)
+    for source, stack in trace.page("callables").items():
+        if not takes_guards(source) or source.name in done or trace.stock_guards(source, *_IDENTITY_GUARDS):
+            continue
+        value = trace.value(source)
+        if value is UNREACHABLE or _is_pinned_class(trace, source):
+            continue
+        done.add(source.name)
+        if type(value) is types.FunctionType:
+            yield strict_guard(Label("CALLABLE_MATCH", source.name), source, stack, Site.require_code)
+        elif issubclass(type(value), _BY_IDENTITY):
+            label = Label("CALLABLE_MATCH", source.name, value if isinstance(value, type) else None)
+            yield strict_guard(label, source, stack, Site.require_same)
+
+
+def _is_pinned_class(trace: Trace, source: Any) -> bool:
+    """Whether `source` is the class of a value whose type stock guards."""
+    is_class = source.name.startswith("type(") and source.name.endswith(")") and hasattr(source, "base")
+    return is_class and bool(trace.stock_guards(source.base, "TYPE_MATCH", "TENSOR_MATCH"))
+
+
+def _require_inlined(site: Site, code_is_guarded: bool) -> None:
+    if not code_is_guarded:
+        site.require_code()
+    # Stock reads an inlined function's globals from the namespace that it had while tracing.
+    site.attribute("__globals__").require_same()

@@ -1,0 +1,29 @@
+"""What `super()` finds: a class between the caller's and the provider may gain the name."""
+
+from typing import Any
+
+from torch._dynamo.variables.misc import SuperVariable
+
+from ..patches import Patches
+from . import notes
+from .classes import Use, rely_on
+
+
+def install(patches: Patches) -> None:
+    notes.after(patches, SuperVariable, "_resolved_getattr_and_source", _resolved)
+
+
+def _resolved(result: tuple[Any, Any], variable: Any, tx: Any, name: str) -> None:
+    receiver = variable.objvar
+    cls = receiver.python_type()
+    if issubclass(cls, type):
+        cls = getattr(receiver, "value", cls)
+    existing = receiver.source is not None or getattr(receiver, "cls_source", None) is not None
+    rely_on(cls, existing=existing)
+    start = variable.typevar.as_python_constant()
+    order = cls.__mro__ if start in cls.__mro__ else type(cls).__mro__
+    use = Use.FOLDED if result[1] is None else Use.TRACED
+    for base in order[order.index(start) + 1 :] if start in order else ():
+        rely_on(base, name, existing=existing, use=use)
+        if name in vars(base):
+            break

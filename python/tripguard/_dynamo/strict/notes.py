@@ -1,0 +1,73 @@
+"""What one compilation relied on, written down while Dynamo traces.
+
+Notes hold sources, names and classes, but no user objects: a failed compilation may linger until
+the next garbage collection.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo import symbolic_convert
+from torch._guards import TracingContext
+
+from ..patches import Patches
+
+Notes = dict[str, dict[Any, Any]]
+
+_ATTRIBUTE = "_tripguard_notes"
+
+
+def tracer() -> Any:
+    """The translator of the frame that this thread is compiling, if any."""
+    return getattr(symbolic_convert.tls, "current_tx", None)
+
+
+def page(topic: str) -> dict[Any, Any]:
+    """The current compilation's notes on a topic. Outside a compilation, a page that nobody reads."""
+    tx = tracer()
+    if tx is None:
+        return {}
+    notes: Notes = vars(tx.output).setdefault(_ATTRIBUTE, {})
+    return notes.setdefault(topic, {})
+
+
+def note(topic: str, key: object) -> None:
+    """Record `key`, with the place in the user's code that first relied on it."""
+    known = page(topic)
+    if key not in known:
+        known[key] = TracingContext.extract_stack()
+
+
+def take(output: Any) -> Notes:
+    notes: Notes = vars(output).pop(_ATTRIBUTE, {})
+    return notes
+
+
+def before(patches: Patches, owner: object, name: str, observe: Callable[..., object]) -> None:
+    """Show `observe` the arguments of each call of one of Dynamo's functions."""
+
+    def wrapper(original: Any) -> Any:
+        @functools.wraps(original)
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            observe(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        return observed
+
+    patches.wrap(owner, name, wrapper)
+
+
+def after(patches: Patches, owner: object, name: str, observe: Callable[..., object]) -> None:
+    """Show `observe` the result, then the arguments, of each call that returns."""
+
+    def wrapper(original: Any) -> Any:
+        @functools.wraps(original)
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            observe(result, *args, **kwargs)
+            return result
+
+        return observed
+
+    patches.wrap(owner, name, wrapper)

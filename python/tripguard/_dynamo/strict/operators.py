@@ -1,0 +1,60 @@
+"""Special methods whose absence the trace relied on, as `if config:` relies on no `__bool__`."""
+
+import functools
+from typing import Any
+
+from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
+
+from ..patches import Patches
+from . import compat, notes
+from .classes import is_mutable, rely_on
+from .lookups import object_relies_on
+
+_ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+_SHIFTS = ("lshift", "rshift")
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+
+# Python falls back on something else where one of these is missing.
+_OPTIONAL = (
+    *(
+        f"__{name}__"
+        for name in ("bool", "len", "contains", "iter", "getitem", "call", "index", "int", "float")
+    ),
+    *(f"__{form}{name}__" for name in _ARITHMETIC + _SHIFTS for form in ("", "i", "r")),
+)
+_BY_TRACING_METHOD = {
+    ("hash_impl",): ("__hash__", "__eq__"),
+    ("tp_richcompare_impl", "richcompare_impl"): _COMPARISONS,
+    ("tp_repr_impl", "repr_impl"): ("__repr__",),
+    ("tp_str_impl", "str_impl"): ("__str__", "__repr__"),
+}
+
+
+def install(patches: Patches) -> None:
+    for module, name in compat.slot_tables():
+        patches.wrap(module, name, functools.partial(_per_compilation, name))
+    for methods, names in _BY_TRACING_METHOD.items():
+        for method in compat.all_of(UserDefinedObjectVariable, *methods):
+            notes.before(patches, UserDefinedObjectVariable, method, functools.partial(_used, names))
+
+
+def _used(names: tuple[str, ...], variable: Any, /, *args: Any, **kwargs: Any) -> None:
+    object_relies_on(variable, *names)
+
+
+def _per_compilation(topic: str, cached: Any) -> Any:
+    """Stock remembers a class's operators for good, so that even a recompile would miss a new one."""
+
+    @functools.wraps(cached)
+    def slots(cls: type) -> Any:
+        if not is_mutable(cls):
+            return cached(cls)
+        known = notes.page(topic)
+        if id(cls) not in known:
+            known[id(cls)] = cls, cached.__wrapped__(cls)
+            # Tensors have their own notes, of just the operators that were applied.
+            if not hasattr(cls, "__torch_dispatch__"):
+                rely_on(cls, *_OPTIONAL, existing=False)
+        return known[id(cls)][1]
+
+    return slots

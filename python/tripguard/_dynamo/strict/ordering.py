@@ -1,0 +1,80 @@
+"""The order of a dict, where stock misses it.
+
+Stock reads an OrderedDict's order from the dict beneath, which `move_to_end` leaves alone. And it
+guards no order at all if the code walks a copy, as `{**options}` or `f(**options)` make.
+"""
+
+import collections
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from torch._dynamo.source import DictGetItemSource
+from torch._dynamo.variables.dicts import ConstDictVariable
+
+from tripguard import _core
+
+from ..patches import Patches
+from . import compat, notes
+from .site import Site, strict_guard
+from .trace import Maker, Reader, Trace
+from .waivers import Label
+
+_WALKS = frozenset({"items", "keys", "values", "popitem", "__iter__", "__reversed__"})
+
+
+def install(patches: Patches) -> Maker:
+    notes.before(patches, ConstDictVariable, "call_method", _method_called)
+    for name in compat.all_of(ConstDictVariable, "tp_iter_impl", "unpack_var_sequence"):
+        notes.before(patches, ConstDictVariable, name, _walked)
+    return _guards
+
+
+def _method_called(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    if name in _WALKS:
+        _walked(variable, tx)
+
+
+def _walked(variable: Any, tx: Any) -> None:
+    """A copy's values still have the sources that they had in the original, under the same keys."""
+    origins: collections.Counter[Any] = collections.Counter()
+    for key, value in variable.items.items():
+        source = getattr(value, "source", None)
+        if type(source) is DictGetItemSource and isinstance(source.index, str | int):
+            origins[source.base] += vars(key.vt).get("value") == source.index
+    for origin, count in origins.items():
+        if count > 1:
+            notes.note("walked dicts", origin)
+
+
+def _guards(trace: Trace) -> Iterator[Any]:
+    by_stock = {id(trace.value(source)) for source in trace.output.guard_on_key_order}
+    for name, source in {source.name: source for source in trace.output.guard_on_key_order}.items():
+        table = trace.value(source)
+        if issubclass(type(table), OrderedDict) and dict.__len__(table) > 1:
+            yield strict_guard(
+                Label("DICT_ORDER", name), source, None, _require_order, trace.reader([source])
+            )
+    for source, stack in trace.page("walked dicts").items():
+        table = trace.value(source)
+        is_whole = trace.stock_guards(source, "DICT_KEYS_MATCH")
+        if (
+            type(table) in (dict, OrderedDict, collections.defaultdict)
+            and is_whole
+            and id(table) not in by_stock
+        ):
+            yield strict_guard(Label("DICT_ORDER", source.name), source, stack, _require_keys)
+
+
+def _require_keys(site: Site) -> None:
+    site.manager.add_mapping_keys_guard(site.value, *site.explain(f"list({site.text}) == {list(site.value)}"))
+
+
+def _require_order(site: Site, read: Reader) -> None:
+    places = {key: index for index, key in enumerate(dict.keys(site.value))}
+    ordered = _core.Guard("ordered", tuple(places[key] for key in OrderedDict.keys(site.value)))
+    condition = f"{site.text} keeps its order"
+    if place := site.unordered(site.guard.originating_source):
+        place.require(ordered, condition)
+    else:
+        site.require_last(lambda frame: ordered(*read(frame)), condition)

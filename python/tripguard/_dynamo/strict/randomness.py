@@ -1,0 +1,113 @@
+"""Random generators, whose state Dynamo copies while tracing and then replays on every call.
+
+A guard on that state would fail on every call. Instead, numbers are drawn from the real generator
+just before the graph runs, and what cannot be drawn that way breaks the graph.
+"""
+
+import copy
+import functools
+import random
+import threading
+from typing import Any
+
+from torch._dynamo import output_graph
+from torch._dynamo.bytecode_transformation import create_instruction
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.decorators import disable
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.variables import user_defined
+from torch._dynamo.variables.misc import RandomClassVariable, RandomVariable
+
+from ..patches import Patches
+from . import notes
+
+_READS_STATE = ("getstate", "shuffle", "sample")
+
+_this_call = threading.local()
+
+
+class _Draw:
+    """One draw, from whichever generator is at `source` when the compiled code runs."""
+
+    def __init__(self, source: Any, method: str, example: random.Random) -> None:
+        self.source = source
+        self.method = method
+        self.example: random.Random | None = example
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        generator = self.example or _this_call.generators.pop()
+        return getattr(generator, self.method)(*args, **kwargs)
+
+
+def _hand_over(*generators: random.Random) -> None:
+    _this_call.generators = list(reversed(generators))
+
+
+def install(patches: Patches) -> None:
+    call_random_fn = user_defined.call_random_fn
+    draws = RandomVariable._supported_fn_names
+
+    def drawing_live(original: Any) -> Any:
+        @functools.wraps(original)
+        def call_method(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+            seeded = notes.page("seeded generators")
+            if not _applies(tx):
+                return original(variable, tx, name, args, kwargs)
+            if name == "seed" and _is_unseeded(args, kwargs):
+                _break_graph("seed() without a seed")
+            if name in ("seed", "setstate"):
+                seeded[variable.source] = True
+            elif variable.source is not None and variable.source not in seeded:
+                if name in _READS_STATE:
+                    _break_graph(f"{name}() on a generator from outside the compiled code")
+                if name in draws:
+                    draw = _Draw(variable.source, name, copy.copy(variable.random))
+                    result = call_random_fn(tx, draw, args, kwargs)
+                    draw.example = None
+                    return result
+            return original(variable, tx, name, args, kwargs)
+
+        return call_method
+
+    patches.wrap(RandomVariable, "call_method", drawing_live)
+    notes.before(patches, RandomClassVariable, "call_function", _constructed)
+    notes.before(patches, output_graph, "_get_gen_rand_values_fn", _load_generators)
+
+
+def _applies(tx: Any) -> bool:
+    return not tx.output.export and getattr(tx.output, "package", None) is None
+
+
+def _is_unseeded(args: Any, kwargs: Any) -> bool:
+    given = [*args, *kwargs.values()]
+    return not given or (given[0].is_python_constant() and given[0].as_python_constant() is None)
+
+
+def _constructed(variable: Any, tx: Any, args: Any, kwargs: Any) -> None:
+    if _applies(tx) and _is_unseeded(args, kwargs):
+        _break_graph("random.Random() without a seed")
+
+
+def _break_graph(what: str) -> None:
+    unimplemented(
+        gb_type="Tripguard: random state read while tracing",
+        context=what,
+        explanation=f"The outcome of {what} would be fixed at compile time, and repeated on every call.",
+        hints=["Move the call out of the compiled code, or pass the compiled function to tripguard.relax()."],
+    )
+
+
+def _load_generators(calls: list[tuple[Any, Any, Any]]) -> None:
+    """Emit code that fetches the generators. Dynamo is about to emit the code that draws."""
+    sources = [draw.source for draw, _, _ in calls if isinstance(draw, _Draw)]
+    if not sources:
+        return
+    output = notes.tracer().output
+    code = PyCodegen(output.root_tx)
+    name = output.install_global("__hand_over_generators", disable(_hand_over))
+    code.extend_output(code.load_function_name(name, True))
+    for source in sources:
+        code(source)
+    code.call_function(len(sources), False)
+    code.append_output(create_instruction("POP_TOP"))
+    output.add_output_instructions(code.get_instructions())

@@ -1,0 +1,78 @@
+"""A finished trace, as the makers of strict guards see it."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch._dynamo import guards as dynamo_guards
+from torch._dynamo import source as sources
+from torch._guards import ChainedSource, GuardSource
+
+from . import compat, notes
+
+UNREACHABLE: Any = object()
+
+Reader = Callable[[dict[str, Any]], list[Any]]
+
+# Values that exist only while tracing, or only inside the rewritten code.
+_TRANSIENT = {
+    GuardSource.CONSTANT,
+    GuardSource.RANDOM_VALUE,
+    GuardSource.SYNTHETIC_LOCAL,
+    GuardSource.EPHEMERAL,
+    GuardSource.BACKWARD_STATE,
+    GuardSource.SHAPE_ENV,
+    *(GuardSource[name] for name in compat.all_of(GuardSource, "TEMP_LOCAL")),
+}
+
+
+class Trace:
+    def __init__(self, output: Any) -> None:
+        self.output = output
+        self.guards: list[Any] = list(output.guards)
+        self._notes = notes.take(output)
+        self._scope = {"L": output.local_scope, "G": output.global_scope}
+        self._helpers = dict(dynamo_guards._get_closure_vars())
+        self._values: dict[Any, Any] = {}
+        self._by_name: dict[str, list[Any]] = collections.defaultdict(list)
+        for guard in self.guards:
+            self._by_name[guard.name].append(guard)
+
+    def page(self, topic: str) -> dict[Any, Any]:
+        return self._notes.setdefault(topic, {})
+
+    def stock_guards(self, source: Any, *kinds: str) -> list[Any]:
+        """PyTorch's own guards of these kinds on a source."""
+        guards = self._by_name.get(source.name, ()) if takes_guards(source) else ()
+        return [guard for guard in guards if guard.create_fn_name() in kinds]
+
+    def value(self, source: Any) -> Any:
+        """What a guard would find at `source`, or UNREACHABLE if no guard can go there."""
+        if not takes_guards(source):
+            return UNREACHABLE
+        try:
+            return compat.evaluate(source, self._scope, self._helpers, self._values)
+        except Exception:
+            # Dynamo also gives sources to attributes that only the traced code itself will create.
+            return UNREACHABLE
+
+    def reader(self, wanted: list[Any]) -> Reader:
+        """A function from a frame's locals to the values at some sources."""
+        expression = f"lambda L: [{', '.join(source.name for source in wanted)}]"
+        scope = {**dynamo_guards._get_closure_vars(), "G": self.output.global_scope}
+        read: Reader = eval(expression, scope)
+        return read
+
+
+def takes_guards(source: Any) -> bool:
+    while isinstance(source, ChainedSource):
+        if isinstance(source, sources.SkipGuardSource):
+            return False
+        source = source.base
+    try:
+        return bool(source.name) and source.guard_source not in _TRANSIENT
+    except (AttributeError, NotImplementedError):
+        return False
+
+
+Maker = Callable[[Trace], Iterator[Any]]

@@ -1,0 +1,1 @@
+"""Changes after which compiled code must still agree with eager."""

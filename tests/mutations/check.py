@@ -1,0 +1,168 @@
+"""Plays mutation cases eagerly and compiled, each in a forked child, and compares the results.
+
+    cd tests && python -m mutations.check [--engine stock] [--backend inductor] [PATTERN ...]
+
+Tripguard must also warm up with as many graphs as stock, so that it cannot pass by recompiling on
+every call or by falling back to eager.
+"""
+
+import argparse
+import fnmatch
+import gc
+import json
+import logging
+import os
+import pickle
+import signal
+import sys
+import warnings
+
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # A forked child cannot use its parent's compile pool.
+
+import numpy
+import torch
+from torch._dynamo.utils import counters
+
+import tripguard
+
+from .cases import CASES
+
+WARM_UP_CALLS = 8
+RAISED = "raised"
+
+
+def freeze(value):
+    """Copy a result into plain data that can leave the process."""
+    if isinstance(value, torch.Tensor):
+        with torch._C.DisableTorchFunction():
+            kind = (type(value).__name__, str(value.dtype), value.requires_grad, tuple(value.shape))
+            return kind, numpy.array(value.detach().double().tolist())
+    return [freeze(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def same(a, b):
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, list):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, tuple):
+        return a[0] == b[0] and numpy.allclose(a[1], b[1], rtol=1e-5, atol=1e-6, equal_nan=True)
+    return a == b
+
+
+def attempt(run, function):
+    try:
+        return freeze(run(function))
+    except Exception as error:
+        # A compiler that crashes has not matched an error of the program's.
+        ours = type(error).__module__.startswith("tripguard") or "InternalTorchDynamo" in type(error).__name__
+        return repr(error) if ours else RAISED
+
+
+def play(build, engine, backend, mutated=True, calls_after=3):
+    if engine == "tripguard":
+        tripguard.enable(verify=True)
+    torch.manual_seed(0)
+    function, run, mutate = build()
+    if engine != "eager":
+        function = torch.compile(function, backend=backend)
+    before = [freeze(run(function)) for _ in range(WARM_UP_CALLS)]
+    graphs, frames = counters["stats"]["unique_graphs"], counters["frames"]["total"]
+    if mutated:
+        mutate()
+    after = [attempt(run, function) for _ in range(calls_after)]
+    return {
+        "before": before,
+        "graphs": graphs,
+        "after": after,
+        "recompiles": counters["frames"]["total"] - frames,
+    }
+
+
+def in_child(*arguments, **options):
+    """Return `play(...)`, or a string that says how the child failed."""
+    reader, writer = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            signal.alarm(180)
+            try:
+                result = play(*arguments, **options)
+            except Exception as error:
+                result = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+            with os.fdopen(writer, "wb") as pipe:
+                pickle.dump(result, pipe)
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with os.fdopen(reader, "rb") as pipe:
+        data = pipe.read()
+    status = os.waitpid(pid, 0)[1]
+    return pickle.loads(data) if data else f"died with wait status {status}"
+
+
+def fault(name, engine, backend):
+    """Say what is wrong with `engine` on one case, or return None."""
+    build, changes_result = CASES[name]
+    eager = in_child(build, "eager", None)
+    control = in_child(build, "eager", None, mutated=False) if changes_result else None
+    got = in_child(build, engine, backend)
+    # The backend has no say in how many graphs Dynamo makes, so the count comes from the quickest.
+    stock = got if engine == "stock" else in_child(build, "stock", "eager", mutated=False, calls_after=0)
+    if error := next((result for result in (eager, control, got, stock) if isinstance(result, str)), None):
+        return error
+    if changes_result and same(eager["after"], control["after"]):
+        return "invalid case: the mutation has no effect"
+    if not same(eager["before"], got["before"]):
+        return "wrong before the mutation"
+    if not same(eager["after"], got["after"]):
+        errors = [result for result in got["after"] if isinstance(result, str)]
+        return f"after the mutation: {errors[0][:400]}" if errors else "stale"
+    if got["graphs"] != stock["graphs"]:
+        return f"warmed up with {got['graphs']} graphs, stock with {stock['graphs']}"
+    if not changes_result and got["recompiles"]:
+        return "recompiled for nothing"
+    return None
+
+
+def pay_for_lazy_imports(backend):
+    """Do once what every child would otherwise do on its first compile."""
+    layer = torch.nn.Linear(2, 2)
+    tripguard.enable()
+    torch.compile(lambda x: layer(x).sin(), backend=backend, dynamic=True)(torch.ones(2, 2)).sum().backward()
+    torch._dynamo.reset()
+    tripguard.disable()
+    counters.clear()
+    gc.collect()
+    gc.freeze()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="cases to run; all by default")
+    parser.add_argument("--engine", choices=("stock", "tripguard"), default="tripguard")
+    parser.add_argument("--backend", default="aot_eager")
+    parser.add_argument("--serve", action="store_true", help="answer each name on stdin with a line of JSON")
+    arguments = parser.parse_args()
+    names = [name for name in CASES if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.patterns)]
+    if not names:
+        parser.error("no case matches")
+
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    torch.set_num_threads(1)
+    pay_for_lazy_imports(arguments.backend)
+    if arguments.serve:
+        for line in sys.stdin:
+            print(json.dumps(fault(line.strip(), arguments.engine, arguments.backend)), flush=True)
+        return 0
+    failed = 0
+    for name in names:
+        if problem := fault(name, arguments.engine, arguments.backend):
+            failed += 1
+            print(f"{name}: {problem}", flush=True)
+    print(f"{len(names) - failed} passed, {failed} failed")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,30 @@
+"""Every mutation case, played by one `check` process that forks for each."""
+
+import json
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+from .cases import CASES
+
+
+@pytest.fixture(scope="module")
+def fault():
+    command = [sys.executable, "-m", f"{__package__}.check", "--serve"]
+    root = pathlib.Path(__file__).parents[__package__.count(".") + 1]
+    with subprocess.Popen(
+        command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as server:
+
+        def ask(name):
+            print(name, file=server.stdin, flush=True)
+            return json.loads(server.stdout.readline())
+
+        yield ask
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_compiled_code_agrees_with_eager(fault, name):
+    assert fault(name) is None
