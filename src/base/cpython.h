@@ -1,0 +1,113 @@
+// All that differs between CPython versions, and every private layout that the engine reads.
+#pragma once
+
+#include <cstdint>
+
+#include "base/ref.h"
+
+namespace tripguard::cpython {
+
+inline constexpr bool kHasDictWatchers = PY_VERSION_HEX >= 0x030C0000;
+
+// Proves the layouts below on probe objects, and learns the slots. Throws if one is wrong.
+void initialise();
+
+inline bool is_heap_type(PyTypeObject* type) { return (type->tp_flags & Py_TPFLAGS_HEAPTYPE) != 0; }
+
+// Borrowed.
+inline PyObject* type_dict(PyTypeObject* type) {
+#if PY_VERSION_HEX >= 0x030C0000
+  return Ref::steal(PyType_GetDict(type)).get();
+#else
+  return type->tp_dict;
+#endif
+}
+
+// Gives `type` a version tag that changes with its attributes and its bases', if it can have one.
+bool assign_version_tag(PyTypeObject* type);
+
+// The word that changes with each write to a dict, on versions that have no watchers.
+inline const void* dict_version([[maybe_unused]] PyObject* dict) {
+#if PY_VERSION_HEX >= 0x030C0000
+  return nullptr;
+#else
+  return &reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+#endif
+}
+
+// On 3.11 a specialised attribute store frees the old value before it changes the tag, so the tag
+// of this object's dict cannot vouch for the lifetime of its values.
+inline bool version_lags(PyObject* owner, PyObject* dict) {
+  return !kHasDictWatchers && Py_TYPE(owner)->tp_setattro == PyObject_GenericSetAttr &&
+         PyType_HasFeature(Py_TYPE(owner), Py_TPFLAGS_MANAGED_DICT) != 0 &&
+         reinterpret_cast<PyDictObject*>(dict)->ma_values == nullptr;
+}
+
+// True if each key is an exact str, so that no lookup can call user code.
+bool has_only_text_keys(PyObject* dict);
+
+// The item at `index` in insertion order, borrowed.
+bool dict_item_at(PyObject* dict, Py_ssize_t index, PyObject** key, PyObject** value);
+
+struct OrderedDictNode {
+  PyObject* key;
+  Py_hash_t hash;
+  OrderedDictNode* next;
+};
+
+struct OrderedDict {
+  PyDictObject dict;
+  OrderedDictNode* first;
+  OrderedDictNode* last;
+  void* fast_nodes;
+  Py_ssize_t fast_nodes_size;
+  void* resize_sentinel;
+  size_t state;
+};
+
+struct TupleIterator {
+  PyObject head;
+  Py_ssize_t index;
+  PyObject* tuple;
+};
+
+// Null, with no error set, if the attribute is absent.
+inline int optional_attribute(PyObject* object, PyObject* name, PyObject** result) {
+#if PY_VERSION_HEX >= 0x030D0000
+  return PyObject_GetOptionalAttr(object, name, result);
+#else
+  return _PyObject_LookupAttr(object, name, result);
+#endif
+}
+
+// Borrowed: None once the referent has begun to die.
+inline PyObject* referent(PyObject* weakref) {
+  PyObject* object = reinterpret_cast<PyWeakReference*>(weakref)->wr_object;
+  return Py_REFCNT(object) > 0 ? object : Py_None;
+}
+
+// Takes the raised exception out of the error indicator, and puts it back.
+Ref take_error();
+void restore_error(Ref error);
+
+// True for a class whose tp_getattro calls `__getattribute__` and `__getattr__` by name.
+bool dispatches_getattr(PyTypeObject* type);
+
+// True for the getter of an instance's `__dict__`.
+bool gets_instance_dict(getter get);
+
+// Keeps the collector, and so finalisers, from running.
+class CollectorPause {
+ public:
+  CollectorPause() = default;
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+  ~CollectorPause() {
+    if (was_enabled_) PyGC_Enable();
+  }
+
+ private:
+  bool was_enabled_ = PyGC_Disable() != 0;
+};
+
+}  // namespace tripguard::cpython

@@ -1,0 +1,67 @@
+#include "dispatch/gate.h"
+
+#include "base/cpython.h"
+#include "dispatch/feed.h"
+#include "dispatch/host.h"
+
+namespace tripguard {
+
+Ref Gate::call(Call call) {
+  const auto arguments = call.positional();
+  if (arguments.size() != 1 || !PyDict_Check(arguments[0]))
+    raise(PyExc_TypeError, "expected a dict of locals");
+  if (this_thread().pending_error != nullptr) return Ref::borrow(Py_False);
+  Ref verdict = Ref::steal(guarded([&] { return Ref::borrow(passes(arguments[0]) ? Py_True : Py_False); }));
+  if (verdict) return verdict;
+  keep_error();
+  return Ref::borrow(Py_False);
+}
+
+bool Gate::passes(PyObject* locals) {
+  const Checking checking;
+  Feed::withdraw();
+  if (!host().active) {
+    const Ref oracle = entry_->oracle;
+    return oracle && attempt_truth(PyObject_CallOneArg(oracle.get(), locals));
+  }
+  Scope scope(locals);
+  Check check(scope);
+  Screen screen(scope);
+  const Rc<Cache> cache(entry_->cache);
+  // PyTorch's list has missed the direct calls. Where several entries fit, the one that it would have had
+  // in front must win: it comes later in this walk.
+  const bool outranked =
+      cache && cache->reordered && host().lookup_is_plain && cache->find(check, entry_.get());
+  const bool passes = !outranked && entry_->passes(check, screen);
+  count(check);
+  if (cache) cache->confirmed = passes;
+  if (!passes) return false;
+  if (cache) cache->promote(*entry_);
+  if (host().lookup_is_plain && !host().is_profiling()) Feed::offer(*entry_, check);
+  return true;
+}
+
+Ref MissHook::call(Call call) {
+  Feed::withdraw();
+  raise_kept_error();
+  const Ref after = Ref::checked(call.forward(before_.get()).release());
+  ++this_thread().misses_served;
+  Ref result = call.forward(original_.get());
+  --this_thread().misses_served;
+  if (result && after.get() != Py_None) invoke(after, result.get());
+  return result;
+}
+
+void AssignmentHook::assign(PyObject* instance, PyObject* value) noexcept {
+  if (Py_IsInitialized() == 0) return;
+  Ref in_flight = PyErr_Occurred() != nullptr ? cpython::take_error() : Ref();
+  const Ref result = Ref::steal(guarded([&] {
+    const Setting compiler_off(host().set_eval_frame, Py_None);
+    const std::array arguments = {instance, value == nullptr ? Py_None : value};
+    return call({arguments.data(), arguments.size(), nullptr});
+  }));
+  if (PyErr_Occurred() != nullptr) PyErr_WriteUnraisable(function_.get());
+  if (in_flight) cpython::restore_error(std::move(in_flight));
+}
+
+}  // namespace tripguard

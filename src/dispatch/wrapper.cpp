@@ -1,0 +1,208 @@
+#include "dispatch/wrapper.h"
+
+#include "base/cpython.h"
+#include "dispatch/feed.h"
+#include "dispatch/host.h"
+#include "dispatch/module_call.h"
+
+namespace tripguard {
+namespace {
+
+// Runs the hooks, and at the end of the scope what they returned.
+class Hooks : Pinned {
+ public:
+  explicit Hooks(PyObject* hooks) {
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(hooks); ++i) {
+      cleanups_->add(invoke(Ref::borrow(PyList_GET_ITEM(hooks, i))));
+    }
+  }
+  ~Hooks() {
+    for (PyObject* cleanup : cleanups_->objects()) {
+      if (!call_finally(cleanup)) break;
+    }
+  }
+
+ private:
+  Pool<Holding>::Lease cleanups_ = Pool<Holding>::lease();
+};
+
+// A graph that raises can leave dispatch keys and functorch layers behind.
+class DispatchState : Pinned {
+ public:
+  DispatchState() = default;
+  ~DispatchState() {
+    call_finally(host().pop_layers.get(), depth_.get());
+    thread_state::set_local_keys(keys_);
+  }
+
+ private:
+  Ref depth_ = invoke(host().layer_depth);
+  thread_state::LocalKeys keys_ = thread_state::local_keys();
+};
+
+// PyTorch counts the frames that run under `fullgraph`, and compiles nothing inside them. Setting a count
+// of zero or more has no effect while one is running.
+class FrameCount : Pinned {
+ public:
+  explicit FrameCount(bool fullgraph) {
+    const Ref prior = set(1);
+    is_nested_ = PyLong_AsLong(prior.get()) >= 0;
+    is_running_ = !is_nested_ && fullgraph;
+    if (!is_nested_ && !fullgraph) set(-1);
+  }
+  ~FrameCount() {
+    if (is_running_) call_finally(host().set_frame_count.get(), Ref::steal(PyLong_FromLong(-1)).get());
+  }
+  [[nodiscard]] bool is_nested() const { return is_nested_; }
+
+ private:
+  static Ref set(long count) {
+    return invoke(host().set_frame_count, Ref::checked(PyLong_FromLong(count)).get());
+  }
+  bool is_nested_;
+  bool is_running_;
+};
+
+// A function like `original`, with other code. It is made anew each time, since keeping it would keep the
+// closure alive.
+Ref with_code(PyObject* original, PyObject* code) {
+  Ref made = Ref::checked(PyFunction_New(code, PyFunction_GET_GLOBALS(original)));
+  auto* function = reinterpret_cast<PyFunctionObject*>(made.get());
+  function->func_closure = Py_XNewRef(PyFunction_GET_CLOSURE(original));
+  Py_SETREF(function->func_builtins, Py_NewRef(reinterpret_cast<PyFunctionObject*>(original)->func_builtins));
+  return made;
+}
+
+// Whatever is left over from a call ends with it.
+Ref finish(Ref result) {
+  Feed::withdraw();
+  if (this_thread().checks_running == 0) {
+    if (!result) {
+      Py_CLEAR(this_thread().pending_error);
+      return result;
+    }
+    raise_kept_error();
+    run_deferred();
+  }
+  return result;
+}
+
+}  // namespace
+
+std::optional<Aside> Wrapper::obstacle() {
+  const Host& state = host();
+  if (this_thread().checks_running != 0) return Aside::nested;
+  if (!state.stance_is_default()) return Aside::stance;
+  if (any_raised(state.tracing) || invoke(state.is_jit_tracing).get() != Py_False ||
+      PyThreadState_Get()->tracing != 0) {
+    return Aside::tracing;
+  }
+  if (state.is_profiling()) return Aside::profiler;
+  return std::nullopt;
+}
+
+Ref Wrapper::call(Call call) {
+  if (Py_EnterRecursiveCall(" in a compiled function") != 0) return {};
+  struct Leave {
+    ~Leave() { Py_LeaveRecursiveCall(); }
+  } const leave;
+  if (host().active && settings_.callback) {
+    if (const auto aside = obstacle()) {
+      count(*aside);
+    } else if (auto result = serve(call)) {
+      return finish(PyErr_Occurred() != nullptr ? Ref() : std::move(*result));
+    }
+  }
+  return finish(call.forward(settings_.stock.get()));
+}
+
+Wrapper::Target Wrapper::target() {
+  Target found{skip_to_forward(settings_.function.get())};
+  PyObject* function = found.callable.get();
+  if (PyMethod_Check(function)) {
+    found.self = PyMethod_GET_SELF(function);
+    function = PyMethod_GET_FUNCTION(function);
+  }
+  if (!PyFunction_Check(function) || !host().lookup_is_plain) return found;
+  found.function = function;
+  if (epoch_ != host().epoch || code_.get() != PyFunction_GET_CODE(function)) {
+    const uint64_t epoch = host().epoch;
+    Ref code = Ref::borrow(PyFunction_GET_CODE(function));
+    const Ref cache = Ref::checked(PyObject_CallFunctionObjArgs(
+        host().resolve.get(), code.get(), settings_.callback.get(), settings_.region.get(), nullptr));
+    const auto old = std::pair(std::exchange(cache_, Rc(unwrap_cache(cache.get()))),
+                               std::exchange(code_, std::move(code)));
+    epoch_ = epoch;
+  }
+  if (cache_ && cache_->confirmed && code_.get() == PyFunction_GET_CODE(function)) found.cache = cache_;
+  return found;
+}
+
+std::optional<Ref> Wrapper::serve(Call call) {
+  const Host& state = host();
+  const Setting compiler_off(state.set_eval_frame, Py_None);
+  run_deferred();
+  const Target found = target();
+  const FrameCount frames(settings_.fullgraph);
+  if (frames.is_nested()) {
+    count(Aside::nested);
+    return std::nullopt;
+  }
+  if (!settings_.fullgraph) return enter(found, call);
+  if (!found.cache || invoke(state.wants_nested_error).get() != Py_False) {
+    count(Aside::lookup);
+    return std::nullopt;
+  }
+  const Setting nested_error(state.set_nested_error, Py_False);
+  return enter(found, call);
+}
+
+std::optional<Ref> Wrapper::enter(const Target& target, Call call) {
+  const Host& state = host();
+  const Hooks hooks(settings_.hooks.get());
+  const Setting skip_guards(state.set_skip_guards, Py_False);
+  const Setting region(state.set_region, settings_.region.get());
+  const DispatchState dispatch;
+
+  const auto parameters = Pool<Parameters>::lease();
+  const Ref compiled = target.cache ? look_up(target, call, *parameters) : Ref();
+  if (compiled) {
+    ++counters.direct_calls;
+    call = {parameters->values().data(), parameters->values().size(), nullptr};
+  } else {
+    count(Aside::lookup);
+    parameters->clear();
+    if (settings_.fullgraph) return std::nullopt;
+  }
+
+  Ref result;
+  {
+    const Setting compiler_on(state.set_eval_frame, settings_.fullgraph ? Py_None : settings_.callback.get());
+    result = call.forward(compiled ? compiled.get() : settings_.function.get());
+  }
+  if (!result) cpython::restore_error(invoke(state.on_error, cpython::take_error().get()));
+  return result;
+}
+
+Ref Wrapper::look_up(const Target& target, Call call, Parameters& parameters) {
+  const Checking checking;
+  const Ref code = Ref::borrow(PyFunction_GET_CODE(target.function));
+  if (!parameters.bind(target.function, target.self, call)) return {};
+  Scope scope(target.function, reinterpret_cast<PyCodeObject*>(code.get()), parameters.values());
+  Check check(scope);
+  const Rc<Entry> entry = target.cache->find(check);
+  if (!entry || !entry->code || code.get() != PyFunction_GET_CODE(target.function)) {
+    target.cache->confirmed = false;
+    return {};
+  }
+  count(check);
+  if (entry->cache == target.cache.get() && target.cache->entries().front() != entry) {
+    target.cache->promote(*entry);
+    target.cache->reordered = true;
+  }
+  Ref compiled = with_code(target.function, Ref(entry->code).get());
+  Feed::offer(*entry, check);
+  return compiled;
+}
+
+}  // namespace tripguard

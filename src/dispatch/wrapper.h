@@ -1,0 +1,57 @@
+// The call path of a compiled function: what PyTorch's wrapper does, and then the lookup and the call.
+#pragma once
+
+#include "dispatch/entry.h"
+#include "dispatch/native_type.h"
+#include "dispatch/parameters.h"
+
+namespace tripguard {
+
+// It serves the ordinary call. Whenever a stance, a tracer or a profiler has a say, it hands the call to
+// PyTorch's wrapper untouched.
+class Wrapper {
+ public:
+  static constexpr const char* kName = "tripguard._core.Wrapper";
+
+  struct Settings {
+    Ref stock;     // PyTorch's wrapper
+    Ref function;  // what that wraps
+    Ref callback;  // the compiler's frame callback; null if every call is for PyTorch's wrapper
+    Ref hooks;     // a list of functions to call before, each of which returns one to call after
+    Ref region;
+    bool fullgraph;
+  };
+
+  explicit Wrapper(Settings settings) : settings_(std::move(settings)) {}
+  Ref call(Call call);
+  [[nodiscard]] std::array<PyObject*, 5> references() const {
+    return {settings_.stock.get(), settings_.function.get(), settings_.callback.get(), settings_.hooks.get(),
+            code_.get()};
+  }
+
+  // Gives the C++ object behind what Host::resolve returns.
+  static inline Cache* (*unwrap_cache)(PyObject*) = nullptr;
+
+ private:
+  // A Python function, with the object that it is bound to, and the entries of its code.
+  struct Target {
+    Ref callable;
+    PyObject* function = nullptr;
+    PyObject* self = nullptr;
+    Rc<Cache> cache;
+  };
+
+  [[nodiscard]] static std::optional<Aside> obstacle();
+  Target target();
+  // Empty if the call must go to PyTorch's wrapper after all.
+  std::optional<Ref> serve(Call call);
+  std::optional<Ref> enter(const Target& target, Call call);
+  static Ref look_up(const Target& target, Call call, Parameters& parameters);
+
+  Settings settings_;
+  Ref code_;  // the code object that `cache_` was resolved for
+  Rc<Cache> cache_;
+  uint64_t epoch_ = 0;
+};
+
+}  // namespace tripguard

@@ -1,0 +1,57 @@
+// A relation says what must hold between several values.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "base/ref.h"
+#include "base/shared.h"
+#include "guard/node.h"
+
+namespace tripguard {
+
+// A value as a check knows it: fixed by the witnesses, or the nth of those that it fetches live.
+struct Operand {
+  PyObject* stable = nullptr;
+  uint32_t live = 0;
+  [[nodiscard]] PyObject* in(std::span<PyObject* const> live_values) const {
+    return stable != nullptr ? stable : live_values[live];
+  }
+};
+
+// What is left of a relation once its stable operands are known.
+struct Residue : Pinned {
+  virtual ~Residue() = default;
+  // May run Python.
+  virtual bool holds(std::span<PyObject* const> live_values) = 0;
+};
+
+class Relation : public Shared {
+ public:
+  explicit Relation(std::vector<Position> operands) : operands_(std::move(operands)) {}
+
+  // All operands are one object.
+  static Rc<const Relation> same(std::vector<Position> operands);
+  // Operands with different labels are different objects or, `by_value`, different ints.
+  static Rc<const Relation> apart(std::vector<Position> operands, std::vector<uint32_t> labels,
+                                  bool by_value);
+  // `function(*operands)` is true.
+  static Rc<const Relation> predicate(std::vector<Position> operands, Ref function);
+
+  [[nodiscard]] const std::vector<Position>& operands() const { return operands_; }
+
+  // May run Python.
+  [[nodiscard]] virtual bool holds(std::span<PyObject* const> values) const = 0;
+
+  // Null if the relation holds for as long as the witnesses do. Runs no Python.
+  [[nodiscard]] virtual std::unique_ptr<Residue> settle(std::vector<Operand> operands) const;
+
+ private:
+  // True if holds() runs no Python for these values, and depends only on what a witness fixes.
+  [[nodiscard]] virtual bool is_stable(std::span<PyObject* const> /*values*/) const { return false; }
+
+  std::vector<Position> operands_;
+};
+
+}  // namespace tripguard

@@ -1,0 +1,80 @@
+// Guards on the calling thread and on the whole scope. They ignore their value, and are always live.
+#include <vector>
+
+#include "guard/guard.h"
+
+namespace tripguard {
+namespace {
+
+// `check()` is true.
+class Check : public Guard {
+ public:
+  explicit Check(Arguments arguments) : check_(arguments.callable(0)) {}
+  bool holds(PyObject* /*value*/, Scope& /*scope*/) const override {
+    return attempt_truth(PyObject_CallNoArgs(check_));
+  }
+
+ private:
+  PyObject* check_;
+};
+
+// `check(locals)` is true.
+class ScopePredicate : public Guard {
+ public:
+  explicit ScopePredicate(Arguments arguments) : check_(arguments.callable(0)) {}
+  bool holds(PyObject* /*value*/, Scope& scope) const override {
+    return attempt_truth(PyObject_CallOneArg(check_, scope.locals()));
+  }
+
+ private:
+  PyObject* check_;
+};
+
+// `peek(argument)` gives None, or else `check(None)` is true. This keeps the usual case out of Python.
+class IdleOr : public Guard {
+ public:
+  explicit IdleOr(Arguments arguments)
+      : peek_(arguments.callable(0)), argument_(arguments.object(1)), check_(arguments.callable(2)) {}
+  bool holds(PyObject* /*value*/, Scope& /*scope*/) const override {
+    return attempt(PyObject_CallOneArg(peek_, argument_)).get() == Py_None ||
+           attempt_truth(PyObject_CallOneArg(check_, Py_None));
+  }
+
+ private:
+  PyObject* peek_;
+  PyObject* argument_;
+  PyObject* check_;
+};
+
+// The stack of torch function modes holds instances of the classes at these addresses.
+class FunctionModes : public Guard {
+ public:
+  explicit FunctionModes(Arguments arguments) : mode_at_(arguments.callable(0)) {
+    for (size_t i = 1; i < arguments.size(); ++i) types_.push_back(arguments.bits(i));
+  }
+  bool holds(PyObject* /*value*/, Scope& /*scope*/) const override {
+    if (static_cast<size_t>(thread_state::function_mode_count()) != types_.size()) return false;
+    for (size_t i = 0; i < types_.size(); ++i) {
+      const Ref mode = attempt(PyObject_CallFunction(mode_at_, "n", static_cast<Py_ssize_t>(i)));
+      if (!mode || address_of(Py_TYPE(mode.get())) != types_[i]) return false;
+    }
+    return true;
+  }
+
+ private:
+  PyObject* mode_at_;
+  std::vector<uint64_t> types_;
+};
+
+constexpr std::array kMakers = {
+    maker<Check>("check"),
+    maker<ScopePredicate>("scope_predicate"),
+    maker<IdleOr>("idle_or"),
+    maker<FunctionModes>("function_modes"),
+};
+
+}  // namespace
+
+std::span<const Kind::Maker> thread_guards() { return kMakers; }
+
+}  // namespace tripguard

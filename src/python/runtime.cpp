@@ -1,0 +1,102 @@
+// What the engine is told about the process, and what it counts.
+#include <algorithm>
+
+#include "base/constants.h"
+#include "python/bindings.h"
+#include "source/routine.h"
+#include "tensor/tensor.h"
+#include "tensor/thread_state.h"
+#include "witness/scan.h"
+
+namespace tripguard {
+namespace {
+
+template <typename Names, typename Counts>
+nb::dict named(const Names& names, const Counts& counts) {
+  nb::dict result;
+  for (size_t i = 0; i < names.size(); ++i) result[names[i]] = counts[i];
+  return result;
+}
+
+nb::dict read_counters() {
+  nb::dict result;
+  result["checks"] = counters.checks;
+  result["fast_checks"] = counters.fast_checks;
+  result["armings"] = counters.armings;
+  result["scans"] = counters.scans;
+  result["direct_calls"] = counters.direct_calls;
+  result["fed_graphs"] = counters.fed_graphs;
+  result["invalidations"] = named(kCauseNames, counters.invalidations);
+  result["asides"] = named(kAsideNames, counters.asides);
+  result["alive"] = named(kPopulationNames, counters.alive);
+  result["watched_dicts"] = DictWatch::watched_dicts();
+  return result;
+}
+
+void set_layout(const std::optional<nb::dict>& offsets) {
+  if (!offsets) {
+    tensors.layout.reset();
+    return;
+  }
+  const auto at = [&](const char* name) { return nb::cast<size_t>((*offsets)[name]); };
+  tensors.layout = {at("impl"),          at("storage"),        at("autograd"), at("python_object"),
+                    at("rank"),          at("storage_offset"), at("traits"),   at("keys"),
+                    at("custom_traits"), at("grad"),           at("grad_fn"),  at("autograd_flags"),
+                    at("data"),          at("undefined")};
+}
+
+// The tensor as it reads in place, for the proof of a layout.
+nb::object inspect(nb::handle object) {
+  const TensorView tensor(object.ptr());
+  if (!tensor) return nb::none();
+  nb::dict seen;
+  seen["dtype"] = tensor.dtype();
+  seen["keys"] = tensor.keys();
+  if (!tensor.is_plain()) return seen;
+  seen["sizes"] = std::vector(tensor.sizes(), tensor.sizes() + tensor.rank());
+  seen["strides"] = std::vector(tensor.strides(), tensor.strides() + tensor.rank());
+  seen["storage_offset"] = *tensor.storage_offset();
+  seen["device_index"] = tensor.device_index();
+  seen["requires_grad"] = tensor.requires_grad();
+  seen["storage"] = address_of(tensor.storage());
+  seen["grad"] = address_of(tensor.grad());
+  return seen;
+}
+
+}  // namespace
+
+void bind_runtime(nb::module_& module) {
+  module.def("counters", &read_counters);
+  module.def("instruction_set", &Scan::instruction_set);
+  module.def("can_watch_dicts", &DictWatch::available);
+  module.def("set_verify", [](bool on) { switches.verify = on; });
+  module.def("set_stress", [](bool on) { switches.stress = on; });
+  module.def("set_portable", [](bool on) { switches.portable = on; });
+  module.def("set_blind", [](const std::vector<std::string>& causes) {
+    switches.blind = 0;
+    for (unsigned i = 0; i < kCauseNames.size(); ++i) {
+      if (std::ranges::count(causes, kCauseNames.at(i)) != 0) switches.blind |= 1U << i;
+    }
+  });
+
+  module.def("set_translator", [](const nb::callable& translator) { set_translator(translator.ptr()); });
+  module.def("register_constant_type",
+             [](const nb::type_object& type) { register_constant_type(as_type(type.ptr())); });
+  module.def("is_constant", [](nb::handle value) { return is_constant(value.ptr()); }, nb::arg().none());
+
+  module.def("set_tensor_class", [](const nb::type_object& base, const nb::callable& read) {
+    tensors.base = as_type(to_ref(base).release());
+    tensors.read = to_ref(read).release();
+  });
+  module.def("set_tensor_layout", &set_layout, nb::arg().none());
+  module.def("inspect_tensor", &inspect);
+  module.def("connect_thread_state", [](const std::string& library, uint64_t included, uint64_t excluded,
+                                        uint64_t backends, uint64_t python) {
+    const char* missing = thread_state::connect(library.c_str(), {included, excluded, backends, python});
+    return missing == nullptr ? std::nullopt : std::optional<std::string>(missing);
+  });
+  module.def("effective_keys", [](uint64_t keys) { return thread_state::key_filter().apply(keys); });
+  module.def("set_modes_visible", &thread_state::set_modes_visible);
+}
+
+}  // namespace tripguard

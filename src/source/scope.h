@@ -1,0 +1,58 @@
+// Where sources start: one call's local variables, and the thread that makes the call.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "base/ref.h"
+#include "base/shared.h"
+#include "tensor/thread_state.h"
+
+namespace tripguard {
+
+class Scope : Pinned {
+ public:
+  // Over a dict of locals. The scope borrows whatever it is given.
+  explicit Scope(PyObject* locals) : locals_(Ref::borrow(locals)) {}
+  // Over a call that has no frame yet: one value for each parameter of `function`.
+  Scope(PyObject* function, PyCodeObject* code, std::span<PyObject* const> parameters)
+      : code_(code), closure_(Ref::borrow(PyFunction_GET_CLOSURE(function))), parameters_(parameters) {}
+  ~Scope() { mute(false); }
+
+  // Borrowed, or null. `index` is the variable's place in the frame.
+  [[nodiscard]] PyObject* local(PyObject* name, size_t index) const {
+    if (code_ != nullptr) return index < parameters_.size() ? parameters_[index] : free_variable(index);
+    PyObject* value = PyDict_GetItemWithError(locals_.get(), name);
+    if (value == nullptr) forgive_error();
+    return value;
+  }
+  // Borrowed.
+  PyObject* locals();
+
+  const thread_state::KeyFilter& key_filter() {
+    if (!key_filter_) key_filter_ = thread_state::key_filter();
+    return *key_filter_;
+  }
+
+  // Guards on thread state see `__torch_function__` as it is. Everything else runs with it off.
+  void mute(bool muted) {
+    if (muted && !unmuted_) {
+      unmuted_ = thread_state::mute_torch_function();
+    } else if (!muted && unmuted_) {
+      thread_state::restore_torch_function(*unmuted_);
+      unmuted_.reset();
+    }
+  }
+
+ private:
+  [[nodiscard]] PyObject* free_variable(size_t index) const;
+
+  Ref locals_;
+  PyCodeObject* code_ = nullptr;
+  Ref closure_;
+  std::span<PyObject* const> parameters_;
+  std::optional<thread_state::KeyFilter> key_filter_;
+  std::optional<int> unmuted_;
+};
+
+}  // namespace tripguard

@@ -1,0 +1,35 @@
+// A source is a path of steps from the scope to a value.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "base/kind.h"
+#include "source/scope.h"
+#include "watch/evidence.h"
+
+namespace tripguard {
+
+// A step must be safe on an object of any type: no guard is promised to have run before it.
+class Step : public Kind {
+ public:
+  static Rc<const Step> make(std::string_view name, PyObject* arguments);
+
+  // Null if there is no such value. May run Python.
+  virtual Ref fetch(PyObject* parent, Scope& scope) const = 0;
+
+  // What fetch() would give, with all that this depends on noted in `evidence`. Runs no Python.
+  // Empty if the result cannot be proven stable: then the step stays live.
+  virtual std::optional<Seen> observe(Seen /*parent*/, Evidence& /*evidence*/) const { return std::nullopt; }
+};
+
+std::span<const Kind::Maker> object_steps();
+std::span<const Kind::Maker> container_steps();
+std::span<const Kind::Maker> tensor_steps();
+
+inline Rc<const Step> Step::make(std::string_view name, PyObject* arguments) {
+  const auto kind = intern({object_steps(), container_steps(), tensor_steps()}, name, arguments);
+  return Rc(static_cast<const Step*>(kind.get()));
+}
+
+}  // namespace tripguard

@@ -1,0 +1,46 @@
+// PyTorch's per-thread state, reached through the symbols that its libraries export.
+#pragma once
+
+#include <cstdint>
+
+namespace tripguard::thread_state {
+
+// The thread's included and excluded dispatch keys as PyTorch stores them: each XOR its default.
+struct LocalKeys {
+  uint64_t included = 0;
+  uint64_t excluded = 0;
+  bool operator==(const LocalKeys&) const = default;
+};
+
+// How the thread changes the dispatch keys that a tensor is seen with.
+struct KeyFilter {
+  uint64_t added = 0;
+  uint64_t kept = ~uint64_t{0};
+  [[nodiscard]] uint64_t apply(uint64_t keys) const { return (keys | added) & kept; }
+};
+
+struct KeyConstants {
+  uint64_t included;  // the calling thread's, now
+  uint64_t excluded;
+  uint64_t backends;  // the bits that exclusion leaves alone
+  uint64_t python;    // the bits that are hidden unless a dispatch mode is visible
+};
+
+// Finds the symbols among the dependencies of a loaded library. Returns the first missing one, or null.
+const char* connect(const char* library, const KeyConstants& constants);
+bool connected();
+
+// All of these do nothing, or give the default, until connect() has succeeded.
+LocalKeys local_keys();
+void set_local_keys(LocalKeys keys);
+KeyFilter key_filter();
+// Mirrors a thread-local flag that PyTorch does not export.
+void set_modes_visible(bool visible);
+
+// Turns `__torch_function__` off, and returns the state to restore.
+int mute_torch_function();
+void restore_torch_function(int state);
+int64_t function_mode_count();
+bool has_profiler_callbacks();
+
+}  // namespace tripguard::thread_state

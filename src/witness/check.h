@@ -1,0 +1,48 @@
+// The fast evaluator: live guards for what is new, and witnesses for the rest.
+#pragma once
+
+#include "guard/tree.h"
+#include "witness/holding.h"
+#include "witness/settlement.h"
+
+namespace tripguard {
+
+// Checks one call, against one tree or against several in turn. A witness that they share is scanned once.
+//
+// Guards can run Python, which can do anything: so the check holds a reference to each object that it
+// will use, from the moment that a witness vouches for it.
+class Check : Pinned {
+ public:
+  explicit Check(Scope& scope) : scope_(scope) {}
+
+  bool passes(const Tree& tree, Settlements& settlements);
+
+  // After a pass. The check is of no more use then.
+  Pool<Outputs>::Lease outputs(const Conversion& conversion);
+  // After a pass: the outputs as they were fetched.
+  [[nodiscard]] std::vector<Ref> raw_outputs();
+  // After a failure.
+  [[nodiscard]] const Failure& failure() const { return failure_; }
+  // False if a witness had to be armed, or a subtree was walked for want of one.
+  [[nodiscard]] bool was_fast() const { return fast_; }
+  Scope& scope() { return scope_; }
+  // Has every witness scanned again.
+  void forget_pins() { id_ = ++last_id; }
+
+ private:
+  bool visit(const Node& node, PyObject* value, Position position, bool use_sites);
+  bool follow(const Node::Edge& edge, PyObject* parent, Position position, bool use_sites);
+  bool fill_holes(Rc<Witness> verified, Position position);
+  bool guard_holds(const Node& node, uint32_t index, PyObject* value, Position position);
+
+  static inline uint64_t last_id = 0;
+  uint64_t id_ = ++last_id;
+  Scope& scope_;
+  Pool<Outputs>::Lease outputs_ = Pool<Outputs>::lease();
+  Pool<Walk>::Lease walk_ = Pool<Walk>::lease();
+  Rc<Settlement> settlement_;
+  Failure failure_;
+  bool fast_ = true;
+};
+
+}  // namespace tripguard

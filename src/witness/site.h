@@ -1,0 +1,55 @@
+// The witnesses that hang on one subtree, one for each object, and the policy for making them.
+#pragma once
+
+#include "base/recent_map.h"
+#include "witness/witness.h"
+
+namespace tripguard {
+
+class Site final : public Node::Memory {
+ public:
+  struct Visit {
+    Rc<Witness> witness;      // verified; or null, and the subtree is to be walked live
+    bool slow = false;        // this visit does work that the steady state does not
+    bool sites_below = true;  // whether the walk should look for witnesses further down
+  };
+
+  // False where walking live is as cheap, or where the object is most likely made for this one call.
+  static bool suits(const Node& node, PyObject* value) {
+    return node.weight >= kLightest && !is_packaging(node, value);
+  }
+
+  // Looks for a witness, and arms one if this object has been here before. A witness that `check` has
+  // pinned is not scanned again.
+  static Visit visit(const Node& node, PyObject* value, Scope& scope, uint64_t check);
+
+ private:
+  static constexpr uint32_t kLightest = 10;
+  static bool is_packaging(const Node& node, PyObject* value);
+
+  struct Slot {
+    Rc<Witness> witness;  // null if the object has only been sighted
+    uint64_t era = 0;
+  };
+
+  Visit sight(PyObject* value);
+  Visit arm(const Node& node, PyObject* value, Scope& scope);
+  Slot& slot_for(PyObject* value);
+  void learn_from(const Node& node, const Slot& broken);
+  void note_end(const Slot& slot);
+  void start_afresh();
+
+  RecentMap<Slot> slots_;
+  uint64_t visits_ = 0;
+  uint64_t closed_until_ = 0;
+  uint64_t forgive_at_ = UINT64_MAX;
+  uint64_t era_ = 0;  // counts changes of temper
+  uint64_t sightings_ = 0;
+  uint64_t sightings_in_a_row_ = 0;
+  uint32_t wasted_ = 0;  // witnesses in a row that ended before they had paid for themselves
+  uint32_t setbacks_ = 0;
+  Tempers tempers_;
+  std::unordered_map<uint32_t, uint8_t> strikes_;
+};
+
+}  // namespace tripguard

@@ -1,0 +1,121 @@
+#include "witness/witness.h"
+
+#include <algorithm>
+
+#include "source/routine.h"
+
+namespace tripguard {
+namespace {
+
+class Recording {
+ public:
+  Recording(Scope& scope, const Tempers& tempers) : scope_(scope), tempers_(tempers) {}
+
+  bool visit(const Node& node, Seen value, Position offset) {
+    if (node.kept) parts_.kept.push_back({offset, value.object});
+    for (uint32_t i = 0; i < node.guards.size(); ++i) {
+      const Guard& guard = *node.guards[i];
+      if (!observed(guards_origin(offset), [&] { return guard.observe(value, evidence_); })) {
+        parts_.holes.push_back({value.object, &node, nullptr, i, offset});
+      } else if (!guard.observed_verdict(value, scope_)) {
+        return false;
+      }
+    }
+    for (const Node::Edge& edge : node.edges) {
+      Seen part;
+      const auto observe = [&] {
+        const auto seen = edge.step->observe(value, evidence_);
+        part = seen.value_or(Seen{});
+        return seen.has_value();
+      };
+      if (!observed(step_origin(offset + edge.offset), observe)) {
+        parts_.holes.push_back({value.object, &node, &edge, 0, offset});
+      } else if (part.object == nullptr || !visit(*edge.node, part, offset + edge.offset)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  std::vector<Ref> untranslated() { return std::move(evidence_.untranslated); }
+
+  Rc<Witness> finish() {
+    ++counters.armings;
+    parts_.facts = evidence_.take();
+    return make<Witness>(std::move(parts_));
+  }
+
+ private:
+  template <typename Observe>
+  bool observed(uint32_t origin, Observe observe) {
+    const auto known = tempers_.find(origin);
+    const Temper temper = known == tempers_.end() ? Temper::calm : known->second;
+    const Evidence::Mark mark = evidence_.begin(origin, temper == Temper::wary);
+    if (temper != Temper::live && observe()) return true;
+    evidence_.abandon(mark);
+    return false;
+  }
+
+  Scope& scope_;
+  const Tempers& tempers_;
+  Evidence evidence_;
+  Witness::Parts parts_;
+};
+
+template <typename T, typename Key>
+std::vector<T> distinct(std::vector<T> items, Key key) {
+  std::ranges::sort(items, {}, key);
+  items.erase(std::ranges::unique(items, {}, key).begin(), items.end());
+  items.shrink_to_fit();
+  return items;
+}
+
+std::vector<PyObject*> pins_of(const std::vector<Witness::Hole>& holes,
+                               const std::vector<Witness::Kept>& kept) {
+  std::vector<PyObject*> pins;
+  pins.reserve(holes.size() + kept.size());
+  for (const auto& hole : holes) pins.push_back(hole.object);
+  for (const auto& value : kept) pins.push_back(value.object);
+  return distinct(std::move(pins), address_of);
+}
+
+uint64_t last_serial = 0;
+
+}  // namespace
+
+Rc<Witness> Witness::record(const Node& node, PyObject* value, Scope& scope, const Tempers& tempers) {
+  // Each round can uncover the functions that those of the last round call.
+  constexpr int kRounds = 6;
+  for (int round = 1;; ++round) {
+    std::vector<Ref> untranslated;
+    {
+      Recording recording(scope, tempers);
+      // Only the root's address is checked, so it is not anchored.
+      if (!recording.visit(node, {value, 0, false}, 0)) return {};
+      untranslated = recording.untranslated();
+      if (untranslated.empty() || round == kRounds) return recording.finish();
+    }
+    for (const Ref& code : untranslated) translate(code.get());
+  }
+}
+
+Witness::Witness(Parts parts)
+    : holes(std::move(parts.holes)),
+      kept(std::move(parts.kept)),
+      pins(pins_of(holes, kept)),
+      serial(++last_serial),
+      watch_(std::move(parts.facts.interests)),
+      scan_(parts.facts),
+      keys_(std::move(parts.facts.keys)),
+      owned_(distinct(std::move(parts.facts.owned), [](const Ref& ref) { return address_of(ref.get()); })) {}
+
+std::vector<Provenance> Witness::blame() const {
+  if (!dirty()) return scan_.mismatches();
+  std::vector<Provenance> blamed;
+  for (const Interest& interest : watch_.interests()) {
+    if (interest.touched) blamed.push_back({interest.origin, interest.cause, true});
+  }
+  return blamed;
+}
+
+}  // namespace tripguard

@@ -1,0 +1,81 @@
+// Proof that one object satisfies one subtree of guards, apart from its holes.
+#pragma once
+
+#include <unordered_map>
+#include <vector>
+
+#include "guard/node.h"
+#include "watch/dict_watch.h"
+#include "witness/scan.h"
+
+namespace tripguard {
+
+// Names the step that leads to a node, or that node's guards, by the node's offset in the subtree.
+inline uint32_t step_origin(Position offset) { return offset * 2; }
+inline uint32_t guards_origin(Position offset) { return (offset * 2) + 1; }
+
+// How an origin is treated, after what it has been through.
+enum class Temper : uint8_t {
+  calm,
+  wary,  // repeats its lookups: its dict or class is written to, but its value stays
+  live,  // a hole: its value keeps changing
+};
+using Tempers = std::unordered_map<uint32_t, Temper>;
+
+class Witness final : public Shared {
+ public:
+  // What has to be evaluated live on each check: a step with its subtree, or else one guard.
+  struct Hole {
+    PyObject* object;
+    const Node* node;
+    const Node::Edge* edge;
+    uint32_t guard;
+    Position offset;  // of `object`
+  };
+  struct Kept {
+    Position offset;
+    PyObject* object;
+  };
+  struct Parts {
+    Facts facts;
+    std::vector<Hole> holes;
+    std::vector<Kept> kept;
+  };
+
+  // Null if a guard fails. May run Python, though not between the last read and the return.
+  static Rc<Witness> record(const Node& node, PyObject* value, Scope& scope, const Tempers& tempers);
+  explicit Witness(Parts parts);
+
+  // Whether the thread shows the tensors as it did. This is no fact about the objects, so it invalidates
+  // nothing.
+  [[nodiscard]] bool fits(Scope& scope) const {
+    for (const KeysFact& fact : keys_) {
+      if (scope.key_filter().apply(fact.own) != fact.effective) return false;
+    }
+    return true;
+  }
+  // The caller must hold the object that the witness was recorded for, or one at the same address.
+  [[nodiscard]] bool holds() const { return !dirty() && scan_.holds(); }
+  [[nodiscard]] bool dirty() const { return watch_.dirty(); }
+  // Who relied on what has changed.
+  [[nodiscard]] std::vector<Provenance> blame() const;
+
+  // These pointers are good from a true holds() until Python next runs. Taking a reference to each of
+  // `pins` makes them good for longer.
+  const std::vector<Hole> holes;
+  const std::vector<Kept> kept;
+  const std::vector<PyObject*> pins;
+
+  const uint64_t serial;  // never reused
+  uint64_t hits = 0;
+  uint64_t pinned_by = 0;  // the last check that verified and pinned it
+
+ private:
+  DictWatch watch_;
+  Scan scan_;
+  std::vector<KeysFact> keys_;
+  std::vector<Ref> owned_;
+  Census<Population::witnesses> census_;
+};
+
+}  // namespace tripguard
