@@ -1,0 +1,135 @@
+"""The engine's guard for each of stock's leaf guards."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._dynamo.guards import dict_version
+from torch._dynamo.source import is_from_unspecialized_builtin_nn_module_source
+
+from tripguard import _core
+from tripguard._dynamo import tensors
+from tripguard._dynamo.draft import Draft, Note, Spot
+
+
+class Leaf(NamedTuple):
+    draft: Draft
+    place: Spot
+    note: Note
+
+    def require(self, kind: str, *arguments: object) -> None:
+        self.place.require(self.note, kind, *arguments)
+
+    def module_variable(self, module: object, name: str) -> "Leaf":
+        place = self.draft.tree.root.at("constant", vars(module)).at("dict_item", name)
+        return self._replace(place=place)
+
+
+def _lambda(leaf: Leaf, function: Callable[[Any], object]) -> None:
+    if isinstance(function, _core.Guard):
+        leaf.place.guards.setdefault(function, leaf.note)
+    elif leaf.place is not leaf.draft.tree.root:
+        leaf.require("predicate", function)
+    elif ".AUTOGRAD_SAVED_TENSORS_HOOKS." in getattr(function, "__qualname__", "") and _expects_no_hooks(
+        leaf
+    ):
+        leaf.require("idle_or", torch._C._autograd._top_saved_tensors_default_hooks, True, function)
+    else:
+        leaf.require("scope_predicate", function)
+
+
+def _expects_no_hooks(leaf: Leaf) -> bool:
+    return "top_saved_tensors_hooks ids == None" in leaf.note.verbose_parts[0]
+
+
+def _tensor(
+    leaf: Leaf, value: Any, sizes: list[Any], strides: list[Any], _name: str, kind: type, keys: Any
+) -> None:
+    leaf.place.guards.setdefault(
+        tensors.tensor_guard(value, kind, keys.raw_repr(), sizes, strides), leaf.note
+    )
+    guard = leaf.draft.guard
+    if type(value) is torch.nn.Parameter or (
+        guard is not None and is_from_unspecialized_builtin_nn_module_source(guard.originating_source)
+    ):
+        leaf.draft.parameters.add(leaf.place)
+
+
+def _markings_fit(
+    expected: dict[str, set[int]], absent: list[str], dependent: dict[str, tuple[object, str]], tensor: Any
+) -> bool:
+    """A marked tensor may ask for no more than the entry was compiled with."""
+    return (
+        all(getattr(tensor, name, set()).issubset(marked) for name, marked in expected.items())
+        and not any(hasattr(tensor, name) for name in absent)
+        and all(
+            getattr(tensor, name, None) == value or not hasattr(tensor, gate)
+            for name, (value, gate) in dependent.items()
+        )
+    )
+
+
+def _dimension_markings(leaf: Leaf, expected: Any, absent: Any, dependent: Any) -> None:
+    fit = functools.partial(_markings_fit, expected, absent, dependent) if expected or dependent else None
+    leaf.require("unflagged", "_has_dynamo_dim_marking", fit)
+
+
+def _dict_version(leaf: Leaf, value: dict[object, object]) -> None:
+    # PyTorch's version misses some changes, so the items are compared too.
+    parts = [part for item in dict.items(value) for part in item]
+    leaf.draft.kept_alive.append(parts)
+    leaf.require("dict_stamp", dict_version, dict_version(value))
+    leaf.require("dict_is", *map(id, parts))
+
+
+def _default_device(leaf: Leaf) -> None:
+    module = torch.utils._device
+    leaf.module_variable(module, "CURRENT_DEVICE").require("equals", module.CURRENT_DEVICE)
+
+
+def _dual_level(leaf: Leaf, level: int) -> None:
+    leaf.module_variable(torch.autograd.forward_ad, "_current_level").require("equals", level)
+
+
+def _function_modes(leaf: Leaf, modes: list[object]) -> None:
+    leaf.require("function_modes", torch._C._get_function_stack_at, *(id(type(mode)) for mode in modes))
+
+
+LEAVES: dict[str, Callable[..., None]] = {
+    "add_lambda_guard": _lambda,
+    "add_type_match_guard": lambda leaf, address: leaf.require("type", address),
+    "add_fake_script_type_match_guard": lambda leaf, stand_in, address: leaf.require(
+        "unwrapped_type", address, stand_in, "real_obj"
+    ),
+    "add_id_match_guard": lambda leaf, address: leaf.require("is", address),
+    "add_none_match_guard": lambda leaf: leaf.require("is", id(None)),
+    "add_true_match_guard": lambda leaf: leaf.require("is", id(True)),
+    "add_false_match_guard": lambda leaf: leaf.require("is", id(False)),
+    "add_not_none_guard": lambda leaf: leaf.require("is_not", id(None)),
+    "add_equals_match_guard": lambda leaf, value: leaf.require("equals", value),
+    "add_float_is_nan_guard": lambda leaf: leaf.require("float_nan"),
+    "add_complex_is_nan_guard": lambda leaf: leaf.require("complex_nan"),
+    "add_no_hasattr_guard": lambda leaf, name: leaf.require("lacks_attribute", name),
+    "add_length_check_guard": lambda leaf, length: leaf.require("length", length),
+    "add_dict_length_check_guard": lambda leaf, length: leaf.require("dict_length", length),
+    "add_dict_contains_guard": lambda leaf, wanted, key: leaf.require("dict_has", wanted, key),
+    "add_set_contains_guard": lambda leaf, wanted, member: leaf.require("set_has", wanted, member),
+    "add_mapping_keys_guard": lambda leaf, mapping: leaf.require("mapping_keys", tuple(mapping.keys())),
+    "add_dict_version_guard": _dict_version,
+    "add_tuple_iterator_length_guard": lambda leaf, length, _type: leaf.require(
+        "tuple_iterator_length", length
+    ),
+    "add_range_iterator_match_guard": lambda leaf, start, stop, step, _type: leaf.require(
+        "range_iterator", range(start, stop, step)
+    ),
+    "add_tensor_match_guard": _tensor,
+    "add_dimension_marking_guard": _dimension_markings,
+    "add_dispatch_key_set_guard": lambda leaf, keys: leaf.require(
+        "dispatch_keys", _core.effective_keys(keys.raw_repr())
+    ),
+    "add_global_state_guard": lambda leaf, state: leaf.require("check", state.check),
+    "add_torch_function_mode_stack_guard": _function_modes,
+    "add_default_device_guard": _default_device,
+    "add_dual_level_match_guard": _dual_level,
+}

@@ -1,0 +1,212 @@
+"""Tells the engine how to read this PyTorch's tensors and thread state, once that has been proven."""
+
+import concurrent.futures
+import ctypes
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from tripguard import _core
+from tripguard._warnings import warn_once
+
+# Byte offsets, named as in src/tensor/tensor.h.
+LAYOUT = {
+    "impl": 16,
+    "storage": 16,
+    "autograd": 24,
+    "python_object": 48,
+    "rank": 56,
+    "storage_offset": 144,
+    "traits": 160,
+    "keys": 168,
+    "custom_traits": 0x9C << 48,
+    "grad": 40,
+    "grad_fn": 48,
+    "autograd_flags": 128,
+    "data": 16,
+}
+_NO_STRIDES = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+def raw_keys(tensor: torch.Tensor) -> int:
+    return int(torch._C._dispatch_keys(tensor).raw_repr())
+
+
+def _device_index(tensor: torch.Tensor) -> int:
+    index = tensor.device.index
+    return -1 if index is None else int(index)
+
+
+def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    return (-1,) * tensor.dim() if tensor.layout in _NO_STRIDES else tuple(tensor.stride())
+
+
+def tensor_guard(
+    example: torch.Tensor, kind: type, keys: int, sizes: list[int | None], strides: list[int | None]
+) -> _core.Guard:
+    """A guard for tensors like `example`. A size or stride of None may be anything."""
+    in_place = _core.inspect_tensor(example)
+    return _core.Guard(
+        "tensor",
+        id(kind),
+        _core.effective_keys(keys),
+        in_place["dtype"] if in_place else 0,
+        example.dtype,
+        _device_index(example),
+        example.requires_grad,
+        tuple(sizes or example.size()),
+        tuple(strides or _strides(example)),
+    )
+
+
+def _matches(tensor: torch.Tensor, guard_arguments: tuple[Any, ...]) -> bool:
+    dtype, device_index, requires_grad, sizes, strides = guard_arguments[3:]
+    if (tensor.dtype, _device_index(tensor), tensor.requires_grad) != (dtype, device_index, requires_grad):
+        return False
+    extents = zip((*sizes, *strides), (*tensor.size(), *_strides(tensor)), strict=False)
+    return tensor.dim() == len(sizes) and all(
+        wanted is None or wanted == actual for wanted, actual in extents
+    )
+
+
+def _read(tensor: torch.Tensor, name: str, *arguments: Any) -> object:
+    """What the engine cannot read in place."""
+    match name:
+        case "keys":
+            return raw_keys(tensor)
+        case "matches":
+            return _matches(tensor, *arguments)
+        case "grad":
+            return tensor.grad
+        case "storage":
+            return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0
+    return getattr(torch._C.TensorBase, name)(tensor, *arguments)
+
+
+def _word(address: int) -> int:
+    return int(ctypes.c_uint64.from_address(address).value)
+
+
+def _pointers_lead_right(layout: dict[str, int]) -> bool:
+    """Each read here stays inside an object that is known to exist. The engine's reads rely on these."""
+    bare, leaf = torch.zeros(2), torch.zeros(2, requires_grad=True)
+    leaf.grad = torch.zeros(2)
+
+    def field(tensor: torch.Tensor, name: str) -> int:
+        return _word(tensor._cdata + layout[name])
+
+    return (
+        _word(id(bare) + layout["impl"]) == bare._cdata
+        and field(bare, "python_object") == id(bare)
+        and (field(bare, "rank"), field(bare, "keys")) == (1, raw_keys(bare))
+        and field(bare, "storage") == bare.untyped_storage()._cdata
+        and _word(field(bare, "storage") + layout["data"]) == bare.data_ptr()
+        and field(bare, "autograd") == 0 != field(leaf, "autograd")
+        and _word(field(leaf, "autograd") + layout["grad"]) == leaf.grad._cdata
+        # The gradient's Python object is owned by its TensorImpl.
+        and sys.getrefcount(leaf.grad) > sys.getrefcount(torch.zeros(2))
+    )
+
+
+def _reads_right(tensor: torch.Tensor) -> bool:
+    seen = _core.inspect_tensor(tensor) or {}
+    follows_base = tensor._is_view() and tensor.grad_fn is None and seen.get("requires_grad") is None
+    gradient = tensor.grad if tensor.is_leaf else None
+    return seen == {
+        "dtype": seen.get("dtype"),
+        "keys": raw_keys(tensor),
+        "sizes": list(tensor.size()),
+        "strides": list(tensor.stride()),
+        "storage_offset": tensor.storage_offset(),
+        "device_index": _device_index(tensor),
+        "requires_grad": None if follows_base else tensor.requires_grad,
+        "storage": tensor.untyped_storage()._cdata,
+        "grad": id(gradient),
+    }
+
+
+def _computed_tensors() -> list[torch.Tensor]:
+    class Computed(torch.Tensor):  # type: ignore[misc]
+        @classmethod
+        def __torch_dispatch__(cls, *_: object, **__: object) -> object:
+            return NotImplemented
+
+    make = functools.partial(torch.Tensor._make_wrapper_subclass, Computed, (2,))
+    policies = ("sizes", "strides")
+    return [make(dispatch_device=True), *(make(dispatch_sizes_strides_policy=it) for it in policies)]
+
+
+def _prove(layout: dict[str, int]) -> bool:
+    if not _pointers_lead_right(layout):
+        return False
+    leaf, base = torch.zeros(2, 3, requires_grad=True), torch.zeros(7, 5)
+    undefined = _word(_word(leaf._cdata + layout["autograd"]) + layout["grad"])
+    _core.set_tensor_layout({**layout, "undefined": undefined})
+    leaf.grad = torch.zeros(2, 3)
+    view = base[2:, 1:].t()
+    base.requires_grad_()
+    probes = [
+        *(leaf, leaf + 1, view, torch.zeros(()), torch.zeros(3).requires_grad_().requires_grad_(False)),
+        *(torch.zeros(2, 3, 4, 5, 6).transpose(0, 3), torch.zeros(1, 2, 3, 1, 2, 3, 2).transpose(1, 5)),
+    ]
+    dtypes = (torch.float32, torch.float64, torch.int64, torch.bfloat16, torch.bool)
+    codes = {(_core.inspect_tensor(torch.zeros(1, dtype=dtype)) or {}).get("dtype") for dtype in dtypes}
+    return (
+        all(map(_reads_right, probes))
+        and len(codes) == len(dtypes)
+        and not any("sizes" in (_core.inspect_tensor(it) or {}) for it in _computed_tensors())
+    )
+
+
+def _connect_thread_state() -> str | None:
+    key, key_set = torch._C.DispatchKey, torch._C.DispatchKeySet
+    python = key_set(key.Python) | key_set(key.PythonTLSSnapshot) | key_set(key.PythonDispatcher)
+    everything = torch._C._dispatch_keyset_full()
+    included, excluded = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
+    missing = _core.connect_thread_state(
+        torch._C.__file__,
+        included().raw_repr(),
+        excluded().raw_repr(),
+        (everything - everything).raw_repr(),
+        python.raw_repr(),
+    )
+    if missing is not None:
+        return f"it does not export {missing}"
+    keys = torch._C._dispatch_keys(torch.zeros(1))
+    for context in (torch.no_grad(), torch.inference_mode(), torch.autocast("cpu")):
+        with context:
+            if (
+                _core.effective_keys(keys.raw_repr())
+                != ((keys | included()) - excluded() - python).raw_repr()
+            ):
+                return "its thread-local dispatch keys have an unknown layout"
+    return None
+
+
+def _connect() -> tuple[str | None, bool]:
+    for kind in (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size):
+        _core.register_constant_type(kind)
+    _core.set_tensor_class(torch._C.TensorBase, _read)
+    proven = False
+    try:
+        proven = _prove(LAYOUT)
+    finally:
+        if not proven:
+            _core.set_tensor_layout(None)
+    return _connect_thread_state(), proven
+
+
+@functools.cache
+def connect() -> str | None:
+    """Return why the engine cannot guard this PyTorch's tensors at all, or None."""
+    # A new thread has no fake mode, default device or inference mode to bend the probes.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        problem, proven = pool.submit(_connect).result()
+    if not proven:
+        warn_once(
+            f"Tripguard does not know the tensor layout of PyTorch {torch.__version__}, so it reads tensors "
+            "through the public API. That is as safe, but slower."
+        )
+    return problem

@@ -1,0 +1,6 @@
+"""The Python side of the engine. It knows nothing of PyTorch."""
+
+from tripguard import _core
+from tripguard._engine.bytecode import translate
+
+_core.set_translator(translate)

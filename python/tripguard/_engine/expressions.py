@@ -1,0 +1,134 @@
+"""Lowers Python arithmetic to the engine's expression programs (`src/shape/expression.h`)."""
+
+import ast
+import functools
+import math
+import operator
+import types
+from collections.abc import Callable, Mapping
+
+Program = tuple[object, ...]
+
+# The engine's name for each function that it can compute itself.
+_BINARY: dict[object, str] = {
+    operator.add: "add",
+    operator.sub: "subtract",
+    operator.mul: "multiply",
+    operator.floordiv: "floor_divide",
+    operator.mod: "modulo",
+    operator.truediv: "divide",
+    operator.pow: "power",
+    operator.and_: "bit_and",
+    operator.or_: "bit_or",
+    operator.xor: "bit_xor",
+    operator.lshift: "shift_left",
+    operator.rshift: "shift_right",
+    operator.lt: "less",
+    operator.le: "at_most",
+    operator.eq: "equal",
+    operator.ne: "unequal",
+    operator.gt: "greater",
+    operator.ge: "at_least",
+    min: "minimum",
+    max: "maximum",
+}
+_UNARY: dict[object, str] = {
+    operator.neg: "negative",
+    operator.not_: "negate",
+    abs: "absolute",
+    float: "to_float",
+    int: "truncate",
+    math.trunc: "truncate",
+    math.floor: "floor",
+    math.ceil: "ceiling",
+    round: "round",
+    math.isnan: "is_nan",
+}
+_SYNTAX: dict[type[ast.AST], Callable[..., object]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Div: operator.truediv,
+    ast.Pow: operator.pow,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Not: operator.not_,
+}
+
+
+class UnknownExpression(Exception):
+    """The expression has a part that cannot be lowered."""
+
+
+def apply(function: Callable[..., object], *arguments: Program) -> Program:
+    """The program for `function(*arguments)`."""
+    if function in (min, max) and len(arguments) > 2:
+        return functools.reduce(functools.partial(apply, function), arguments)
+    table = {1: _UNARY, 2: _BINARY}.get(len(arguments), {})
+    return (next((name for known, name in table.items() if known is function), "call"), function, *arguments)
+
+
+class Lowering:
+    """Lowers one syntax tree. `operand` gives the index of a node that names a source, or else None."""
+
+    def __init__(self, operand: Callable[[ast.expr], int | None], names: Mapping[str, object]) -> None:
+        self._operand = operand
+        self._names = names
+
+    def __call__(self, node: ast.expr) -> Program:
+        if (index := self._operand(node)) is not None:
+            return ("operand", index)
+        match node:
+            case ast.Constant(value):
+                return ("constant", value)
+            case ast.Name() | ast.Attribute():
+                return ("constant", self._named(node))
+            case ast.BinOp(left, op, right):
+                return apply(self._function(op), self(left), self(right))
+            case ast.UnaryOp(op, value):
+                return apply(self._function(op), self(value))
+            case ast.BoolOp(op, values):
+                return self._join("and" if isinstance(op, ast.And) else "or", [self(it) for it in values])
+            case ast.Compare(left, ops, others):
+                terms = [self(it) for it in (left, *others)]
+                links = [apply(self._function(op), *terms[i : i + 2]) for i, op in enumerate(ops)]
+                return self._join("and", links)
+            case ast.IfExp(test, body, otherwise):
+                return ("if", self(test), self(body), self(otherwise))
+            case ast.Call(callee, arguments, []) if callable(function := self._named(callee)):
+                return apply(function, *map(self, arguments))
+        raise UnknownExpression(ast.dump(node))
+
+    @staticmethod
+    def _join(name: str, terms: list[Program]) -> Program:
+        return functools.reduce(lambda left, right: (name, left, right), terms)
+
+    @staticmethod
+    def _function(op: ast.AST) -> Callable[..., object]:
+        if type(op) not in _SYNTAX:
+            raise UnknownExpression(type(op).__name__)
+        return _SYNTAX[type(op)]
+
+    def _named(self, node: ast.expr) -> object:
+        match node:
+            case ast.Name(name) if name in self._names:
+                return self._names[name]
+            case ast.Attribute(base, name):
+                module = self._named(base)
+                if isinstance(module, types.ModuleType) and hasattr(module, name):
+                    return getattr(module, name)
+        raise UnknownExpression(ast.dump(node))

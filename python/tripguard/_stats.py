@@ -1,0 +1,58 @@
+"""Counters for users."""
+
+import collections
+import dataclasses
+
+from tripguard import _core
+
+
+@dataclasses.dataclass
+class Tally:
+    """What the Python side counts."""
+
+    entries: int = 0
+    fallbacks: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    unknown_wrappers: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+
+tally = Tally()
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """Totals since the process began. Subtract two readings to measure a stretch of a program."""
+
+    entries: int
+    """Cache entries compiled while Tripguard was enabled, the fallback entries included."""
+    fallback_entries: int
+    """Entries that were left on PyTorch's own guards."""
+    fallback_causes: dict[str, int]
+    """The fallback entries by cause."""
+    checks: int
+    """Times that the engine was asked whether compiled code fits a call."""
+    fast_checks: int
+    """Checks answered from witnesses and the live guards alone."""
+    invalidations: dict[str, int]
+    """Witnesses that a change has ended, by what changed: `dict`, `type`, `object` or `tensor`."""
+    direct_calls: int
+    """Calls that went from the native wrapper straight to the compiled code."""
+    stepped_aside: dict[str, int]
+    """Times that a shortcut left the work to PyTorch, by reason."""
+
+
+Stats.__module__ = "tripguard"
+
+
+def stats() -> Stats:
+    """Return what Tripguard has done so far."""
+    counters = _core.counters()
+    return Stats(
+        entries=tally.entries,
+        fallback_entries=tally.fallbacks.total(),
+        fallback_causes=dict(tally.fallbacks),
+        checks=counters["checks"],
+        fast_checks=counters["fast_checks"],
+        invalidations=counters["invalidations"],
+        direct_calls=counters["direct_calls"],
+        stepped_aside={**counters["asides"], "unknown_wrapper": tally.unknown_wrappers.total()},
+    )

@@ -1,0 +1,45 @@
+"""Turning Tripguard on and off. PyTorch is imported only when that happens."""
+
+import importlib.util
+import os
+import sys
+import threading
+
+_lock = threading.RLock()
+
+
+def enable(*, strict: bool = True, verify: bool = False) -> None:
+    """Check the guards of all code that `torch.compile` compiles from now on, in every thread.
+
+    Calling it again changes the settings, and is otherwise harmless. It does nothing if the environment
+    variable `TRIPGUARD_DISABLE` is set to anything but `0` or the empty string.
+
+    Args:
+        strict: Also check what PyTorch skips or never checks. `False` keeps exactly PyTorch's guards.
+        verify: Also run the plain evaluator and PyTorch's own guards on each check, and raise
+            `VerificationError` if they disagree. This is slow, and meant for tests.
+    """
+    for name, value in (("strict", strict), ("verify", verify)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r}")
+    if os.environ.get("TRIPGUARD_DISABLE", "") not in ("", "0"):
+        return
+    if sys.modules.get("torch") is None and importlib.util.find_spec("torch") is None:
+        raise ImportError(
+            "tripguard.enable() needs PyTorch: install it with `pip install torch`", name="torch"
+        )
+
+    from tripguard._dynamo import support
+
+    with _lock:
+        if support.is_supported():
+            from tripguard._dynamo import plugin
+
+            plugin.enable(strict=strict, verify=verify)
+
+
+def disable() -> None:
+    """Put PyTorch back as it was. Code that is compiled already stays, and PyTorch checks its guards."""
+    with _lock:
+        if (plugin := sys.modules.get("tripguard._dynamo.plugin")) is not None:
+            plugin.disable()
