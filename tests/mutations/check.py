@@ -1,9 +1,10 @@
 """Plays mutation cases eagerly and compiled, each in a forked child, and compares the results.
 
-    cd tests && python -m mutations.check [--engine stock] [--backend inductor] [PATTERN ...]
+    cd tests && python -m mutations.check [--engine stock] [--backend inductor] [--thorough] [PATTERN ...]
 
-Tripguard must also warm up with as many graphs as stock, so that it cannot pass by recompiling on
-every call or by falling back to eager.
+Compiled code must also have settled before the mutation, so that it cannot pass by recompiling on
+every call. `--thorough` adds two controls: eager without the mutation must give another result, and
+stock PyTorch must warm up with the same number of graphs.
 """
 
 import argparse
@@ -27,7 +28,7 @@ import tripguard
 
 from .cases import CASES
 
-WARM_UP_CALLS = 8
+WARM_UP_CALLS = 6
 RAISED = "raised"
 
 
@@ -66,13 +67,16 @@ def play(build, engine, backend, mutated=True, calls_after=3):
     function, run, mutate = build()
     if engine != "eager":
         function = torch.compile(function, backend=backend)
-    before = [freeze(run(function)) for _ in range(WARM_UP_CALLS)]
+    before = [freeze(run(function)) for _ in range(WARM_UP_CALLS - 1)]
+    settled = counters["frames"]["total"]
+    before.append(freeze(run(function)))
     graphs, frames = counters["stats"]["unique_graphs"], counters["frames"]["total"]
     if mutated:
         mutate()
     after = [attempt(run, function) for _ in range(calls_after)]
     return {
         "before": before,
+        "settled": frames == settled,
         "graphs": graphs,
         "after": after,
         "recompiles": counters["frames"]["total"] - frames,
@@ -100,24 +104,24 @@ def in_child(*arguments, **options):
     return pickle.loads(data) if data else f"died with wait status {status}"
 
 
-def fault(name, engine, backend):
+def fault(name, engine, backend, thorough):
     """Say what is wrong with `engine` on one case, or return None."""
     build, changes_result = CASES[name]
-    eager = in_child(build, "eager", None)
-    control = in_child(build, "eager", None, mutated=False) if changes_result else None
-    got = in_child(build, engine, backend)
-    # The backend has no say in how many graphs Dynamo makes, so the count comes from the quickest.
-    stock = got if engine == "stock" else in_child(build, "stock", "eager", mutated=False, calls_after=0)
-    if error := next((result for result in (eager, control, got, stock) if isinstance(result, str)), None):
+    eager, got = in_child(build, "eager", None), in_child(build, engine, backend)
+    control = in_child(build, "eager", None, mutated=False) if thorough and changes_result else None
+    stock = in_child(build, "stock", backend, mutated=False, calls_after=0) if thorough else None
+    if error := next((result for result in (eager, got, control, stock) if isinstance(result, str)), None):
         return error
-    if changes_result and same(eager["after"], control["after"]):
+    if changes_result and same(eager["after"], control["after"] if control else eager["before"][-3:]):
         return "invalid case: the mutation has no effect"
     if not same(eager["before"], got["before"]):
         return "wrong before the mutation"
     if not same(eager["after"], got["after"]):
         errors = [result for result in got["after"] if isinstance(result, str)]
         return f"after the mutation: {errors[0][:400]}" if errors else "stale"
-    if got["graphs"] != stock["graphs"]:
+    if not got["graphs"] or not got["settled"]:
+        return "never settled on compiled code"
+    if stock and got["graphs"] != stock["graphs"]:
         return f"warmed up with {got['graphs']} graphs, stock with {stock['graphs']}"
     if not changes_result and got["recompiles"]:
         return "recompiled for nothing"
@@ -141,6 +145,7 @@ def main():
     parser.add_argument("patterns", nargs="*", default=["*"], help="cases to run; all by default")
     parser.add_argument("--engine", choices=("stock", "tripguard"), default="tripguard")
     parser.add_argument("--backend", default="aot_eager")
+    parser.add_argument("--thorough", action="store_true", help="also play the controls")
     parser.add_argument("--serve", action="store_true", help="answer each name on stdin with a line of JSON")
     arguments = parser.parse_args()
     names = [name for name in CASES if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.patterns)]
@@ -153,11 +158,14 @@ def main():
     pay_for_lazy_imports(arguments.backend)
     if arguments.serve:
         for line in sys.stdin:
-            print(json.dumps(fault(line.strip(), arguments.engine, arguments.backend)), flush=True)
+            print(
+                json.dumps(fault(line.strip(), arguments.engine, arguments.backend, arguments.thorough)),
+                flush=True,
+            )
         return 0
     failed = 0
     for name in names:
-        if problem := fault(name, arguments.engine, arguments.backend):
+        if problem := fault(name, arguments.engine, arguments.backend, arguments.thorough):
             failed += 1
             print(f"{name}: {problem}", flush=True)
     print(f"{len(names) - failed} passed, {failed} failed")

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from torch._dynamo.source import TypeSource
 from torch._dynamo.variables import functions
 from torch._dynamo.variables.builder import VariableBuilder
 
@@ -31,7 +32,7 @@ def install(patches: Patches) -> Maker:
             getattr(functions, "_spec_cache", {}).pop(function, None)
         if source is None:
             notes.page("folded functions")[id(function)] = True
-        else:
+        elif not str(function.__module__).startswith("torch._dynamo.polyfills"):
             notes.note("inlined", (source, id(function)))
 
     notes.before(patches, functions.UserFunctionVariable, "bind_args", inlined)
@@ -75,7 +76,7 @@ def _guards(trace: Trace) -> Iterator[Any]:
 
 def _is_pinned_class(trace: Trace, source: Any) -> bool:
     """Whether `source` is the class of a value whose type stock guards."""
-    is_class = source.name.startswith("type(") and source.name.endswith(")") and hasattr(source, "base")
+    is_class = isinstance(source, TypeSource) or getattr(source, "member", None) == "__class__"
     return is_class and bool(trace.stock_guards(source.base, "TYPE_MATCH", "TENSOR_MATCH"))
 
 

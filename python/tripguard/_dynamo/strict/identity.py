@@ -52,7 +52,7 @@ def _compare(by_identity: bool, handler: Any, tx: Any, args: Any, kwargs: Any) -
 
 def _searched_for(variable: Any, tx: Any, other: Any = None, *args: Any) -> None:
     """An object that has no `__eq__` is found in a set, dict or list by its identity."""
-    kind = type(variable.value)
+    kind: Any = type(variable.value)
     if kind.__eq__ is object.__eq__ and not issubclass(kind, enum.Enum):
         for party in (variable, other):
             if party is not None and party.source is not None:
@@ -62,7 +62,11 @@ def _searched_for(variable: Any, tx: Any, other: Any = None, *args: Any) -> None
 def _reached(builder: Any, value: object) -> None:
     tracked = builder.tx.output.side_effects
     first = tracked[value].source if value in tracked else None
-    if first is not None and is_from_local_source(first) != is_from_local_source(builder.source):
+    if first is None or is_from_local_source(first) == is_from_local_source(builder.source):
+        return
+    if issubclass(type(value), type):
+        notes.note("callables", builder.source)
+    else:
         notes.note("twins", (first, builder.source))
 
 

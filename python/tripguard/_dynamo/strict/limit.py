@@ -10,6 +10,8 @@ from typing import Any
 from torch._dynamo import convert_frame
 from torch._dynamo.utils import ExactWeakKeyDictionary
 
+from tripguard._warnings import TripguardWarning
+
 from ..patches import Patches
 from . import notes
 from .site import MARK
@@ -45,7 +47,7 @@ def install(patches: Patches) -> None:
         history = vars(compiling).pop("history", None)
         if verdict[0] and history and not history.warned and history.strict.total() > history.other:
             history.warned = True
-            warnings.warn(_advice(history), RuntimeWarning, stacklevel=2)
+            warnings.warn(_advice(history), TripguardWarning, stacklevel=2)
 
     notes.after(patches, convert_frame, "get_and_maybe_log_recompilation_reasons", explained)
     notes.after(patches, convert_frame, "exceeds_recompile_limit", checked)

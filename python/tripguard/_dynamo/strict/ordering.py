@@ -39,7 +39,7 @@ def _walked(variable: Any, tx: Any) -> None:
     """A copy's values still have the sources that they had in the original, under the same keys."""
     origins: collections.Counter[Any] = collections.Counter()
     for key, value in variable.items.items():
-        source = getattr(value, "source", None)
+        source: Any = getattr(value, "source", None)
         if type(source) is DictGetItemSource and isinstance(source.index, str | int):
             origins[source.base] += vars(key.vt).get("value") == source.index
     for origin, count in origins.items():

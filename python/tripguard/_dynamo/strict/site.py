@@ -111,14 +111,14 @@ class Site:
         return f"{self.text} ({MARK} {self.guard.create_fn.strict_label})"
 
 
-def strict_guard(label: Label, source: Any, stack: Any, build: Callable[..., None], *arguments: Any) -> Any:
+def strict_guard(label: Label, source: Any, stack: Any, build: Callable[..., object], *arguments: Any) -> Any:
     """A Dynamo guard that calls `build(site, *arguments)` at `source`, or at the root if that is None."""
     create: Any = functools.partial(_creator(label.kind), build=build, arguments=arguments)
     create.strict_label = label
     return Guard(GlobalStateSource() if source is None else source, create, user_stack=stack)
 
 
-def _create(builder: Any, guard: Any, build: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+def _create(builder: Any, guard: Any, build: Callable[..., object], arguments: tuple[Any, ...]) -> None:
     root = Site(builder, guard, builder.guard_manager.root, "", None)
     build(root.at(guard.originating_source) if guard.name else root, *arguments)
 
