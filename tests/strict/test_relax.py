@@ -1,5 +1,6 @@
 """Waiving strict guards, and the warning that says how."""
 
+import random
 import re
 import warnings
 
@@ -126,3 +127,16 @@ def test_the_limit_warns_once_with_advice_that_works(enabled, classes, old_metho
 def test_the_limit_is_not_blamed_on_strictness_for_stock_reasons(enabled):
     compiled = torch.compile(lambda x, name: x + len(name), backend="eager")
     assert warnings_from(lambda index: compiled(X, "a" * index), 6) == []
+
+
+def test_a_relaxed_function_may_fix_its_random_state(enabled):
+    source = random.Random(1)
+
+    def function(x):
+        return x + source.getstate()[1][-1]
+
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="getstate"):
+        torch.compile(function, backend="eager", fullgraph=True)(X)
+    torch._dynamo.reset()
+    with tripguard.relax(function):
+        assert torch.compile(function, backend="eager", fullgraph=True)(X) == function(X)

@@ -3,6 +3,7 @@
 import collections
 import copy
 import gc
+import inspect
 import os
 
 import torch
@@ -196,3 +197,10 @@ def lazy_layer_initialised():
     """A lazy layer changes its class during the first call."""
     m = nn.Sequential(nn.LazyLinear(4))
     return m, lambda f: call(f).shape == (2, 4), gc.collect
+
+
+@harmless
+def sentinel_of_the_standard_library():
+    """The code compares its own sentinel with one that no guard can reach."""
+    sentinel = object()
+    return lambda x: x + (inspect.getattr_static(Config, "gain", sentinel) is sentinel), call, gc.collect

@@ -27,16 +27,14 @@ def install(patches: Patches, makers: list[Maker]) -> None:
 
         @functools.wraps(original)
         def init(manager: Any, f_code: CodeType, output_graph: Any, *args: Any, **kwargs: Any) -> None:
-            code = _written_code(f_code)
-            waived = waivers.in_force()
-            relaxed = any(waiver.covers(code, None) for waiver in waived)
+            relaxed = is_relaxed(f_code)
             saving = (dict(zip(names, args, strict=False)) | kwargs).get("save_guards", False)
             with contextlib.ExitStack() as stack:
                 stack.enter_context(settings.in_this_thread(strict=not relaxed))
                 if relaxed or saving or output_graph.export:
                     notes.take(output_graph)
                 else:
-                    guards = _strengthened(output_graph, makers, code, waived)
+                    guards = _strengthened(output_graph, makers, _written_code(f_code), waivers.in_force())
                     stack.enter_context(_replaced(output_graph.guards, guards))
                 original(manager, f_code, output_graph, *args, **kwargs)
                 _name_distinct_objects(manager)
@@ -54,6 +52,12 @@ def install(patches: Patches, makers: list[Maker]) -> None:
 
     patches.wrap(CheckFunctionManager, "__init__", with_strict_guards)
     patches.wrap(CheckFunctionManager, "build_guards", strict_guards_last)
+
+
+def is_relaxed(f_code: CodeType) -> bool:
+    """Whether the user has waived all strictness for the function that is being compiled."""
+    code = _written_code(f_code)
+    return any(waiver.covers(code, None) for waiver in waivers.in_force())
 
 
 def _strengthened(

@@ -20,6 +20,7 @@ from torch._dynamo.variables.misc import RandomClassVariable, RandomVariable
 
 from ..patches import Patches
 from . import notes
+from .assembly import is_relaxed
 
 _READS_STATE = ("getstate", "shuffle", "sample")
 
@@ -39,6 +40,11 @@ class _Draw:
         return getattr(generator, self.method)(*args, **kwargs)
 
 
+def _draw_afresh(method: str, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a generator that the compiled code makes without a seed."""
+    return getattr(random.Random(), method)(*args, **kwargs)
+
+
 def _hand_over(*generators: random.Random) -> None:
     _this_call.generators = list(reversed(generators))
 
@@ -50,13 +56,16 @@ def install(patches: Patches) -> None:
     def drawing_live(original: Any) -> Any:
         @functools.wraps(original)
         def call_method(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-            seeded = notes.page("seeded generators")
+            seeded, unseeded = notes.page("seeded generators"), notes.page("unseeded generators")
             if not _applies(tx):
                 return original(variable, tx, name, args, kwargs)
             if name == "seed" and _is_unseeded(args, kwargs):
                 _break_graph("seed() without a seed")
             if name in ("seed", "setstate"):
                 seeded[variable.source] = True
+                unseeded.pop(id(variable.random), None)
+            elif id(variable.random) in unseeded and name in draws:
+                return call_random_fn(tx, functools.partial(_draw_afresh, name), args, kwargs)
             elif variable.source is not None and variable.source not in seeded:
                 if name in _READS_STATE:
                     _break_graph(f"{name}() on a generator from outside the compiled code")
@@ -70,12 +79,13 @@ def install(patches: Patches) -> None:
         return call_method
 
     patches.wrap(RandomVariable, "call_method", drawing_live)
-    notes.before(patches, RandomClassVariable, "call_function", _constructed)
+    notes.after(patches, RandomClassVariable, "call_function", _constructed)
     notes.before(patches, output_graph, "_get_gen_rand_values_fn", _load_generators)
 
 
 def _applies(tx: Any) -> bool:
-    return not tx.output.export and getattr(tx.output, "package", None) is None
+    saved = tx.output.export or getattr(tx.output, "package", None) is not None
+    return not saved and not is_relaxed(tx.output.root_tx.f_code)
 
 
 def _is_unseeded(args: Any, kwargs: Any) -> bool:
@@ -83,9 +93,9 @@ def _is_unseeded(args: Any, kwargs: Any) -> bool:
     return not given or (given[0].is_python_constant() and given[0].as_python_constant() is None)
 
 
-def _constructed(variable: Any, tx: Any, args: Any, kwargs: Any) -> None:
-    if _applies(tx) and _is_unseeded(args, kwargs):
-        _break_graph("random.Random() without a seed")
+def _constructed(made: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> None:
+    if _is_unseeded(args, kwargs):
+        notes.page("unseeded generators")[id(made.random)] = made.random
 
 
 def _break_graph(what: str) -> None:

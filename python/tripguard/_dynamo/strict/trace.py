@@ -10,7 +10,12 @@ from torch._guards import ChainedSource, GuardSource
 
 from . import compat, notes
 
-UNREACHABLE: Any = object()
+
+class _Unreachable:
+    """A class of its own, so that no test of a value's type can take it for the user's."""
+
+
+UNREACHABLE: Any = _Unreachable()
 
 Reader = Callable[[dict[str, Any]], list[Any]]
 
