@@ -1,0 +1,145 @@
+"""What Tripguard does not know, it leaves to PyTorch, with one warning."""
+
+import pytest
+import torch
+from dynamo_helpers import Net, Since, sample, warm
+from torch._dynamo.guards import GuardBuilder, GuardManager
+
+import tripguard
+from tripguard import _core
+from tripguard._dynamo import accessors, entries, fingerprints, leaves, tensors
+
+
+def agrees_before_and_after_changes(backend):
+    model = Net()
+    compiled = torch.compile(model, backend=backend)
+    for change in (lambda: None, lambda: setattr(model, "gain", 3), lambda: model.requires_grad_(False)):
+        change()
+        result, expected = warm(compiled, sample()), model(sample())
+        torch.testing.assert_close(result, expected)
+        assert result.requires_grad == expected.requires_grad
+    assert backend.graphs == 3
+
+
+def falls_back(backend, cause):
+    since = Since()
+    with pytest.warns(tripguard.TripguardWarning, match=cause) as caught:
+        tripguard.enable(verify=True)
+        agrees_before_and_after_changes(backend)
+    assert len(caught) == 1
+    assert (since.entries, since.fallback_entries, since.checks) == (3, 3, 0)
+
+
+def test_a_guard_kind_from_the_future(stock, backend, fresh_warnings, monkeypatch):
+    add_lambda_guard, original = GuardManager.add_lambda_guard, GuardBuilder.GLOBAL_STATE
+
+    def add_future_guard(manager, parts, stack):
+        add_lambda_guard(manager, lambda _: True, parts, stack)
+
+    def guard_more(builder, guard):
+        builder.guard_manager.root.add_future_guard(["future"], None)
+        original(builder, guard)
+
+    monkeypatch.setattr(GuardManager, "add_future_guard", add_future_guard, raising=False)
+    monkeypatch.setattr(GuardBuilder, "GLOBAL_STATE", guard_more)
+    falls_back(backend, "add_future_guard")
+    tripguard.disable()  # before monkeypatch takes the method away
+
+
+def test_an_unknown_argument_list(stock, backend, fresh_warnings, monkeypatch):
+    monkeypatch.setitem(leaves.LEAVES, "add_type_match_guard", lambda leaf: None)
+    falls_back(backend, "add_type_match_guard")
+
+
+def test_an_unknown_accessor(stock, backend, fresh_warnings, monkeypatch):
+    monkeypatch.delitem(accessors.ACCESSORS, "get_generic_dict_manager")
+    falls_back(backend, "get_generic_dict_manager")
+
+
+def test_a_guard_that_is_lowered_wrongly(stock, backend, fresh_warnings, monkeypatch):
+    monkeypatch.setitem(leaves.LEAVES, "add_type_match_guard", lambda leaf, _: leaf.require("is", id(None)))
+    falls_back(backend, "fails on the frame that it was made for")
+
+
+def test_a_tree_past_the_limits(stock, backend, fresh_warnings, monkeypatch):
+    def too_deep(leaf, _address):
+        place = leaf.place
+        for _ in range(2001):
+            place = place.at("type")
+
+    monkeypatch.setitem(leaves.LEAVES, "add_type_match_guard", too_deep)
+    falls_back(backend, "past the engine's limits")
+
+
+def test_an_unknown_version(stock, backend, fresh_warnings, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("9.0.0"))
+    since = Since()
+    with pytest.warns(tripguard.TripguardWarning, match=r"PyTorch 9\.0\.0") as caught:
+        tripguard.enable()
+        tripguard.enable()
+    assert len(caught) == 1
+    agrees_before_and_after_changes(backend)
+    assert since.checks == 0
+
+
+@pytest.mark.parametrize("field", ["impl", "autograd", "rank", "keys", "traits", "autograd_flags", "grad"])
+def test_a_wrong_tensor_layout_is_refused(field):
+    tensors.connect()
+    try:
+        assert not tensors._prove({**tensors.LAYOUT, field: tensors.LAYOUT[field] - 8})
+    finally:
+        assert tensors._prove(tensors.LAYOUT)
+
+
+def test_an_unknown_tensor_layout_uses_the_public_api(stock, backend, fresh_warnings, monkeypatch):
+    since = Since()
+    try:
+        with monkeypatch.context() as patched:
+            patched.setattr(tensors, "_prove", lambda _layout: False)
+            tensors.connect.cache_clear()
+            with pytest.warns(tripguard.TripguardWarning, match="tensor layout"):
+                tripguard.enable(verify=True)
+            assert _core.inspect_tensor(sample()) is None
+            agrees_before_and_after_changes(backend)
+            dynamic = torch.compile(lambda x: x + (x.shape[0] > 4), backend="eager", dynamic=True)
+            for rows in (2, 3, 4, 5, 6, 3):
+                torch.testing.assert_close(dynamic(sample(rows)), sample(rows) + (rows > 4))
+    finally:
+        tensors.connect.cache_clear()
+        tensors.connect()
+    assert since.fallback_entries == 0 < since.checks
+
+
+@pytest.mark.parametrize("shortcut", list(fingerprints.KNOWN))
+def test_an_unknown_wrapper_steps_aside(stock, backend, monkeypatch, shortcut):
+    monkeypatch.setitem(fingerprints.KNOWN, shortcut, set())
+    since = Since()
+    tripguard.enable(verify=True)
+    agrees_before_and_after_changes(backend)
+    assert since.stepped_aside["unknown_wrapper"] == 1
+    assert since.fallback_entries == 0 < since.fast_checks
+
+
+@pytest.mark.parametrize("stance", ["default", "eager_on_recompile"])
+def test_a_disagreement_with_stock_reaches_the_caller(enabled, backend, stance):
+    model = Net()
+    compiled = torch.compile(model, backend=backend)
+    warm(compiled, sample())
+    (entry,) = entries.live_entries(Net.forward.__code__)
+    entries.takeover_of(entry.guard_manager).entry.set_oracle(lambda _locals: False)
+    with torch.compiler.set_stance(stance), pytest.raises(tripguard.VerificationError, match="own guards"):
+        compiled(sample())
+    assert backend.graphs == 1
+
+
+def test_a_blind_witness_is_caught(enabled):
+    model = Net()
+    compiled = torch.compile(model, backend="eager")
+    _core.set_blind(["tensor"])
+    try:
+        warm(compiled, sample())
+    finally:
+        _core.set_blind([])
+    model.requires_grad_(False)
+    with pytest.raises(tripguard.VerificationError, match="a witness passed"):
+        compiled(sample())
