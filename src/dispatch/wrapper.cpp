@@ -157,7 +157,7 @@ std::optional<Ref> Wrapper::serve(Call call) {
   return enter(found, call);
 }
 
-std::optional<Ref> Wrapper::enter(const Target& target, Call call) {
+std::optional<Ref> Wrapper::enter(const Target& target, Call call) const {
   const Host& state = host();
   const Hooks hooks(settings_.hooks.get());
   const Setting skip_guards(state.set_skip_guards, Py_False);

@@ -45,7 +45,7 @@ class Wrapper {
   Target target();
   // Empty if the call must go to PyTorch's wrapper after all.
   std::optional<Ref> serve(Call call);
-  std::optional<Ref> enter(const Target& target, Call call);
+  std::optional<Ref> enter(const Target& target, Call call) const;
   static Ref look_up(const Target& target, Call call, Parameters& parameters);
 
   Settings settings_;

@@ -187,13 +187,13 @@ def test_hooks_around_the_compiled_forward(enabled, owner):
         "original": model.register_forward_pre_hook,
         "global": torch.nn.modules.module.register_module_forward_pre_hook,
     }[owner]
-    with register(lambda module, _inputs: calls.append(module)):
+    with register(lambda module, _inputs: calls.append(type(module).__name__)):
         if owner == "global":
             with pytest.warns(UserWarning, match="global hooks"):
                 compiled(sample())
         else:
             compiled(sample())
-    assert calls[0] is (model if owner == "original" else compiled)
+    assert calls[0] == ("Net" if owner == "original" else "OptimizedModule")
     since = Since()
     warm(compiled, sample())
     assert since.direct_calls >= 5
@@ -249,6 +249,7 @@ def test_profiler_events_are_those_of_stock(stock):
 
     x = sample()
     expected = events()
+    torch._dynamo.reset()
     tripguard.enable()
     assert events() == expected
     assert any(name.startswith("Torch-Compiled Region") for name in expected)

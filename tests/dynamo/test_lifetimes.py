@@ -133,7 +133,7 @@ def test_compile_and_drop_cycles_leave_nothing(stock, cycles):
     before = alive()
     ours = growth()
     assert alive() == before
-    assert ours < max(on_stock, 0) * 1.25 + 500
+    assert ours <= max(on_stock, 0) + 500
 
 
 def test_an_entry_whose_guarded_object_dies_is_let_go(enabled):

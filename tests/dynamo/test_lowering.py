@@ -101,7 +101,7 @@ CASES = {
     "keyword_default": (lambda x, v: v(x), [lambda: keyword_default(2), lambda: keyword_default(3)]),
     "numpy": (lambda x, v: x + torch.from_numpy(v), [lambda: numpy.ones(4), lambda: numpy.ones(4, "f")]),
     "grad": (
-        lambda x, v: x if v.grad is None else x + v.grad,
+        lambda x, v: x + 1 if v.grad is None else x + v.grad,
         [lambda: with_grad(None), lambda: with_grad(torch.ones(4))],
     ),
     "aliasing": (lambda x, v: x + (v[0] is v[1]) + v[1], [lambda: (ONE, ONE), lambda: (ONE, OTHER)]),

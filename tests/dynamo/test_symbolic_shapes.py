@@ -79,7 +79,7 @@ def test_a_steady_call_runs_no_python_for_its_guards(stock):
     finally:
         sys.setprofile(None)
     assert __file__ in files
-    assert not [it for it in files if it == "<string>" or it.endswith(("guards.py", "module.py"))]
+    assert not [it for it in files if it == "<string>" or it.endswith(("/guards.py", "/module.py"))]
 
 
 def test_a_settled_expression_sees_a_new_float(enabled, backend):

@@ -35,6 +35,8 @@ class Takeover:
     code: "weakref.ref[types.CodeType]"
     kept_alive: list[object]
     stock_root: Any
+    owner: "weakref.ref[Any]"
+    """The CheckFunctionManager that built the guards."""
     thin_root: Any = None
     cache: _core.Cache | None = None
     needs_stock_lookup: bool = False
@@ -88,6 +90,9 @@ def _on_cache_entry(manager: Any, cache_entry: Any) -> None:
     if cache_entry is None:
         del manager._tripguard
         takeover.entry.retire()
+        # Otherwise the finalisers of guarded classes keep the owner's stock tree for as long as they live.
+        if owner := takeover.owner():
+            vars(owner).pop("guard_manager", None)
         if _core.checks_running():
             _dropped_while_checking.append(takeover)
     elif code := takeover.code():
@@ -124,7 +129,8 @@ def _lower(draft: Draft | None, output_graph: Any, code: types.CodeType) -> Take
     entry.set_oracle(stock_root.check)
     if order and inputs is not None:
         order.attach(entry)
-    return Takeover(entry, built, weakref.ref(code), draft.kept_alive, stock_root)
+    owner = weakref.ref(draft.builder.check_fn_manager)
+    return Takeover(entry, built, weakref.ref(code), draft.kept_alive, stock_root, owner)
 
 
 def _recording(is_strict: Callable[[Any], bool] | None, original: Callable[..., None]) -> Callable[..., None]:
