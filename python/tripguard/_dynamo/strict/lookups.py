@@ -110,7 +110,10 @@ def _with_sources_by_owner(original: Any) -> Any:
     """Stock gives equal attributes of unrelated classes one source, and so guards only the first."""
 
     @functools.wraps(original)
-    def get_source(variable: Any, tx: Any, name: str) -> Any:
+    def get_source(variable: Any, *arguments: Any) -> Any:
+        if len(arguments) == 1:  # PyTorch 2.10 passes no translator, and shares no sources
+            return original(variable, *arguments)
+        tx, name = arguments
         shared = getattr(tx.output, "mro_source_cache", None)
         if shared is None:
             return original(variable, tx, name)

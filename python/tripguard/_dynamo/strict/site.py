@@ -11,6 +11,7 @@ from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import Guard
 
+from ..support import guards_take_a_stack
 from .waivers import Label
 
 MARK = "strict guard"
@@ -76,11 +77,12 @@ class Site:
             "weakref_call", text, value
         )
 
-    def explain(self, condition: str) -> tuple[list[str], Any]:
-        """The last two arguments of every leaf guard: its text, and where in the user's code it arose."""
+    def explain(self, condition: str) -> tuple[Any, ...]:
+        """The last arguments of every leaf guard: its text, and where in the user's code it arose."""
         origin = dynamo_guards.get_verbose_code_part("", self.guard).strip()
         label = self.guard.create_fn.strict_label
-        return [f"{condition:<60}  # {MARK} {label}  {origin}".rstrip()], self.guard.user_stack
+        text = [f"{condition:<60}  # {MARK} {label}  {origin}".rstrip()]
+        return (text, self.guard.user_stack) if guards_take_a_stack() else (text,)
 
     def require(self, test: Callable[[Any], bool], condition: str) -> None:
         self.manager.add_lambda_guard(test, *self.explain(condition))
