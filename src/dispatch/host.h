@@ -22,6 +22,8 @@ struct Host {
   bool active = false;
   // False while PyTorch's lookup does more than pick an entry, or picks in another order.
   bool lookup_is_plain = true;
+  // Whether PyTorch's wrapper puts the thread's dispatch keys back after a call.
+  bool restores_keys = true;
   // Changes whenever the answer of `resolve` may.
   uint64_t epoch = 1;
   int checks_running = 0;

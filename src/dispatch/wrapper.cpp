@@ -32,7 +32,7 @@ class DispatchState : Pinned {
   DispatchState() = default;
   ~DispatchState() {
     call_finally(host().pop_layers.get(), depth_.get());
-    thread_state::set_local_keys(keys_);
+    if (host().restores_keys) thread_state::set_local_keys(keys_);
   }
 
  private:

@@ -81,6 +81,7 @@ void connect_host(const nb::kwargs& parts) {
     for (const nb::handle alarm : parts[name])
       alarms.push_back({to_ref(nb::object(alarm[0])), to_ref(nb::object(alarm[1]))});
   };
+  state.restores_keys = nb::cast<bool>(parts["restores_keys"]);
   take(state.set_eval_frame, "set_eval_frame");
   take(state.set_skip_guards, "set_skip_guards");
   take(state.set_region, "set_region");

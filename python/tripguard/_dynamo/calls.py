@@ -12,7 +12,7 @@ from torch.fx import _symbolic_trace
 from torch.nn.modules import module as modules
 
 from tripguard import _core
-from tripguard._dynamo import entries, trampolines
+from tripguard._dynamo import entries, support, trampolines
 from tripguard._dynamo.fingerprints import inner_code, is_known
 from tripguard._dynamo.patches import Patches
 
@@ -20,12 +20,24 @@ _COMPILE_WRAPPER = inner_code(eval_frame._TorchDynamoContext.__call__, "compile_
 _DISABLE_WRAPPER = inner_code(eval_frame.DisableContext.__call__, "_fn")
 _OWN_WRAPPER = inner_code(trampolines.for_compiled_function, "compile_wrapper")
 
+# These came after PyTorch 2.10.
+_COUNTS_FRAMES = hasattr(frame_hooks, "set_fullgraph_compiled_frame_count")
+_debugger = getattr(frame_hooks, "get_bytecode_debugger_callback", lambda: None)
+_innermost_backend = getattr(eval_frame, "innermost_backend", None) or functools.partial(
+    eval_frame.innermost_fn, unaltered_fn_attr="_torchdynamo_orig_backend"
+)
+
+
+def _setter(name: str) -> Callable[[Any], object]:
+    """For a setting that this PyTorch lacks, a C function that says it was -1, which means none."""
+    return getattr(frame_hooks, name, functools.partial(min, -1))
+
 
 def _resolve(code: types.CodeType, callback: object, region: int) -> _core.Cache | None:
     """The entries that a direct call may choose among, unless PyTorch's lookup would see others too."""
-    if frame_hooks._debug_get_precompile_entries(code) or frame_hooks.get_bytecode_debugger_callback():
+    if frame_hooks._debug_get_precompile_entries(code) or _debugger():
         return None
-    rivals = entries.rivals(code, eval_frame.innermost_backend(callback), region)
+    rivals = entries.rivals(code, _innermost_backend(callback), region)
     takeovers = [entries.takeover_of(entry.guard_manager) for entry in rivals]
     caches = {it.cache if it and not it.needs_stock_lookup else None for it in takeovers}
     return caches.pop() if len(caches) == 1 else None
@@ -61,11 +73,12 @@ def _connect_host(*, knows_disable: bool, knows_modules: bool) -> None:
     hook_kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
     hook_details = ("forward_hooks_always_called", "forward_hooks_with_kwargs")
     _core.connect_host(
+        restores_keys=support.torch_version() >= (2, 13),
         set_eval_frame=frame_hooks.set_eval_frame,
         set_skip_guards=frame_hooks.set_skip_guard_eval_unsafe,
-        set_region=getattr(frame_hooks, "set_eval_frame_isolate_recompiles_id", None),
-        set_frame_count=getattr(frame_hooks, "set_fullgraph_compiled_frame_count", None),
-        set_nested_error=getattr(frame_hooks, "set_fullgraph_error_on_nested_compile", None),
+        set_region=_setter("set_eval_frame_isolate_recompiles_id"),
+        set_frame_count=_setter("set_fullgraph_compiled_frame_count"),
+        set_nested_error=_setter("set_fullgraph_error_on_nested_compile"),
         wants_nested_error=lambda: config.error_on_dynamo_callback_in_fullgraph_compiled_code,
         is_jit_tracing=torch._C._is_tracing,
         layer_depth=torch._C._functorch.get_dynamic_layer_stack_depth,
@@ -94,7 +107,7 @@ def _replace(context: Any, stock: Any, *, known: bool) -> Any:
         context.callback if is_ordinary else None,
         context.enter_exit_hooks,
         getattr(context, "_isolate_recompiles_id", -1),
-        bool(getattr(context, "fullgraph", False)),
+        _COUNTS_FRAMES and bool(getattr(context, "fullgraph", False)),
     )
     wrapper: Any = functools.update_wrapper(trampolines.for_compiled_function(native), stock)
     wrapper.__wrapped__ = stock.__wrapped__
@@ -112,8 +125,13 @@ def _with_native_wrapper(original: Callable[[Any, Any], Any], *, known: bool) ->
 
 @functools.cache
 def _hide_from_dynamo() -> None:
-    """For good, since wrappers outlive `disable()`."""
-    trace_rules.add(trampolines.__name__)
+    """For good, since wrappers outlive `disable()`.
+
+    Compiled code can reach any of Tripguard's patches, say by calling `torch.compile` itself, as compiled
+    autograd does. Dynamo skips PyTorch's own frames there, and so must skip ours.
+    """
+    for package in ("tripguard._dynamo", "tripguard._engine"):
+        trace_rules.add(package)
     eval_frame.skip_code(_OWN_WRAPPER)
     eval_frame.skip_code(inner_code(trampolines.for_wrapper_module, "__call__"))
 

@@ -18,7 +18,7 @@ from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.guards import CheckFunctionManager, GuardManagerWrapper, RootGuardManager
 
 from tripguard import _core
-from tripguard._dynamo import feeding, recording, tensors
+from tripguard._dynamo import feeding, recording, support, tensors
 from tripguard._dynamo.draft import Draft, Note
 from tripguard._dynamo.patches import Patches
 from tripguard._engine.builder import Built
@@ -121,7 +121,8 @@ def _lower(draft: Draft | None, output_graph: Any, code: types.CodeType) -> Take
         return f"the guards are past the engine's limits: {error}"
 
     stock_root, scope = draft.builder.guard_manager.root, output_graph.local_scope
-    if not torch.compiler._is_non_strict_tracing():  # stock has just passed the same frame
+    is_tracing = getattr(torch.compiler, "_is_non_strict_tracing", bool)  # absent in 2.10
+    if not is_tracing():  # stock has just passed the same frame
         for kind, position, index, _ in built.tree.failures(scope, False):
             where = built.relation_notes[index] if kind == "relation" else built.tree.path(position)[-1:]
             return f"a guard fails on the frame that it was made for ({kind}: {where!r:.200})"
@@ -158,7 +159,8 @@ def _installing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         tally.entries += outcome is not None
         if isinstance(outcome, Takeover):
             outcome.thin_root = manager.root = RootGuardManager()
-            outcome.thin_root.add_lambda_guard(outcome.entry.gate(), ["tripguard"], None)
+            stack = (None,) if support.guards_take_a_stack() else ()
+            outcome.thin_root.add_lambda_guard(outcome.entry.gate(), ["tripguard"], *stack)
             manager.__class__ = _TakenOver
         elif outcome is not None:
             cause = outcome.partition(" (")[0]

@@ -7,12 +7,12 @@ import types
 
 from tripguard._stats import tally
 
-# For each shortcut, the digests of the sources that it was written against.
+# For each shortcut, the digests of the sources that it was written against, the oldest PyTorch first.
 KNOWN: dict[str, set[str]] = {
-    "compile wrapper": {"eaf067575ae41517", "412560f37932b4b6"},
-    "disable wrapper": {"c9c070180b63f05b", "d0f42deaed45de5a"},
+    "compile wrapper": {"0cb988aa7eed8f52", "25f7481fd5f5493a", "eaf067575ae41517", "412560f37932b4b6"},
+    "disable wrapper": {"9a706d4f9d9e5c2a", "569e5c8c08e85891", "c9c070180b63f05b", "d0f42deaed45de5a"},
     "module call": {"74cb46b50841b1c9"},
-    "wrapper module call": {"1ff124f32ada8aeb"},
+    "wrapper module call": {"e8ae2007be2e4a83", "1ff124f32ada8aeb"},
 }
 
 

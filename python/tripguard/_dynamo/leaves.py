@@ -75,6 +75,12 @@ def _dimension_markings(leaf: Leaf, expected: Any, absent: Any, dependent: Any) 
     leaf.require("unflagged", "_has_dynamo_dim_marking", fit)
 
 
+def _dynamic_indices(leaf: Leaf, indices: set[int]) -> None:
+    """What PyTorch had before 2.13 in place of the guard above."""
+    name = "_dynamo_dynamic_indices"
+    leaf.require("unflagged", name, functools.partial(_markings_fit, {name: indices}, [], {}))
+
+
 def _dict_version(leaf: Leaf, value: dict[object, object]) -> None:
     # PyTorch's version misses some changes, so the items are compared too.
     parts = [part for item in dict.items(value) for part in item]
@@ -125,6 +131,7 @@ LEAVES: dict[str, Callable[..., None]] = {
     ),
     "add_tensor_match_guard": _tensor,
     "add_dimension_marking_guard": _dimension_markings,
+    "add_dynamic_indices_guard": _dynamic_indices,
     "add_dispatch_key_set_guard": lambda leaf, keys: leaf.require(
         "dispatch_keys", _core.effective_keys(keys.raw_repr())
     ),

@@ -11,11 +11,13 @@ from torch._C._dynamo import guards as stock
 from torch._dynamo import guards as dynamo_guards
 from torch._guards import Guard
 
-from tripguard._dynamo import accessors, leaves, relations
-from tripguard._dynamo.draft import Draft
+from tripguard._dynamo import accessors, leaves, relations, support
+from tripguard._dynamo.draft import Draft, Note
 from tripguard._dynamo.patches import Patches
 
 Method = Callable[..., Any]
+
+_TAKES_A_STACK = support.guards_take_a_stack()
 
 
 @dataclasses.dataclass
@@ -84,15 +86,21 @@ def _on_accessor(name: str) -> Callable[..., None]:
     return listener
 
 
+def _split_note(draft: Draft, arguments: tuple[Any, ...], start: int | None) -> tuple[Note, tuple[Any, ...]]:
+    """Take a guard's text and stack out of its arguments. They come last, unless `start` says where."""
+    length = 2 if _TAKES_A_STACK else 1
+    start = len(arguments) - length if start is None else start
+    note = draft.note(arguments[start], arguments[start + 1] if _TAKES_A_STACK else None)
+    return note, (*arguments[:start], *arguments[start + length :])
+
+
 def _on_leaf(name: str) -> Callable[..., None]:
     lower: Method = leaves.LEAVES.get(name, _unknown)
 
     def listener(draft: Draft, _: None, manager: Any, *arguments: Any) -> None:
-        if name == "add_tensor_match_guard":  # the one whose note is not at the end
-            arguments = (*arguments[:4], *arguments[6:], *arguments[4:6])
-        *values, verbose_parts, user_stack = arguments
+        note, values = _split_note(draft, arguments, 4 if name == "add_tensor_match_guard" else None)
         if not draft.stock_dropped(manager, name):
-            lower(leaves.Leaf(draft, draft.place(manager), draft.note(verbose_parts, user_stack)), *values)
+            lower(leaves.Leaf(draft, draft.place(manager), note), *values)
 
     return listener
 
@@ -101,8 +109,8 @@ def _on_relation(name: str) -> Callable[..., None]:
     lower: Method = relations.RELATIONS.get(name, _unknown)
 
     def listener(draft: Draft, _: None, *arguments: Any) -> None:
-        *values, verbose_parts, user_stack = arguments
-        lower(draft, draft.note(verbose_parts, user_stack), *values)
+        note, values = _split_note(draft, arguments, None)
+        lower(draft, note, *values)
 
     return listener
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tripguard import _core
+from tripguard._dynamo import support
 from tripguard._warnings import warn_once
 
 # Byte offsets, named as in src/tensor/tensor.h.
@@ -27,6 +28,8 @@ LAYOUT = {
     "autograd_flags": 128,
     "data": 16,
 }
+if support.torch_version() < (2, 13):  # a TensorImpl also named its interpreter, and nodes had wider pointers
+    LAYOUT.update(python_object=56, rank=64, storage_offset=152, traits=168, keys=176, autograd_flags=144)
 _NO_STRIDES = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
