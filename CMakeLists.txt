@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(tripguard LANGUAGES CXX)
+project(tripguard LANGUAGES NONE)
 
 option(TRIPGUARD_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(TRIPGUARD_PRECOMPILE "Precompile the standard headers" ON)
@@ -13,6 +13,17 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+# On a Python that the engine does not run on, the package installs without it, and `enable()` says why.
+execute_process(COMMAND "${Python_EXECUTABLE}" -I "${PROJECT_SOURCE_DIR}/python/tripguard/_interpreter.py"
+                OUTPUT_VARIABLE obstacle OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(obstacle)
+  message(WARNING "${obstacle}, so the engine is left out.")
+  install(FILES src/python/stand_in.py DESTINATION tripguard RENAME _core.py)
+  return()
+endif()
+
+enable_language(CXX)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)

@@ -5,6 +5,9 @@ import os
 import sys
 import threading
 
+from tripguard import _interpreter
+from tripguard._warnings import warn_once
+
 _lock = threading.RLock()
 
 
@@ -12,7 +15,8 @@ def enable(*, strict: bool = True, verify: bool = False) -> None:
     """Check the guards of all code that `torch.compile` compiles from now on, in every thread.
 
     Calling it again changes the settings, and is otherwise harmless. It does nothing if the environment
-    variable `TRIPGUARD_DISABLE` is set to anything but `0` or the empty string.
+    variable `TRIPGUARD_DISABLE` is set to anything but `0` or the empty string. On a PyTorch or a Python that
+    Tripguard does not know, it warns once and leaves PyTorch alone.
 
     Args:
         strict: Also check what PyTorch skips or never checks. `False` keeps exactly PyTorch's guards.
@@ -28,6 +32,9 @@ def enable(*, strict: bool = True, verify: bool = False) -> None:
         raise ImportError(
             "tripguard.enable() needs PyTorch: install it with `pip install torch`", name="torch"
         )
+    if obstacle := _interpreter.obstacle():
+        warn_once(f"{obstacle}, so torch.compile keeps its stock guards.")
+        return
 
     from tripguard._dynamo import support
 
