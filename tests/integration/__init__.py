@@ -1,0 +1,1 @@
+"""Tripguard under real libraries, beside eager mode and stock torch.compile."""

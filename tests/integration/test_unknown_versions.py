@@ -1,0 +1,66 @@
+"""On a PyTorch or a Python that Tripguard does not know, there is one warning and nothing else changes."""
+
+import shutil
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import tripguard
+from tripguard import _interpreter, _warnings
+
+from .harness import python
+
+
+@pytest.fixture(autouse=True)
+def no_warning_given_yet(monkeypatch):
+    monkeypatch.setattr(_warnings, "_given", set())
+
+
+def expect_stock_after_one_warning(text):
+    before = tripguard.stats()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        tripguard.enable()
+        tripguard.enable(strict=False)
+    assert [(it.category, it.filename) for it in caught] == [(tripguard.TripguardWarning, __file__)]
+    assert text in str(caught[0].message)
+    assert torch.compile(lambda x: x + 1, backend="eager")(torch.ones(())) == 2
+    assert tripguard.stats() == before
+
+
+@pytest.mark.parametrize("version", ["2.9.1", "2.11.0+cpu", "2.15.0.dev20270101", "3.0.0", "unknown"])
+def test_unknown_pytorch(stock, monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    expect_stock_after_one_warning(f"does not know PyTorch {version}")
+
+
+def test_free_threaded_python(stock, monkeypatch):
+    monkeypatch.setattr(sys, "abiflags", "t")
+    expect_stock_after_one_warning("free-threaded")
+
+
+def test_newer_python(stock, monkeypatch):
+    monkeypatch.setattr(_interpreter, "NEWEST", (3, 10))
+    expect_stock_after_one_warning(f"does not know Python 3.{sys.version_info.minor}")
+
+
+def test_the_package_works_without_its_engine(tmp_path):
+    package = tmp_path / "tripguard"
+    shutil.copytree(Path(tripguard.__file__).parent, package, ignore=shutil.ignore_patterns("*.so"))
+    shutil.copy(Path(__file__).parents[2] / "src/python/stand_in.py", package / "_core.py")
+    program = """
+import sys, warnings
+sys.abiflags = "t"
+from tripguard import *
+with warnings.catch_warnings(record=True) as caught:
+    enable()
+disable()
+print(len(caught), stats().checks, "torch" in sys.modules, VerificationError.__mro__[1].__name__)
+"""
+    base = tripguard.VerificationError.__mro__[1].__name__
+    # Without `site`, no installed Tripguard can take the copy's place.
+    path = f"{tmp_path}:{Path(torch.__file__).parents[1]}"
+    assert python("-S", "-c", program, PYTHONPATH=path).split() == ["1", "0", "False", base]
