@@ -160,7 +160,7 @@ def test_compiled_autograd(backend):
                 optimizer.zero_grad()
                 return loss, list(model.parameters())
 
-            run.settle(step, warm_up=80)  # each backward pass brings a new list of inputs
+            run.settle(step, new_objects=1)  # each backward pass brings a new list of inputs
 
     compare(program, backend=backend)
 
