@@ -1,6 +1,7 @@
 #include "base/constants.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <vector>
@@ -81,7 +82,11 @@ bool same_members(PyObject* value, PyObject* expected) {
 
 bool same_contents(PyObject* value, PyObject* expected) {
   if (PyTuple_Check(value) || PyList_Check(value)) return same_items(value, expected);
-  if (PyDict_Check(value)) return same_lists(attempt(PyDict_Items(value)), attempt(PyDict_Items(expected)));
+  if (PyDict_Check(value)) {
+    const auto items =
+        PyODict_Check(value) ? PyMapping_Items : PyDict_Items;  // move_to_end leaves the dict alone
+    return same_lists(attempt(items(value)), attempt(items(expected)));
+  }
   if (PyAnySet_Check(value)) return same_members(value, expected);
   if (PySlice_Check(value)) {
     const auto* a = reinterpret_cast<PySliceObject*>(value);
@@ -90,9 +95,10 @@ bool same_contents(PyObject* value, PyObject* expected) {
            exactly_equal(a->step, b->step);
   }
   if (PyRange_Check(value)) {  // all empty ranges are equal, whatever their bounds
-    const Ref a = attempt(PyObject_Repr(value));
-    const Ref b = attempt(PyObject_Repr(expected));
-    return a && b && PyUnicode_Compare(a.get(), b.get()) == 0;
+    return std::ranges::all_of(std::array{"start", "stop", "step"}, [&](const char* bound) {
+      return exactly_equal(Ref::checked(PyObject_GetAttrString(value, bound)).get(),
+                           Ref::checked(PyObject_GetAttrString(expected, bound)).get());
+    });
   }
   return attempt_is(PyObject_RichCompareBool(value, expected, Py_EQ));
 }

@@ -1,5 +1,6 @@
 #include "base/cpython.h"
 
+#include <algorithm>
 #include <array>
 
 namespace tripguard::cpython {
@@ -18,6 +19,75 @@ struct DictKeys {
 
 const DictKeys& keys_of(PyObject* dict) {
   return *reinterpret_cast<const DictKeys*>(reinterpret_cast<PyDictObject*>(dict)->ma_keys);
+}
+
+// The hash table follows the head, and the entries follow the table.
+const char* table_of(const DictKeys& keys) { return reinterpret_cast<const char*>(&keys + 1); }
+
+template <typename Entry>
+const Entry* entries_of(const DictKeys& keys) {
+  return reinterpret_cast<const Entry*>(table_of(keys) + (size_t{1} << keys.log2_index_bytes));
+}
+
+struct TextEntry {
+  PyObject* key;
+  PyObject* value;
+};
+
+struct GeneralEntry {
+  Py_hash_t hash;
+  PyObject* key;
+  PyObject* value;
+};
+
+int64_t index_in(const DictKeys& keys, size_t bucket) {
+  switch (keys.log2_index_bytes - keys.log2_size) {
+    case 0:
+      return reinterpret_cast<const int8_t*>(table_of(keys))[bucket];
+    case 1:
+      return reinterpret_cast<const int16_t*>(table_of(keys))[bucket];
+    case 2:
+      return reinterpret_cast<const int32_t*>(table_of(keys))[bucket];
+    default:
+      return reinterpret_cast<const int64_t*>(table_of(keys))[bucket];
+  }
+}
+
+// The entries on CPython's probe sequence for this hash. The dict must not be empty.
+std::vector<int64_t> probed_entries(const DictKeys& keys, Py_hash_t hash) {
+  constexpr int64_t kEmpty = -1;
+  const size_t mask = (size_t{1} << keys.log2_size) - 1;
+  std::vector<int64_t> found;
+  auto perturbation = static_cast<size_t>(hash);
+  for (size_t bucket = perturbation & mask; index_in(keys, bucket) != kEmpty;) {
+    if (index_in(keys, bucket) >= 0) found.push_back(index_in(keys, bucket));
+    perturbation >>= 5U;
+    bucket = ((bucket * 5) + perturbation + 1) & mask;
+  }
+  return found;
+}
+
+bool finds_value(PyObject* dict, const char* key) {
+  const Ref text = Ref::checked(PyUnicode_FromString(key));
+  return std::ranges::any_of(value_slots(dict, PyObject_Hash(text.get())), [&](PyObject* const* slot) {
+    return *slot == PyDict_GetItem(dict, text.get());
+  });
+}
+
+// A custom mro() can name classes that are not ancestors, and their changes do not reach the tag.
+bool inherits_whole_mro(PyTypeObject* type) {
+  PyObject** mro = PySequence_Fast_ITEMS(type->tp_mro);
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(type->tp_mro); ++i) {
+    const auto derives = [&](PyObject* heir) {
+      PyObject* bases = as_type(heir)->tp_bases;
+      if (bases == nullptr) return as_object(as_type(heir)->tp_base) == mro[i];  // a builtin, from 3.12
+      return std::count(PySequence_Fast_ITEMS(bases), PySequence_Fast_ITEMS(bases) + Py_SIZE(bases),
+                        mro[i]) != 0;
+    };
+    if (mro[i] != as_object(type) && is_heap_type(as_type(mro[i])) && !std::any_of(mro, mro + i, derives))
+      return false;
+  }
+  return true;
 }
 
 std::array<getattrofunc, 2> getattr_slots{};
@@ -55,7 +125,8 @@ void initialise() {
   Ref::checked(PyObject_CallMethod(probe("ordered"), "move_to_end", "s", "b"));
   if (has_only_text_keys(probe("texts")) && !has_only_text_keys(probe("mixed")) &&
       keys_of(probe("mixed")).entries == 3 && ordered->state > state && ordered->state < state + 4 &&
-      ordered->first->next == ordered->last && iterator->index == 1 && iterator->tuple == probe("items")) {
+      ordered->first->next == ordered->last && iterator->index == 1 && iterator->tuple == probe("items") &&
+      finds_value(probe("texts"), "b") && finds_value(probe("mixed"), "a")) {
     return;
   }
 #endif
@@ -63,18 +134,35 @@ void initialise() {
 }
 
 bool assign_version_tag(PyTypeObject* type) {
-  // A custom mro() can name classes that are not bases, and their changes do not reach the tag.
-  PyObject* mro = TRIPGUARD_NAME("mro");
-  if (_PyType_Lookup(Py_TYPE(type), mro) != _PyType_Lookup(&PyType_Type, mro)) return false;
+  if (!inherits_whole_mro(type)) return false;
 #if PY_VERSION_HEX >= 0x030C0000
   return PyUnstable_Type_AssignVersionTag(type) != 0 && type->tp_version_tag != 0;
 #else
-  _PyType_Lookup(type, mro);
+  _PyType_Lookup(type, TRIPGUARD_NAME("__class__"));
   return PyType_HasFeature(type, Py_TPFLAGS_VALID_VERSION_TAG) != 0 && type->tp_version_tag != 0;
 #endif
 }
 
 bool has_only_text_keys(PyObject* dict) { return keys_of(dict).kind != 0; }
+
+std::vector<PyObject* const*> value_slots(PyObject* dict, Py_hash_t hash) {
+  std::vector<PyObject* const*> slots;
+  if (PyDict_GET_SIZE(dict) == 0 || reinterpret_cast<PyDictObject*>(dict)->ma_values != nullptr) return slots;
+  const DictKeys& keys = keys_of(dict);
+  for (const int64_t index : probed_entries(keys, hash)) {
+    slots.push_back(has_only_text_keys(dict) ? &entries_of<TextEntry>(keys)[index].value
+                                             : &entries_of<GeneralEntry>(keys)[index].value);
+  }
+  return slots;
+}
+
+bool shares_hash(PyObject* dict, Py_ssize_t cursor) {
+  const auto* entries = entries_of<GeneralEntry>(keys_of(dict));
+  const Py_hash_t hash = entries[cursor - 1].hash;
+  return std::ranges::any_of(probed_entries(keys_of(dict), hash), [&](int64_t index) {
+    return index != cursor - 1 && entries[index].hash == hash;
+  });
+}
 
 bool dict_item_at(PyObject* dict, Py_ssize_t index, PyObject** key, PyObject** value) {
   const auto* object = reinterpret_cast<PyDictObject*>(dict);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "base/ref.h"
 
@@ -37,11 +38,18 @@ inline const void* dict_version([[maybe_unused]] PyObject* dict) {
 
 // On 3.11 a specialised attribute store frees the old value before it changes the tag, so the tag
 // of this object's dict cannot vouch for the lifetime of its values.
-inline bool version_lags(PyObject* owner, PyObject* dict) {
+inline bool version_lags(PyObject* owner) {
   return !kHasDictWatchers && Py_TYPE(owner)->tp_setattro == PyObject_GenericSetAttr &&
-         PyType_HasFeature(Py_TYPE(owner), Py_TPFLAGS_MANAGED_DICT) != 0 &&
-         reinterpret_cast<PyDictObject*>(dict)->ma_values == nullptr;
+         PyType_HasFeature(Py_TYPE(owner), Py_TPFLAGS_MANAGED_DICT) != 0;
 }
+
+// The places of the values that a lookup of this hash could meet. They stay put until a key is added.
+// Empty for a dict that shares its keys with others.
+std::vector<PyObject* const*> value_slots(PyObject* dict, Py_hash_t hash);
+
+// Whether another key has the hash of the one that PyDict_Next gave as it moved to `cursor`.
+// The dict must have a key that is not a str.
+bool shares_hash(PyObject* dict, Py_ssize_t cursor);
 
 // True if each key is an exact str, so that no lookup can call user code.
 bool has_only_text_keys(PyObject* dict);

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "base/constants.h"
+#include "base/cpython.h"
 
 namespace tripguard {
 namespace {
@@ -62,6 +63,7 @@ Rc<const Kind> Kind::intern(std::initializer_list<std::span<const Maker>> makers
   }
   if (chosen == nullptr) raise(PyExc_ValueError, ("unknown kind: " + std::string(name)).c_str());
 
+  const cpython::CollectorPause pause;  // a collection could free the kinds that are being compared
   auto& instances = immortal<Instances>();
   const uint64_t hash = mix(address_of(chosen), interchange_hash(arguments));
   for (auto [it, end] = instances.equal_range(hash); it != end; ++it) {

@@ -129,7 +129,11 @@ class Apart : public Relation {
     for (size_t i = 0; i < operands.size(); ++i) {
       if (operands[i].stable == nullptr) {
         members.push_back({operands[i].live, labels_[i]});
-      } else if (!stable.add(key_of(operands[i].stable, by_value_), labels_[i])) {
+        continue;
+      }
+      // A witness fixes the value of an exact int. Of any other object it may fix only the address.
+      const bool fixed = !by_value_ || PyLong_CheckExact(operands[i].stable);
+      if (!fixed || !stable.add(key_of(operands[i].stable, by_value_), labels_[i])) {
         return std::make_unique<Whole>(*this, std::move(operands));
       }
     }

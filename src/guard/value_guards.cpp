@@ -70,23 +70,23 @@ class Identity : public Guard {
 
 // Notes the contents of nested lists and tuples of constants. A part that is `expected` itself is
 // equal by its address.
-bool observe_contents(Seen value, PyObject* expected, Evidence& evidence, int depth = 0) {
+// An expected list may be shared with the user, so it is observed too.
+bool observe_contents(Seen value, Seen expected, Evidence& evidence, int depth = 0) {
   constexpr int kDeepest = 32;
-  if (value.object == expected) return true;
-  if (is_constant(value.object) && is_constant(expected)) {
-    if (!value.anchored) evidence.own(Ref::borrow(value.object));
-    return true;
-  }
-  if (depth == kDeepest || Py_TYPE(value.object) != Py_TYPE(expected) ||
-      !(PyList_CheckExact(expected) || PyTuple_CheckExact(expected))) {
+  if (value.object == expected.object) return true;
+  if (is_constant(value.object) && is_constant(expected.object)) return true;
+  if (depth == kDeepest || Py_TYPE(value.object) != Py_TYPE(expected.object) ||
+      !(PyList_CheckExact(value.object) || PyTuple_CheckExact(value.object))) {
     return false;
   }
   evidence.typed(value);
-  if (evidence.sequence_size(value) != Py_SIZE(expected)) return false;
-  for (Py_ssize_t i = 0; i < Py_SIZE(expected); ++i) {
-    // An expected list may be shared with the user, and change.
-    PyObject* part = evidence.sequence_item({expected}, i).object;
-    if (!observe_contents(evidence.sequence_item(value, i), part, evidence, depth + 1)) return false;
+  evidence.typed(expected);
+  const Py_ssize_t size = evidence.sequence_size(value);
+  if (evidence.sequence_size(expected) != size) return false;
+  for (Py_ssize_t i = 0; i < size; ++i) {
+    if (!observe_contents(evidence.sequence_item(value, i), evidence.sequence_item(expected, i), evidence,
+                          depth + 1))
+      return false;
   }
   return true;
 }
@@ -103,7 +103,7 @@ class Equals : public Guard {
            attempt_is(PyObject_RichCompareBool(value, expected_, Py_EQ));
   }
   bool observe(Seen value, Evidence& evidence) const override {
-    return observe_contents(value, expected_, evidence);
+    return observe_contents(value, {expected_}, evidence);
   }
 
  private:

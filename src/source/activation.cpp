@@ -15,6 +15,7 @@ class Activation {
         function_(reinterpret_cast<PyFunctionObject*>(function.object)),
         body_(evidence_.typed(function).body),
         routine_(routine),
+        has_arguments_(!arguments.empty()),
         locals_(arguments.begin(), arguments.end()) {}
 
   Known run() {
@@ -84,7 +85,9 @@ class Activation {
         return attribute(pop(), operand);
       case Op::super_attribute: {
         const auto arguments = pop(2);
-        const Known made = prover_.call(pop(), arguments);
+        // Anything else that is named `super` may be called without these arguments.
+        const Known callable = pop();
+        const Known made = is_super(callable) ? prover_.call(callable, arguments) : Known();
         return made.is(Known::super) ? attribute(made, operand) : Known();
       }
       case Op::call: {
@@ -112,6 +115,10 @@ class Activation {
     }
   }
 
+  static bool is_super(const Known& known) {
+    return known.is(Known::object) && known.value.object == as_object(&PySuper_Type);
+  }
+
   static bool is_text(const Known& known) {
     return known.is(Known::text) || (known.is(Known::object) && PyUnicode_CheckExact(known.value.object));
   }
@@ -134,9 +141,8 @@ class Activation {
   }
 
   Known call(const Known& callable, std::span<const Known> arguments) {
-    if (callable.is(Known::object) && callable.value.object == as_object(&PySuper_Type) &&
-        arguments.empty()) {
-      if (routine_.class_cell < 0 || locals_.empty()) return {};
+    if (is_super(callable) && arguments.empty()) {
+      if (routine_.class_cell < 0 || !has_arguments_) return {};
       return prover_.call(callable, std::array{free_variable(routine_.class_cell), locals_[0]});
     }
     return prover_.call(callable, arguments);
@@ -165,6 +171,7 @@ class Activation {
   PyFunctionObject* function_;
   uint32_t body_;
   const Routine& routine_;
+  bool has_arguments_;
   std::vector<Known> locals_;
   std::vector<Known> stack_;
 };

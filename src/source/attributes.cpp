@@ -1,4 +1,5 @@
 // The prover's model of attribute access.
+#include <algorithm>
 #include <cstddef>
 #include <string_view>
 
@@ -31,6 +32,9 @@ const std::array kFieldGetters = {
     FieldGetter{&PyType_Type, "__mro__", offsetof(PyTypeObject, tp_mro), false},
     FieldGetter{&PyType_Type, "__bases__", offsetof(PyTypeObject, tp_bases), false},
 };
+
+// The interpreter rewrites the first two, and reading the third issues a warning.
+constexpr std::array kRestlessCodeFields = {"_co_code_adaptive", "co_filename", "co_lnotab"};
 
 PyObject* const* field_at(PyObject* object, size_t offset) {
   return reinterpret_cast<PyObject* const*>(reinterpret_cast<const char*>(object) + offset);
@@ -110,8 +114,16 @@ Known Prover::class_attribute(Seen type, PyObject* name) {
   return inherited->object == nullptr ? Known::missing : bind(*inherited, type, metaclass);
 }
 
+Known Prover::make_super(Seen after, Seen self) {
+  // super() raises unless the class is in the MRO. Looking any name up behind it proves that it is.
+  const bool valid =
+      !PyType_Check(self.object) &&
+      evidence_.type_lookup(evidence_.typed(self).type, TRIPGUARD_NAME("__class__"), after.object);
+  return valid ? Known(Known::super, after, self) : Known();
+}
+
 Known Prover::super_attribute(Seen after, Seen self, PyObject* name) {
-  if (PyType_Check(self.object) || PyUnicode_CompareWithASCIIString(name, "__class__") == 0) return {};
+  if (PyUnicode_CompareWithASCIIString(name, "__class__") == 0) return {};
   const Seen type = evidence_.typed(self).type;
   const auto found = evidence_.type_lookup(type, name, after.object);
   return found && found->object != nullptr ? bind(*found, self, type) : Known();
@@ -169,6 +181,10 @@ void Prover::same_definition(Seen descriptor) {
 
 Known Prover::read_immutable(Seen descriptor, Seen instance) {
   if (PyCode_Check(instance.object)) {
+    const auto is_named = [&](const char* name) {
+      return PyUnicode_CompareWithASCIIString(PyDescr_NAME(descriptor.object), name) == 0;
+    };
+    if (std::ranges::any_of(kRestlessCodeFields, is_named)) return {};
     evidence_.anchor(instance);
   } else {
     evidence_.own(Ref::borrow(instance.object));

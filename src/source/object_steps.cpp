@@ -57,10 +57,12 @@ class Attribute : public Step {
 class InstanceDict : public Step {
  public:
   Ref fetch(PyObject* parent, Scope& /*scope*/) const override {
+    // The generic getter would give a builtin class a second, empty dict.
+    if (PyType_Check(parent)) return Ref::borrow(cpython::type_dict(as_type(parent)));
     return attempt(PyObject_GenericGetDict(parent, nullptr));
   }
   std::optional<Seen> observe(Seen parent, Evidence& evidence) const override {
-    return evidence.instance_dict(parent);
+    return PyType_Check(parent.object) ? evidence.type_dict(parent) : evidence.instance_dict(parent);
   }
 };
 
@@ -81,7 +83,7 @@ class TypeDict : public Step {
   }
   std::optional<Seen> observe(Seen parent, Evidence& evidence) const override {
     if (!PyType_Check(parent.object)) return std::nullopt;
-    return Seen{cpython::type_dict(as_type(parent.object)), evidence.anchor(parent).level};
+    return evidence.type_dict(parent);
   }
 };
 

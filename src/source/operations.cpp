@@ -51,7 +51,8 @@ Known Prover::contains(Seen container, Seen key) {
   if (const auto found = lookup(container, key)) return Known::of(found->object != nullptr);
   PyObject* members = constant(Known::of(container));
   PyObject* member = constant(Known::of(key));
-  if (members == nullptr || member == nullptr) return {};
+  // Searching a range is arithmetic on Python's ints, which runs signal handlers.
+  if (members == nullptr || member == nullptr || PyRange_Check(members)) return {};
   const int found = PySequence_Contains(members, member);
   if (found >= 0) return Known::of(found != 0);
   forgive_error();
@@ -98,7 +99,7 @@ Known Prover::call_builtin(PyObject* callable, std::span<const Known> arguments)
   if (count != 2 && count != 3) return {};
   const Seen first = arguments[0].value;
   const Seen second = arguments[1].value;
-  if (callable == as_object(&PySuper_Type) && count == 2) return {Known::super, first, second};
+  if (callable == as_object(&PySuper_Type) && count == 2) return make_super(first, second);
   if (callable == _PyType_Lookup(&PyDict_Type, TRIPGUARD_NAME("get"))) {
     const auto found = lookup(first, second);
     if (!found) return {};

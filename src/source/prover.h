@@ -57,6 +57,7 @@ class Prover {
   Known builtin_getattro(getattrofunc getattro, Seen object, PyObject* name);
   Known module_attribute(Seen module, PyObject* name);
   Known class_attribute(Seen type, PyObject* name);
+  Known make_super(Seen after, Seen self);
   Known super_attribute(Seen after, Seen self, PyObject* name);
   Known call_special(Seen object, Seen type, Seen special, PyObject* name);
   std::optional<bool> is_data_descriptor(Seen descriptor);

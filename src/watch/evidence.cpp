@@ -14,12 +14,13 @@ bool is_inert(PyObject* key) {
                               type->tp_hash == PyBaseObject_Type.tp_hash && !cpython::is_heap_type(type));
 }
 
-// The value under this very key object. It calls neither `__hash__` nor `__eq__`.
+// The value under this very key object, unless a real lookup could ask the `__eq__` of another key first.
+// It calls neither `__hash__` nor `__eq__`.
 PyObject* find_identical(PyObject* dict, PyObject* wanted) {
   PyObject* key = nullptr;
   PyObject* value = nullptr;
   for (Py_ssize_t cursor = 0; PyDict_Next(dict, &cursor, &key, &value) != 0;) {
-    if (key == wanted) return value;
+    if (key == wanted) return cpython::shares_hash(dict, cursor) ? nullptr : value;
   }
   return nullptr;
 }
@@ -80,6 +81,8 @@ Seen Evidence::unanchored(PyObject* object, uint32_t level) {
   return is_constant(object) ? own(Ref::borrow(object)) : Seen{object, level, false};
 }
 
+Seen Evidence::root(PyObject* object) { return unanchored(object, 0); }
+
 Seen Evidence::follow(PyObject* const* slot, uint32_t level, Cause cause) {
   poll(static_cast<const void*>(slot), level, cause);
   return unanchored(*slot, level + 1);
@@ -119,7 +122,7 @@ Evidence::Typed Evidence::typed(Seen seen) {
 
 void Evidence::known_dict(Seen seen) {
   // A dict that is watched reports its death, which anchors it.
-  const bool watched = cpython::kHasDictWatchers && !repeats_lookups(seen.object);
+  const bool watched = cpython::kHasDictWatchers && !repeats_lookups();
   if (!seen.anchored && !watched) typed(seen);
 }
 
@@ -142,8 +145,8 @@ Seen Evidence::sequence_item(Seen sequence, Py_ssize_t index) {
   return follow(slot, body_of(sequence) + 1);
 }
 
-bool Evidence::repeats_lookups(PyObject* dict) const {
-  return wary_ || (cpython::kHasDictWatchers ? !DictWatch::available() : lagging_dicts_.contains(dict));
+bool Evidence::repeats_lookups() const {
+  return wary_ || (cpython::kHasDictWatchers && !DictWatch::available());
 }
 
 uint32_t Evidence::watch(Seen dict, Interest::In in, Py_hash_t hash, Cause cause) {
@@ -156,15 +159,35 @@ uint32_t Evidence::watch(Seen dict, Interest::In in, Py_hash_t hash, Cause cause
   return body_of(dict) + 1;
 }
 
+// A dict with several owners may be the `__dict__` of one of them.
+bool Evidence::may_lag(PyObject* dict) const {
+  return !cpython::kHasDictWatchers && (Py_REFCNT(dict) > 1 || lagging_dicts_.contains(dict));
+}
+
+Seen Evidence::stored(PyObject* dict, PyObject* key, Seen value, Cause cause) {
+  if (value.object == nullptr || !may_lag(dict) || !PyUnicode_CheckExact(key)) return value;
+  // No finaliser runs for a value that the witness owns, so nothing can look before the tag changes.
+  if (is_constant(value.object)) return own(Ref::borrow(value.object));
+  for (PyObject* const* slot : cpython::value_slots(dict, PyObject_Hash(key))) {
+    if (*slot == value.object) poll(static_cast<const void*>(slot), value.level, cause);
+  }
+  return {value.object, value.level + 1};
+}
+
 bool Evidence::same_keys(Seen dict) {
-  if (repeats_lookups(dict.object)) return false;
+  if (repeats_lookups()) return false;
   watch(dict, Interest::In::keys, 0, Cause::dict);
   return true;
 }
 
 bool Evidence::same_items(Seen dict) {
-  if (repeats_lookups(dict.object)) return false;
-  watch(dict, Interest::In::everything, 0, Cause::dict);
+  if (repeats_lookups()) return false;
+  const uint32_t level = watch(dict, Interest::In::everything, 0, Cause::dict);
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t cursor = 0; may_lag(dict.object) && PyDict_Next(dict.object, &cursor, &key, &value) != 0;) {
+    stored(dict.object, key, {value, level}, Cause::dict);
+  }
   return true;
 }
 
@@ -185,7 +208,7 @@ bool Evidence::has_inert_keys(PyObject* dict) {
 }
 
 std::optional<Seen> Evidence::dict_item(Seen dict, PyObject* key, Cause cause) {
-  const bool repeats = repeats_lookups(dict.object);
+  const bool repeats = repeats_lookups();
   if (repeats && PyUnicode_CheckExact(key) && cpython::has_only_text_keys(dict.object)) {
     return probe({find_text, dict.object, key, nullptr}, body_of(dict), cause);
   }
@@ -196,30 +219,31 @@ std::optional<Seen> Evidence::dict_item(Seen dict, PyObject* key, Cause cause) {
       PyErr_Clear();
       return std::nullopt;
     }
-    return Seen{PyDict_GetItemWithError(dict.object, key), watch(dict, Interest::In::key, hash, cause)};
+    const Seen value{PyDict_GetItemWithError(dict.object, key), watch(dict, Interest::In::key, hash, cause)};
+    return stored(dict.object, key, value, cause);
   }
   // A key's hash may not change while it is in a dict, so the lookup finds the key that is there.
   PyObject* value = find_identical(dict.object, key);
   if (value == nullptr) return std::nullopt;
-  return Seen{value, watch(dict, Interest::In::everything, 0, cause)};
+  return stored(dict.object, key, {value, watch(dict, Interest::In::everything, 0, cause)}, cause);
 }
 
 Seen Evidence::dict_key_at(Seen dict, PyObject* index) {
-  if (repeats_lookups(dict.object)) {
+  if (repeats_lookups()) {
     return probe({find_at<true>, dict.object, index, nullptr}, body_of(dict), Cause::dict);
   }
   return {find_at<true>(dict.object, index), watch(dict, Interest::In::keys, 0, Cause::dict)};
 }
 
 Seen Evidence::dict_value_at(Seen dict, PyObject* index) {
-  if (repeats_lookups(dict.object)) {
+  if (repeats_lookups()) {
     return probe({find_at<false>, dict.object, index, nullptr}, body_of(dict), Cause::dict);
   }
   PyObject* key = dict_key_at(dict, index).object;
   const uint32_t level = key != nullptr && (PyUnicode_CheckExact(key) || PyLong_CheckExact(key))
                              ? watch(dict, Interest::In::key, PyObject_Hash(key), Cause::dict)
                              : watch(dict, Interest::In::everything, 0, Cause::dict);
-  return {find_at<false>(dict.object, index), level};
+  return stored(dict.object, key, {find_at<false>(dict.object, index), level}, Cause::dict);
 }
 
 std::optional<Seen> Evidence::instance_dict(Seen seen, bool lazily) {
@@ -234,12 +258,16 @@ std::optional<Seen> Evidence::instance_dict(Seen seen, bool lazily) {
   if (Py_TYPE(seen.object)->tp_dictoffset < -1 && Py_TYPE(seen.object)->tp_itemsize != 0 && !seen.anchored) {
     return std::nullopt;  // the slot's place depends on the object's size
   }
-  if (*slot == nullptr && !lazily) Ref::checked(PyObject_GenericGetDict(seen.object, nullptr));
+  // A builtin class keeps its dict elsewhere, and must not be given another.
+  if (*slot == nullptr && !lazily && !PyType_Check(seen.object))
+    Ref::checked(PyObject_GenericGetDict(seen.object, nullptr));
   poll(static_cast<const void*>(slot), body);
   if (*slot == nullptr) return Seen{};
-  if (cpython::version_lags(seen.object, *slot)) lagging_dicts_.insert(*slot);
+  if (cpython::version_lags(seen.object)) lagging_dicts_.insert(*slot);
   return Seen{*slot, body + 1, false};
 }
+
+Seen Evidence::type_dict(Seen type) { return {cpython::type_dict(as_type(type.object)), anchor(type).level}; }
 
 void Evidence::same_mro(Seen type) {
   const Seen mro = follow(&as_type(type.object)->tp_mro, type.level, Cause::type);

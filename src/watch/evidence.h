@@ -41,6 +41,8 @@ class Evidence : Pinned {
   void poll(const void* words, const Pattern& pattern, uint32_t level);
   void require_keys(uint64_t own, uint64_t effective);
 
+  // The object that a witness is for. Only its address is checked, so only a constant is anchored.
+  Seen root(PyObject* object);
   // The object in a slot that owns it.
   Seen follow(PyObject* const* slot, uint32_t level, Cause cause = Cause::object);
   // Keeps a constant alive.
@@ -72,6 +74,7 @@ class Evidence : Pinned {
 
   // The object's `__dict__`. With `lazily`, one that does not exist yet is not made.
   std::optional<Seen> instance_dict(Seen seen, bool lazily = false);
+  Seen type_dict(Seen type);
   // The attribute that the MRO of `type` gives, starting behind the class `after` if there is one.
   std::optional<Seen> type_lookup(Seen type, PyObject* name, PyObject* after = nullptr);
 
@@ -79,7 +82,10 @@ class Evidence : Pinned {
   std::vector<Ref> untranslated;
 
  private:
-  [[nodiscard]] bool repeats_lookups(PyObject* dict) const;
+  [[nodiscard]] bool repeats_lookups() const;
+  [[nodiscard]] bool may_lag(PyObject* dict) const;
+  // A dict's value, made safe against a version tag that changes only after the value is freed.
+  Seen stored(PyObject* dict, PyObject* key, Seen value, Cause cause);
   [[nodiscard]] static bool ignored(Cause cause);
   Seen unanchored(PyObject* object, uint32_t level);
   Seen probe(Probe probe, uint32_t level, Cause cause);

@@ -11,6 +11,20 @@ class Recording {
  public:
   Recording(Scope& scope, const Tempers& tempers) : scope_(scope), tempers_(tempers) {}
 
+  bool record(const Node& node, PyObject* root) {
+    parts_.root = root;
+    return visit(node, evidence_.root(root), 0);
+  }
+
+  std::vector<Ref> untranslated() { return std::move(evidence_.untranslated); }
+
+  Rc<Witness> finish() {
+    ++counters.armings;
+    parts_.facts = evidence_.take();
+    return make<Witness>(std::move(parts_));
+  }
+
+ private:
   bool visit(const Node& node, Seen value, Position offset) {
     if (node.kept) parts_.kept.push_back({offset, value.object});
     for (uint32_t i = 0; i < node.guards.size(); ++i) {
@@ -37,15 +51,6 @@ class Recording {
     return true;
   }
 
-  std::vector<Ref> untranslated() { return std::move(evidence_.untranslated); }
-
-  Rc<Witness> finish() {
-    ++counters.armings;
-    parts_.facts = evidence_.take();
-    return make<Witness>(std::move(parts_));
-  }
-
- private:
   template <typename Observe>
   bool observed(uint32_t origin, Observe observe) {
     const auto known = tempers_.find(origin);
@@ -70,10 +75,10 @@ std::vector<T> distinct(std::vector<T> items, Key key) {
   return items;
 }
 
-std::vector<PyObject*> pins_of(const std::vector<Witness::Hole>& holes,
+// The root is among them because a check scans a witness once: no other object may take its address.
+std::vector<PyObject*> pins_of(PyObject* root, const std::vector<Witness::Hole>& holes,
                                const std::vector<Witness::Kept>& kept) {
-  std::vector<PyObject*> pins;
-  pins.reserve(holes.size() + kept.size());
+  std::vector<PyObject*> pins{root};
   for (const auto& hole : holes) pins.push_back(hole.object);
   for (const auto& value : kept) pins.push_back(value.object);
   return distinct(std::move(pins), address_of);
@@ -90,8 +95,7 @@ Rc<Witness> Witness::record(const Node& node, PyObject* value, Scope& scope, con
     std::vector<Ref> untranslated;
     {
       Recording recording(scope, tempers);
-      // Only the root's address is checked, so it is not anchored.
-      if (!recording.visit(node, {value, 0, false}, 0)) return {};
+      if (!recording.record(node, value)) return {};
       untranslated = recording.untranslated();
       if (untranslated.empty() || round == kRounds) return recording.finish();
     }
@@ -102,7 +106,7 @@ Rc<Witness> Witness::record(const Node& node, PyObject* value, Scope& scope, con
 Witness::Witness(Parts parts)
     : holes(std::move(parts.holes)),
       kept(std::move(parts.kept)),
-      pins(pins_of(holes, kept)),
+      pins(pins_of(parts.root, holes, kept)),
       serial(++last_serial),
       watch_(std::move(parts.facts.interests)),
       scan_(parts.facts),

@@ -37,6 +37,7 @@ class Witness final : public Shared {
     PyObject* object;
   };
   struct Parts {
+    PyObject* root = nullptr;
     Facts facts;
     std::vector<Hole> holes;
     std::vector<Kept> kept;
