@@ -24,7 +24,7 @@ def _aliased(draft: Draft, note: Note, first: Any, second: Any) -> None:
 
 def _not_aliased(draft: Draft, note: Note, managers: list[Any], _names: list[str]) -> None:
     places = [draft.place(manager) for manager in managers]
-    if not config.skip_no_tensor_aliasing_guards_on_parameters:
+    if not note.strict and not config.skip_no_tensor_aliasing_guards_on_parameters:
         added = frozenset(index for index, place in enumerate(places) if place in draft.parameters)
         note = note._replace(strict=len(places) - len(added) < 2, strict_operands=added)
     labels = list(range(len(places)))
