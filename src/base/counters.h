@@ -1,4 +1,4 @@
-// What the engine counts, and the switches that tests use.
+// What the engine counts, and the switches that tests and reports use.
 #pragma once
 
 #include <array>
@@ -35,6 +35,7 @@ struct Switches {
   bool verify = false;    // compare each verdict with the plain evaluator and the entry's oracle
   bool stress = false;    // collect garbage and re-arm on every check
   bool portable = false;  // use no vector code
+  bool profile = false;   // time the lookups of entries that have a meter
   unsigned blind = 0;     // one bit for each Cause that witnesses ignore, to prove that tests notice
 };
 inline Switches switches;

@@ -45,7 +45,8 @@ bool Entry::passes(Check& check, Screen& screen) {
   const Rc<const Tree> tree = tree_;
   if (!tree) return false;
   if (switches.stress) PyGC_Collect();
-  bool verdict = check.passes(*tree, settlements_);
+  bool verdict = meter && switches.profile ? check.passes(*tree, settlements_, Rc(meter)->gauge)
+                                           : check.passes(*tree, settlements_);
   if (switches.verify) verdict = verified(check, *tree, verdict);
   if (!tree_) return false;
   if (!verdict) {
@@ -91,7 +92,7 @@ void Entry::retire() {
   // Each of these can run Python as it dies, so all are taken out first.
   const auto dying =
       std::tuple(std::exchange(tree_, {}), std::exchange(hints_, {}), std::exchange(oracle, {}),
-                 std::exchange(code, {}), std::exchange(settlements_, {}));
+                 std::exchange(code, {}), std::exchange(settlements_, {}), std::exchange(meter, {}));
 }
 
 Cache::~Cache() {
@@ -118,6 +119,18 @@ void Cache::promote(const Entry& entry) {
 }
 
 Rc<Entry> Cache::find(Check& check, const Entry* end) {
+  if (end != nullptr) return search(check, end);
+  const Stopwatch stopwatch;
+  Rc<Entry> found = search(check, nullptr);
+  if (found) {
+    stopwatch.stop(found->meter, check, true);
+  } else if (!entries_.empty()) {
+    stopwatch.stop(entries_.front()->meter, check, false);
+  }
+  return found;
+}
+
+Rc<Entry> Cache::search(Check& check, const Entry* end) {
   if (entries_.empty() || entries_.front().get() == end) return {};
   Screen screen(check.scope());
   Rc<Entry> first = entries_.front();

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "dispatch/hint.h"
+#include "dispatch/meter.h"
 #include "witness/check.h"
 
 namespace tripguard {
@@ -29,6 +30,7 @@ class Entry final : public Shared {
   Ref code;           // what a direct call runs: it takes every parameter by position
   uint64_t feed = 0;  // names the bytecode that takes this entry's outputs, if there is any
   Cache* cache = nullptr;
+  Rc<Meter> meter;
 
  private:
   static constexpr uint8_t kSuspicion = 8;
@@ -54,7 +56,8 @@ class Cache final : public Shared {
   void promote(const Entry& entry);
   [[nodiscard]] const std::vector<Rc<Entry>>& entries() const { return entries_; }
 
-  // The first entry that passes, among those before `end`. It is not promoted.
+  // The first entry that passes, among those before `end`. It is not promoted. With no `end` this is a
+  // whole lookup, which the meters count.
   Rc<Entry> find(Check& check, const Entry* end = nullptr);
 
   // PyTorch's own lookup has picked one of the entries, and none has missed since.
@@ -63,6 +66,8 @@ class Cache final : public Shared {
   bool reordered = false;
 
  private:
+  Rc<Entry> search(Check& check, const Entry* end);
+
   std::vector<Rc<Entry>> entries_;
 };
 

@@ -24,6 +24,7 @@ bool Gate::passes(PyObject* locals) {
     const Ref oracle = entry_->oracle;
     return oracle && attempt_truth(PyObject_CallOneArg(oracle.get(), locals));
   }
+  const Stopwatch stopwatch;
   Scope scope(locals);
   Check check(scope);
   Screen screen(scope);
@@ -34,6 +35,7 @@ bool Gate::passes(PyObject* locals) {
       cache && cache->reordered && host().lookup_is_plain && cache->find(check, entry_.get());
   const bool passes = !outranked && entry_->passes(check, screen);
   count(check);
+  stopwatch.stop(entry_->meter, check, passes);
   if (cache) cache->confirmed = passes;
   if (!passes) return false;
   if (cache) cache->promote(*entry_);

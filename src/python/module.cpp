@@ -21,4 +21,5 @@ NB_MODULE(_core, module) {
   bind_trees(module);
   bind_dispatch(module);
   bind_runtime(module);
+  bind_reports(module);
 }

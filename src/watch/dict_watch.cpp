@@ -77,7 +77,15 @@ class Watcher {
       if (event == PyDict_EVENT_DEALLOCATED) subscription->previous = nullptr;
     }
     if (event == PyDict_EVENT_DEALLOCATED) lists.erase(list);
+    if (DictWatch::listener != nullptr) DictWatch::listener(change_of(event), dict, key);
     return 0;
+  }
+
+  static DictWatch::Change change_of(PyDict_WatchEvent event) {
+    using enum DictWatch::Change;
+    if (event == PyDict_EVENT_MODIFIED) return value;
+    if (event == PyDict_EVENT_ADDED || event == PyDict_EVENT_DELETED) return key;
+    return event == PyDict_EVENT_DEALLOCATED ? freed : all;
   }
 #else
   static int add_watcher() { return -1; }

@@ -35,6 +35,10 @@ class DictWatch : Pinned {
   static bool available();
   static size_t watched_dicts();
 
+  // Hears of each change to a watched dict, under the rules of a watcher: it runs no Python.
+  enum class Change : uint8_t { value, key, all, freed };
+  static inline void (*listener)(Change change, PyObject* dict, PyObject* key) noexcept = nullptr;
+
   // One way: once dirty, always dirty. Set before the dict changes.
   [[nodiscard]] bool dirty() const { return dirty_; }
   [[nodiscard]] const std::vector<Interest>& interests() const { return interests_; }

@@ -4,41 +4,53 @@
 
 namespace tripguard {
 
-bool Check::passes(const Tree& tree, Settlements& settlements) {
+template <typename Clock>
+bool Check::run(const Tree& tree, Settlements& settlements, Clock& clock) {
   walk_->clear();
   const Node& root = *tree.root;
   scope_.mute(false);
   for (uint32_t i = 0; i < root.guards.size(); ++i) {
-    if (!guard_holds(root, i, Py_None, 0)) return false;
+    if (!guard_holds(root, i, Py_None, 0, clock)) return false;
   }
   scope_.mute(true);
   for (const Node::Edge& edge : root.edges) {
-    if (!follow(edge, Py_None, 0, true)) return false;
+    if (!follow(edge, Py_None, 0, true, clock)) return false;
   }
   settlement_ = settlements.find(tree, *walk_);
   const auto broken = settlement_->broken_relation(*walk_);
+  clock.lap({Work::relations, 0, 0});
   if (broken) failure_ = {Failure::Of::relation, 0, *broken};
   return !broken;
 }
 
-bool Check::guard_holds(const Node& node, uint32_t index, PyObject* value, Position position) {
-  if (node.guards[index]->holds(value, scope_)) return true;
+template <typename Clock>
+bool Check::guard_holds(const Node& node, uint32_t index, PyObject* value, Position position, Clock& clock) {
+  const bool holds = node.guards[index]->holds(value, scope_);
+  clock.lap({Work::guard, position, index});
+  if (holds) return true;
   failure_ = {Failure::Of::guard, position, index};
   return false;
 }
 
-bool Check::follow(const Node::Edge& edge, PyObject* parent, Position position, bool use_sites) {
+template <typename Clock>
+bool Check::follow(const Node::Edge& edge, PyObject* parent, Position position, bool use_sites,
+                   Clock& clock) {
   const Ref value = edge.step->fetch(parent, scope_);
-  if (value) return visit(*edge.node, value.get(), position + edge.offset, use_sites);
+  clock.lap({Work::step, position + edge.offset, 0});
+  if (value) return visit(*edge.node, value.get(), position + edge.offset, use_sites, clock);
   failure_ = {Failure::Of::step, position + edge.offset, 0};
   return false;
 }
 
-bool Check::visit(const Node& node, PyObject* value, Position position, bool use_sites) {
+template <typename Clock>
+bool Check::visit(const Node& node, PyObject* value, Position position, bool use_sites, Clock& clock) {
   if (use_sites && Site::suits(node, value)) {
     Site::Visit visit = Site::visit(node, value, scope_, id_);
-    fast_ = fast_ && !visit.slow;
-    if (visit.witness) return fill_holes(std::move(visit.witness), position);
+    if (visit.slow) [[unlikely]] {
+      fast_ = false;
+      if (gauge_ != nullptr) gauge_->take_blame(node, position);
+    }
+    if (visit.witness) return fill_holes(std::move(visit.witness), position, clock);
     use_sites = visit.sites_below;
   }
   if (node.kept) {
@@ -46,28 +58,49 @@ bool Check::visit(const Node& node, PyObject* value, Position position, bool use
     walk_->live_values.add(Ref::borrow(value));
   }
   for (uint32_t i = 0; i < node.guards.size(); ++i) {
-    if (!guard_holds(node, i, value, position)) return false;
+    if (!guard_holds(node, i, value, position, clock)) return false;
   }
   for (const Node::Edge& edge : node.edges) {
-    if (!follow(edge, value, position, use_sites)) return false;
+    if (!follow(edge, value, position, use_sites, clock)) return false;
   }
   return true;
 }
 
-bool Check::fill_holes(Rc<Witness> verified, Position position) {
+template <typename Clock>
+bool Check::fill_holes(Rc<Witness> verified, Position position, Clock& clock) {
   Witness& witness = *verified;
   walk_->hits.push_back({position, std::move(verified)});
   if (witness.pinned_by != id_) {
     witness.pinned_by = id_;
     outputs_->holding.add_all(witness.pins);
   }
+  clock.lap({Work::witness, position, 0});
   for (const Witness::Hole& hole : witness.holes) {
     const Position at = position + hole.offset;
-    const bool holds = hole.edge != nullptr ? follow(*hole.edge, hole.object, at, true)
-                                            : guard_holds(*hole.node, hole.guard, hole.object, at);
+    const bool holds = hole.edge != nullptr ? follow(*hole.edge, hole.object, at, true, clock)
+                                            : guard_holds(*hole.node, hole.guard, hole.object, at, clock);
     if (!holds) return false;
   }
   return true;
+}
+
+bool Check::passes(const Tree& tree, Settlements& settlements) {
+  NoClock clock;
+  return run(tree, settlements, clock);
+}
+
+bool Check::passes(const Tree& tree, Settlements& settlements, Gauge& gauge) {
+  gauge_ = &gauge;
+  bool verdict = false;
+  if (gauge.is_due()) {
+    Sample sample;
+    verdict = run(tree, settlements, sample);
+    sampling_overhead_ += gauge.add(sample, verdict && fast_);
+  } else {
+    verdict = passes(tree, settlements);
+  }
+  gauge_ = nullptr;
+  return verdict;
 }
 
 Pool<Outputs>::Lease Check::outputs(const Conversion& conversion) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "guard/tree.h"
+#include "witness/gauge.h"
 #include "witness/holding.h"
 #include "witness/settlement.h"
 
@@ -16,6 +17,8 @@ class Check : Pinned {
   explicit Check(Scope& scope) : scope_(scope) {}
 
   bool passes(const Tree& tree, Settlements& settlements);
+  // The same, for a profile.
+  bool passes(const Tree& tree, Settlements& settlements, Gauge& gauge);
 
   // After a pass. The check is of no more use then.
   Pool<Outputs>::Lease outputs(const Conversion& conversion);
@@ -25,15 +28,23 @@ class Check : Pinned {
   [[nodiscard]] const Failure& failure() const { return failure_; }
   // False if a witness had to be armed, or a subtree was walked for want of one.
   [[nodiscard]] bool was_fast() const { return fast_; }
+  // The nanoseconds that went into timing the check, and not into the check itself.
+  [[nodiscard]] uint64_t sampling_overhead() const { return sampling_overhead_; }
   Scope& scope() { return scope_; }
   // Has every witness scanned again.
   void forget_pins() { id_ = ++last_id; }
 
  private:
-  bool visit(const Node& node, PyObject* value, Position position, bool use_sites);
-  bool follow(const Node::Edge& edge, PyObject* parent, Position position, bool use_sites);
-  bool fill_holes(Rc<Witness> verified, Position position);
-  bool guard_holds(const Node& node, uint32_t index, PyObject* value, Position position);
+  template <typename Clock>
+  bool run(const Tree& tree, Settlements& settlements, Clock& clock);
+  template <typename Clock>
+  bool visit(const Node& node, PyObject* value, Position position, bool use_sites, Clock& clock);
+  template <typename Clock>
+  bool follow(const Node::Edge& edge, PyObject* parent, Position position, bool use_sites, Clock& clock);
+  template <typename Clock>
+  bool fill_holes(Rc<Witness> verified, Position position, Clock& clock);
+  template <typename Clock>
+  bool guard_holds(const Node& node, uint32_t index, PyObject* value, Position position, Clock& clock);
 
   static inline uint64_t last_id = 0;
   uint64_t id_ = ++last_id;
@@ -42,6 +53,8 @@ class Check : Pinned {
   Pool<Walk>::Lease walk_ = Pool<Walk>::lease();
   Rc<Settlement> settlement_;
   Failure failure_;
+  Gauge* gauge_ = nullptr;
+  uint64_t sampling_overhead_ = 0;
   bool fast_ = true;
 };
 

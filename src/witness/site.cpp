@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tensor/tensor.h"
+#include "witness/gauge.h"
 
 namespace tripguard {
 namespace {
@@ -93,6 +94,7 @@ Site::Visit Site::arm(const Node& node, PyObject* value, Scope& scope) {
 void Site::learn_from(const Node& node, const Slot& broken) {
   std::vector<Provenance> blamed = broken.witness->blame();
   if (!blamed.empty()) ++counters.invalidations[static_cast<size_t>(blamed.front().cause)];
+  Gauge::blame(node, blamed);
   note_end(broken);
   if (broken.era != era_) return;
 
