@@ -9,9 +9,15 @@ from tripguard import _interpreter
 from tripguard._warnings import warn_once
 
 _lock = threading.RLock()
+_wanted = threading.Event()
 
 
-def enable(*, strict: bool = True, verify: bool = False) -> None:
+def is_wanted() -> bool:
+    """Whether `enable()` has been called since the last `disable()`, whatever came of it."""
+    return _wanted.is_set()
+
+
+def enable(*, strict: bool = True, verify: bool = False, trace_changes: bool = False) -> None:
     """Check the guards of all code that `torch.compile` compiles from now on, in every thread.
 
     Calling it again changes the settings, and is otherwise harmless. It does nothing if the environment
@@ -22,10 +28,13 @@ def enable(*, strict: bool = True, verify: bool = False) -> None:
         strict: Also check what PyTorch skips or never checks. `False` keeps exactly PyTorch's guards.
         verify: Also run the plain evaluator and PyTorch's own guards on each check, and raise
             `VerificationError` if they disagree. This is slow, and meant for tests.
+        trace_changes: Have `explain()` name the line that made each change. This slows writes to the
+            attributes and dicts that guards read, and needs Python 3.12.
     """
-    for name, value in (("strict", strict), ("verify", verify)):
+    for name, value in (("strict", strict), ("verify", verify), ("trace_changes", trace_changes)):
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
+    _wanted.set()
     if os.environ.get("TRIPGUARD_DISABLE", "") not in ("", "0"):
         return
     if sys.modules.get("torch") is None and importlib.util.find_spec("torch") is None:
@@ -42,11 +51,12 @@ def enable(*, strict: bool = True, verify: bool = False) -> None:
         if support.is_supported():
             from tripguard._dynamo import plugin
 
-            plugin.enable(strict=strict, verify=verify)
+            plugin.enable(strict=strict, verify=verify, trace_changes=trace_changes)
 
 
 def disable() -> None:
     """Put PyTorch back as it was. Code that is compiled already stays, and PyTorch checks its guards."""
+    _wanted.clear()
     with _lock:
         if (plugin := sys.modules.get("tripguard._dynamo.plugin")) is not None:
             plugin.disable()

@@ -1,15 +1,20 @@
 """The command line. Each command is a module with `register(commands)`, which sets a `run` default."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
-from tripguard._cli import demo
+from tripguard._cli import audit, demo, profile, program, run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tripguard", description="A C++ guard engine for torch.compile.")
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (demo,):
+    commands = parser.add_subparsers(title="commands", dest="command", required=True, metavar="COMMAND")
+    for command in (run, profile, audit, demo):
         command.register(commands)
     options = parser.parse_args(arguments)
-    return int(options.run(options))
+    try:
+        return int(options.run(options))
+    except program.UsageError as error:
+        print(f"tripguard {options.command}: {error}", file=sys.stderr)
+        return 2

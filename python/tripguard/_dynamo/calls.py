@@ -23,9 +23,6 @@ _OWN_WRAPPER = inner_code(trampolines.for_compiled_function, "compile_wrapper")
 # These came after PyTorch 2.10.
 _COUNTS_FRAMES = hasattr(frame_hooks, "set_fullgraph_compiled_frame_count")
 _debugger = getattr(frame_hooks, "get_bytecode_debugger_callback", lambda: None)
-_innermost_backend = getattr(eval_frame, "innermost_backend", None) or functools.partial(
-    eval_frame.innermost_fn, unaltered_fn_attr="_torchdynamo_orig_backend"
-)
 
 
 def _setter(name: str) -> Callable[[Any], object]:
@@ -37,7 +34,7 @@ def _resolve(code: types.CodeType, callback: object, region: int) -> _core.Cache
     """The entries that a direct call may choose among, unless PyTorch's lookup would see others too."""
     if frame_hooks._debug_get_precompile_entries(code) or _debugger():
         return None
-    rivals = entries.rivals(code, _innermost_backend(callback), region)
+    rivals = entries.rivals(code, entries.innermost_backend(callback), region)
     takeovers = [entries.takeover_of(entry.guard_manager) for entry in rivals]
     caches = {it.cache if it and not it.needs_stock_lookup else None for it in takeovers}
     return caches.pop() if len(caches) == 1 else None

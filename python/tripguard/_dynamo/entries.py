@@ -18,12 +18,16 @@ from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.guards import CheckFunctionManager, GuardManagerWrapper, RootGuardManager
 
 from tripguard import _core
-from tripguard._dynamo import feeding, recording, support, tensors
+from tripguard._dynamo import feeding, misses, observers, recording, support, tensors, writers
 from tripguard._dynamo.draft import Draft, Note
 from tripguard._dynamo.patches import Patches
 from tripguard._engine.builder import Built
 from tripguard._stats import tally
 from tripguard._warnings import warn_once
+
+innermost_backend = getattr(eval_frame, "innermost_backend", None) or functools.partial(
+    eval_frame.innermost_fn, unaltered_fn_attr="_torchdynamo_orig_backend"
+)
 
 
 @dataclasses.dataclass
@@ -40,6 +44,8 @@ class Takeover:
     thin_root: Any = None
     cache: _core.Cache | None = None
     needs_stock_lookup: bool = False
+    journal_time: int | None = None
+    """When it was compiled, if writes to what it reads have been followed since."""
 
 
 # A thin root may be running when its entry is dropped.
@@ -89,6 +95,8 @@ def _on_cache_entry(manager: Any, cache_entry: Any) -> None:
     manager.root = takeover.stock_root
     if cache_entry is None:
         del manager._tripguard
+        for observer in observers.observers:
+            observer.dropped(takeover)
         takeover.entry.retire()
         # Otherwise the finalisers of guarded classes keep the owner's stock tree for as long as they live.
         if owner := takeover.owner():
@@ -131,7 +139,9 @@ def _lower(draft: Draft | None, output_graph: Any, code: types.CodeType) -> Take
     if order and inputs is not None:
         order.attach(entry)
     owner = weakref.ref(draft.builder.check_fn_manager)
-    return Takeover(entry, built, weakref.ref(code), draft.kept_alive, stock_root, owner)
+    takeover = Takeover(entry, built, weakref.ref(code), draft.kept_alive, stock_root, owner)
+    takeover.journal_time = writers.follow(built.tree, scope)
+    return takeover
 
 
 def _recording(is_strict: Callable[[Any], bool] | None, original: Callable[..., None]) -> Callable[..., None]:
@@ -144,8 +154,15 @@ def _recording(is_strict: Callable[[Any], bool] | None, original: Callable[..., 
             return
         with recording.record(is_strict or (lambda _: False)) as recorded:
             original(self, f_code, output_graph, *arguments, **keywords)
-        self.guard_manager._tripguard = _lower(recorded.draft, output_graph, f_code)
+        outcome = self.guard_manager._tripguard = _lower(recorded.draft, output_graph, f_code)
         self.guard_manager._tripguard_strict = is_strict is not None
+
+        def initialise_as_stock(other: Any) -> None:
+            inspect.unwrap(original)(other, f_code, output_graph, *arguments, **keywords)
+
+        if isinstance(outcome, Takeover):
+            for observer in observers.observers:
+                observer.guarded(outcome, output_graph, initialise_as_stock)
 
     return initialise
 
@@ -171,17 +188,29 @@ def _installing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return wrap_guarded_code
 
 
-def _before_miss(_callback: Any, frame: Any, *_: Any, **__: Any) -> Callable[[Any], None] | None:
-    takeovers = [it for entry in live_entries(frame.f_code) if (it := takeover_of(entry.guard_manager))]
-    if not takeovers:
-        return None
+def _candidates(code: types.CodeType) -> list[observers.Candidate]:
+    return [
+        observers.Candidate(it.guard_manager, takeover_of(it.guard_manager), it.backend, it.code is not None)
+        for it in frame_hooks._debug_get_cache_entry_list(code)
+    ]
+
+
+def _before_miss(callback: Any, frame: Any, *_: Any, **__: Any) -> Callable[[Any], None]:
+    candidates = _candidates(frame.f_code)
+    takeovers = [it.takeover for it in candidates if it.takeover]
     # `skip_guard_eval_unsafe` keeps the guards that have failed, which only the stock tree counts.
     for takeover in takeovers:
         takeover.stock_root.check(frame.f_locals)
 
+    miss = misses.begin(innermost_backend(callback), frame, candidates)
+
     def after(outcome: Any) -> None:
+        if miss is not None:
+            manager = outcome.guarded_code and outcome.guarded_code.guard_manager
+            misses.end(miss, manager, manager and takeover_of(manager))
         strategy, default = outcome.frame_exec_strategy, frame_hooks._FrameAction.DEFAULT
-        if (strategy.cur_action, strategy.recursive_action) != (default, default):  # the recompile limit, say
+        # The recompile limit, say.
+        if takeovers and (strategy.cur_action, strategy.recursive_action) != (default, default):
             for takeover in takeovers:
                 takeover.needs_stock_lookup = True
             _core.new_epoch()
@@ -193,6 +222,7 @@ def install(patches: Patches, is_strict: Callable[[Any], bool] | None) -> None:
     """`is_strict` tells the guards that strictness adds, and is None without strictness."""
     patches.wrap(CheckFunctionManager, "__init__", functools.partial(_recording, is_strict))
     patches.wrap(convert_frame, "wrap_guarded_code", _installing)
+    misses.install(patches)
     patches.wrap(
         convert_frame.CatchErrorsWrapper, "__call__", functools.partial(_core.miss_hook, _before_miss)
     )

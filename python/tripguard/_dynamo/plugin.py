@@ -5,7 +5,7 @@ import dataclasses
 from torch._dynamo import convert_frame
 
 from tripguard import _core
-from tripguard._dynamo import calls, entries, feeding, interference, recording, tensors
+from tripguard._dynamo import calls, entries, feeding, interference, recording, tensors, writers
 from tripguard._dynamo import strict as strictness
 from tripguard._dynamo.patches import Patches
 from tripguard._warnings import warn_once
@@ -42,7 +42,7 @@ def _attach(attachment: _Attachment) -> None:
     interference.install(patches)
 
 
-def enable(*, strict: bool, verify: bool) -> None:
+def enable(*, strict: bool, verify: bool, trace_changes: bool = False) -> None:
     global _attachment
     # No compile may see half of the patches.
     with convert_frame.compile_lock:
@@ -60,6 +60,9 @@ def enable(*, strict: bool, verify: bool) -> None:
             except BaseException:
                 disable()
                 raise
+        if trace_changes and not _core.can_watch_dicts():
+            warn_once("trace_changes needs dict watchers, which came with Python 3.12.", stacklevel=3)
+        writers.set_wanted("enable", trace_changes)
         _core.set_verify(verify)
         _core.set_active(True)
         _core.new_epoch()
@@ -71,5 +74,6 @@ def disable() -> None:
         attachment, _attachment = _attachment, None
         _core.set_active(False)
         _core.set_verify(False)
+        writers.set_wanted("enable", False)
         if attachment is not None:
             attachment.patches.undo()

@@ -1,0 +1,81 @@
+"""Gathers a report from each process of a program, and writes the files that were asked for."""
+
+import collections
+import dataclasses
+import json
+import os
+import pathlib
+import platform
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import tripguard
+from tripguard._cli import program
+from tripguard._cli.job import Job, rank_from_environment
+
+VERSION = 1
+
+Report = dict[str, Any]
+
+
+def check_paths(words: list[str], *paths: str | None) -> None:
+    """Changes no file, and leaves none behind."""
+    taken = {os.path.realpath(words[0]): "the script"}
+    for path in paths:
+        if path is None:
+            continue
+        if (real := os.path.realpath(path)) in taken:
+            raise program.UsageError(f"cannot write {path!r}: it is {taken[real]}")
+        taken[real], existed = "the other report", os.path.exists(path)
+        try:
+            with open(path, "a"):
+                pass
+        except OSError as error:
+            raise program.UsageError(f"cannot write {path!r}: {error.strerror}") from None
+        if not existed:
+            os.remove(real)
+
+
+def collect(words: list[str], job: Job, empty: Report) -> tuple[int, list[Report]]:
+    """Run the program. Return its exit code, and a report for each process that compiled, or else `empty`."""
+    with tempfile.TemporaryDirectory(prefix="tripguard-", ignore_cleanup_errors=True) as folder:
+        code = program.supervise(words, dataclasses.replace(job, folder=folder))
+        found = [json.loads(path.read_text()) for path in pathlib.Path(folder).glob("*.json")]
+    header = {
+        "version": VERSION,
+        "report": job.task,
+        "tripguard": tripguard.__version__,
+        "python": platform.python_version(),
+        "command": words,
+        "exit_code": code,
+        "seconds": time.time() - job.began,
+    }
+    busy = [report for report in found if report["rank"] is not None or report | empty != report]
+    nobody = {"torch": None, "rank": rank_from_environment(), "pid": None, **empty}
+    reports = sorted(busy or found[:1] or [nobody], key=lambda it: (it["rank"] or 0, it["pid"]))
+    return code, [header | report for report in reports]
+
+
+def write(path: str | None, reports: list[Report], render: Callable[[Report], str]) -> bool:
+    """`out.json` becomes `out.rank0.json` for a rank, and `out.pid123.json` where that is not enough."""
+    if path is None:
+        return True
+    stem, extension = os.path.splitext(path)
+    ranks, written = collections.Counter(report["rank"] for report in reports), True
+    for report in reports:
+        rank = "" if report["rank"] is None else f".rank{report['rank']}"
+        process = f".pid{report['pid']}" if ranks[report["rank"]] > 1 else ""
+        name = f"{stem}{rank}{process}{extension}"
+        try:
+            pathlib.Path(name).write_text(render(report), encoding="utf-8")
+        except OSError as error:
+            print(f"tripguard: cannot write {name!r}: {error.strerror}", file=sys.stderr)
+            written = False
+    return written
+
+
+def as_json(report: Report) -> str:
+    return json.dumps(report, indent=1) + "\n"

@@ -1,0 +1,33 @@
+"""What the command line tells each process of a program, through the environment."""
+
+import dataclasses
+import json
+import os
+import time
+from typing import Literal
+
+_VARIABLE = "TRIPGUARD_JOB"
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    task: Literal["run", "profile", "audit"]
+    strict: bool = True
+    trace_changes: bool = False
+    folder: str = ""
+    """Where each process leaves its report."""
+    began: float = dataclasses.field(default_factory=time.time)
+
+    def environment(self) -> dict[str, str]:
+        path = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
+        return {**os.environ, "PYTHONPATH": path, _VARIABLE: json.dumps(dataclasses.asdict(self))}
+
+    @classmethod
+    def of_this_process(cls) -> "Job":
+        return cls(**json.loads(os.environ.get(_VARIABLE, '{"task": "run"}')))
+
+
+def rank_from_environment() -> int | None:
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else None

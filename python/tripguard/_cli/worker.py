@@ -1,0 +1,138 @@
+"""One process of a job: it enables Tripguard, and leaves its report where the command line will look."""
+
+import atexit
+import contextlib
+import functools
+import json
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+import tripguard
+from tripguard import _core
+from tripguard._cli.job import Job, rank_from_environment
+
+# Saving early, in case the process is killed, may take one part in this many of its time.
+_PATIENCE = 20
+
+_lock = threading.RLock()
+_waiting: list[Job] = []
+
+
+def start_at_first_compile(eval_frame: Any) -> None:
+    """Not at once: Dynamo is half imported, and launchers and compile workers import it for nothing."""
+    _waiting.append(Job.of_this_process())
+    context, original = eval_frame.OptimizeContext, eval_frame.OptimizeContext.__init__
+
+    @functools.wraps(original)
+    def initialise(*arguments: Any, **keywords: Any) -> None:
+        start()
+        if context.__init__ is initialise:
+            context.__init__ = original
+        original(*arguments, **keywords)
+
+    context.__init__ = initialise
+
+
+def start() -> None:
+    with _lock:
+        if not _waiting:
+            return
+        job = _waiting.pop()
+        # A program that has called enable() itself keeps its settings.
+        if "tripguard._dynamo.plugin" not in sys.modules:
+            tripguard.enable(strict=job.strict, trace_changes=job.trace_changes and job.task == "run")
+        if job.task != "run" and "tripguard._dynamo.plugin" in sys.modules:
+            _Reporter(job).start()
+
+
+class _Reporter:
+    def __init__(self, job: Job) -> None:
+        from tripguard._dynamo import auditing, profiling
+
+        self._job = job
+        self._rank: int | None = None
+        self._next_save = 0.0
+        self._checks_at_fork: int | None = None
+        self._is_finished = False
+        self._observer = (
+            auditing.Auditor(self._on_news)
+            if job.task == "audit"
+            else profiling.Profiler(job.began, self._on_news)
+        )
+
+    def start(self) -> None:
+        from tripguard._dynamo import observers, writers
+
+        writers.set_wanted("job", self._job.trace_changes)
+        observers.add(self._observer)
+        atexit.register(self._finish)
+        os.register_at_fork(after_in_child=self._on_fork)
+        # A process that multiprocessing has forked runs no atexit function.
+        self._finish_with_multiprocessing()
+        multiprocessing.util.register_after_fork(self, _Reporter._finish_with_multiprocessing)
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            with contextlib.suppress(ValueError):  # not the main thread
+                signal.signal(signal.SIGTERM, self._on_termination)
+
+    def _finish_with_multiprocessing(self) -> None:
+        if multiprocessing.parent_process() is not None:
+            multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
+
+    def _on_fork(self) -> None:
+        self._checks_at_fork = _core.counters()["checks"]
+
+    def _on_termination(self, number: int, _frame: object) -> None:
+        try:
+            self._finish()
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def _on_news(self) -> None:
+        self._checks_at_fork = None
+        self._note_rank()
+        if (began := time.monotonic()) >= self._next_save or self._job.task == "audit":
+            self._save()
+            self._next_save = began + _PATIENCE * (time.monotonic() - began)
+
+    def _note_rank(self) -> None:
+        """The process group is often gone by the time that the process ends."""
+        distributed: Any = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            self._rank = distributed.get_rank()
+        elif self._rank is None:
+            self._rank = rank_from_environment()
+
+    def _finish(self) -> None:
+        import torch
+
+        from tripguard._dynamo import observers
+
+        # A data loader's worker has nothing to add to what its parent will say.
+        if self._is_finished or self._checks_at_fork == _core.counters()["checks"]:
+            return
+        self._note_rank()
+        save = torch.compiler.disable(self._save)  # a signal may come in the middle of a compiled call
+        try:
+            save()
+        except KeyboardInterrupt:  # an impatient second one
+            save()
+        self._is_finished = True
+        observers.observers.remove(self._observer)
+
+    def _save(self) -> None:
+        import torch
+
+        process = {"torch": str(torch.__version__), "rank": self._rank, "pid": os.getpid()}
+        text = json.dumps(process | self._observer.report())
+        path = os.path.join(self._job.folder, str(os.getpid()))
+        # The folder is gone if this process has outlived the program.
+        with _lock, contextlib.suppress(FileNotFoundError):
+            with open(path, "w", encoding="ascii") as file:
+                file.write(text)
+            os.replace(path, f"{path}.json")

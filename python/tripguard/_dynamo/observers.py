@@ -1,0 +1,77 @@
+"""How a profile or an audit hears of what happens to entries. Otherwise there is no observer."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tripguard._dynamo.functions import Function, of_frame
+from tripguard._dynamo.patches import Patches
+from tripguard._reports.records import Recompile
+
+if TYPE_CHECKING:
+    from tripguard._dynamo.entries import Takeover
+
+
+class Candidate(NamedTuple):
+    """One of PyTorch's entries for the code that missed."""
+
+    manager: Any
+    takeover: "Takeover | None"
+    backend: object
+    is_alive: bool
+
+
+@dataclasses.dataclass
+class Miss:
+    """A call that is about to be compiled. It holds the call's variables, so it must not be kept."""
+
+    code: types.CodeType
+    variables: dict[str, Any]
+    namespace: dict[str, Any]
+    backend: object
+    began: float = 0.0
+    recompile: Recompile | None = None
+
+    @functools.cached_property
+    def function(self) -> Function:
+        """Most misses are of frames that Dynamo skips, and nobody asks for their names."""
+        return of_frame(self.code, self.variables, self.namespace)
+
+
+class Observer:
+    def attach(self, patches: Patches) -> None:
+        """Tripguard has been enabled."""
+
+    def missed(self, miss: Miss) -> None:
+        """No entry fits a call."""
+
+    def guarded(self, takeover: "Takeover", output_graph: Any, build: Callable[[Any], None]) -> None:
+        """An entry has its guards. `build` initialises another CheckFunctionManager, as stock would."""
+
+    def served(self, miss: Miss, manager: Any, takeover: "Takeover | None", seconds: float) -> None:
+        """Dynamo has dealt with a miss. `manager` has the guards of the new entry, if there is one."""
+
+    def dropped(self, takeover: "Takeover") -> None:
+        """PyTorch lets go of an entry."""
+
+    def reset(self) -> None:
+        """PyTorch has emptied its caches."""
+
+
+observers: list[Observer] = []
+_attached: list[Patches] = []
+
+
+def attach(patches: Patches) -> None:
+    _attached.append(patches)
+    patches.on_undo(_attached.pop)
+    for observer in observers:
+        observer.attach(patches)
+
+
+def add(observer: Observer) -> None:
+    observers.append(observer)
+    for patches in _attached:
+        observer.attach(patches)

@@ -1,0 +1,56 @@
+"""Folds the same change in many layers into one."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+
+from tripguard._reports.advice import ADVICE
+from tripguard._reports.records import Change
+
+MOST_CHANGES = 100
+MOST_SOURCES = 64
+
+# A quoted key is passed over, whatever it holds.
+_INDEX = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\[(\d{1,18})\]""")
+
+
+def pattern(source: str) -> str:
+    return _INDEX.sub(lambda found: "[*]" if found[1] else found[0], source)
+
+
+def _indices(numbers: list[int]) -> str:
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"[{numbers[0]}..{numbers[-1]}]"
+    return f"[{','.join(map(str, numbers))}]" if len(numbers) <= 4 else "[*]"
+
+
+def common_source(sources: list[str]) -> str:
+    """One spelling for sources that have the same pattern."""
+    rows = [[int(index) for index in _INDEX.findall(source) if index] for source in sources]
+    columns = iter([_indices(sorted(set(column))) for column in zip(*rows, strict=True)])
+    return _INDEX.sub(lambda found: next(columns) if found[1] else found[0], sources[0])
+
+
+def grouped(changes: Iterable[Change]) -> tuple[tuple[Change, ...], int]:
+    """The changes with their counts and advice, and how many more there were."""
+    groups: dict[tuple[str, str, str], dict[str, Change]] = {}
+    for change in changes:
+        members = groups.setdefault((pattern(change.source), change.before, change.after), {})
+        # Several guards can fail for one change. It is strict only if all of them are.
+        known = members.setdefault(change.source, change)
+        if known.strict and not change.strict:
+            members[change.source] = change
+    folded = []
+    for members in list(groups.values())[:MOST_CHANGES]:
+        first, sources = next(iter(members.values())), list(members)
+        folded.append(
+            dataclasses.replace(
+                first,
+                source=common_source(sources),
+                strict=all(member.strict for member in members.values()),
+                advice=ADVICE.get(first.kind, ""),
+                count=len(sources),
+                sources=tuple(sources[:MOST_SOURCES]),
+            )
+        )
+    return tuple(folded), len(groups) - len(folded)

@@ -1,0 +1,94 @@
+"""The recent recompiles, and the blocks of a program in which there may be none."""
+
+import collections
+import contextlib
+import dataclasses
+import sys
+import threading
+from collections.abc import Iterator
+
+from tripguard import _switch
+from tripguard._reports.records import Explanation, Recompile, RecompileError
+
+LENGTH = 64
+
+_recent: collections.deque[tuple[int, Recompile]] = collections.deque(maxlen=LENGTH)
+_lock = threading.RLock()
+
+
+@dataclasses.dataclass(eq=False)
+class _Ban:
+    thread: int = dataclasses.field(default_factory=threading.get_ident)
+    broken_elsewhere: Recompile | None = None
+
+
+_bans: list[_Ban] = []
+
+
+def add(recompile: Recompile) -> None:
+    with _lock:
+        _recent.append((_recent[-1][0] + 1 if _recent else 0, recompile))
+
+
+def amend(old: Recompile, new: Recompile) -> None:
+    with _lock:
+        for index, (number, known) in enumerate(list(_recent)):
+            if known is old:
+                _recent[index] = number, new
+
+
+def clear() -> None:
+    with _lock:
+        _recent.clear()
+
+
+def refuse_if_banned(recompile: Recompile) -> None:
+    if bans := list(_bans):
+        refused = dataclasses.replace(recompile, outcome="refused")
+        add(refused)
+        for ban in bans:
+            if ban.thread != threading.get_ident():
+                ban.broken_elsewhere = ban.broken_elsewhere or refused
+        raise RecompileError(refused)
+
+
+@contextlib.contextmanager
+def banning() -> Iterator[None]:
+    ban = _Ban()
+    _bans.append(ban)
+    try:
+        yield
+    finally:
+        _bans.remove(ban)
+    # The other thread's error may have reached nobody.
+    if ban.broken_elsewhere is not None:
+        raise RecompileError(ban.broken_elsewhere)
+
+
+def explain(last: int = 10) -> Explanation:
+    """Return the recent recompiles, each with every guard that failed. Print the result to read it.
+
+    Args:
+        last: How many to return. The last 64 are kept, until `torch.compiler.reset()`.
+    """
+    if not isinstance(last, int) or isinstance(last, bool):
+        raise TypeError(f"last must be an int, not {type(last).__name__}")
+    if last < 1:
+        raise ValueError(f"last must be 1 or more, not {last}")
+    with _lock:
+        chosen = list(_recent)[-last:]
+    return Explanation([recompile for _, recompile in chosen], earlier=chosen[0][0] if chosen else 0)
+
+
+@contextlib.contextmanager
+def no_recompiles() -> Iterator[None]:
+    """Raise `RecompileError`, with the explanation, instead of compiling a function again.
+
+    A function's first compile is allowed. The ban covers every thread. It also works as a decorator.
+    """
+    if (worker := sys.modules.get("tripguard._cli.worker")) is not None:
+        worker.start()  # `tripguard run` waits for the first `torch.compile`, which may be inside the block
+    if not _switch.is_wanted():
+        raise RuntimeError("no_recompiles() sees nothing until you call tripguard.enable()")
+    with banning():
+        yield

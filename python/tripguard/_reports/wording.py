@@ -1,0 +1,101 @@
+"""The lines of a report, each a list of spans with a role. Plain text, terminals and pages all show these."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from tripguard._reports.records import Change, Explanation, Line, Recompile
+
+Span = tuple[str, str]
+"""A role (`title`, `source`, `before`, `after`, `note`, `advice`, or none) and text."""
+Row = list[Span]
+
+_VERBS = {
+    "compiled": "was recompiled",
+    "eager": "fell back to eager mode",
+    "refused": "would have been recompiled",
+    "failed": "failed to recompile",
+}
+
+
+def printable(text: str) -> str:
+    """Control characters as one would type them in a string literal."""
+    if text.isprintable():
+        return text
+    return "".join(it if it.isprintable() else repr(it)[1:-1] for it in text)
+
+
+def plain(rows: Iterable[Row]) -> str:
+    return "\n".join("".join(printable(text) for _, text in row) for row in rows)
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= scale:
+            return f"{seconds / scale:,.{1 if seconds < 100 * scale else 0}f} {unit}"
+    return f"{seconds * 1e9:.0f} ns" if seconds else "0"
+
+
+def short_path(file: str) -> str:
+    _, installed, inside = file.rpartition(f"-packages{os.sep}")
+    if installed:
+        return inside
+    try:
+        return file.removeprefix(os.path.join(os.getcwd(), ""))
+    except OSError:
+        return file
+
+
+def place(line: Line) -> str:
+    return f"{short_path(line.file)}:{line.number}"
+
+
+def quoted(line: Line) -> str:
+    return f"{place(line)} in {line.function}" + (f": {line.text}" if line.text else "")
+
+
+def changes(listed: Iterable[Change], omitted: int = 0, *, advise: bool = True) -> Iterator[Row]:
+    given = set()
+    for change in listed:
+        row = [("", "  "), ("source", change.source), ("", ": ")]
+        row += [("before", change.before), ("", " -> "), ("after", change.after)]
+        if change.count > 1:
+            row.append(("note", f"  ({change.count:,} places)"))
+        if change.strict:
+            row.append(("note", "  (strict guard)"))
+        yield row
+        if change.relied_on_at:
+            yield [("note", f"      relied on at {quoted(change.relied_on_at)}")]
+        if change.changed_at:
+            yield [("note", f"      changed at {quoted(change.changed_at)}")]
+        if advise and change.advice and change.advice not in given:
+            given.add(change.advice)
+            yield [("advice", f"      {change.advice}")]
+    if omitted:
+        yield [("note", f"  and {counted(omitted, 'more change')}")]
+
+
+def _recompile(record: Recompile) -> Iterator[Row]:
+    rest = f" ({place(record.defined_at)}) {_VERBS[record.outcome]}"
+    if record.outcome == "compiled":
+        rest += f" in {duration(record.seconds)}"
+    if record.called_at:
+        rest += f", called at {place(record.called_at)}"
+    if record.entries > 1:
+        rest += f"; against the nearest of {record.entries} entries"
+    yield [("title", record.function), ("", rest)]
+    yield from changes(record.changes, record.omitted)
+
+
+def explanation(report: Explanation) -> Iterator[Row]:
+    if not report:
+        yield [("", "No recompiles seen. Tripguard sees those that follow tripguard.enable().")]
+    if report.earlier:
+        yield [("note", f"After {counted(report.earlier, 'earlier recompile')}:")]
+    for index, record in enumerate(report):
+        if index:
+            yield []
+        yield from _recompile(record)

@@ -1,0 +1,19 @@
+import pytest
+
+import tripguard
+from tripguard import _core
+
+
+@pytest.fixture
+def observe(stock):
+    """Adds an observer for the length of a test, and enables Tripguard."""
+    from tripguard._dynamo import observers
+
+    def add(observer):
+        observers.add(observer)
+        tripguard.enable()
+        return observer
+
+    yield add
+    observers.observers.clear()
+    _core.set_profile(False)

@@ -1,0 +1,137 @@
+import gc
+import pathlib
+import random
+import subprocess
+import sys
+
+import pytest
+
+import tripguard
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+X = torch.ones(2, 2)
+
+
+@pytest.fixture
+def auditor(observe):
+    from tripguard._dynamo.auditing import Auditor
+
+    return observe(Auditor(lambda: None))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj = nn.Linear(2, 2)
+        self.mode = "a"
+
+    def forward(self, x):
+        return self.proj(x) * len(self.mode)
+
+
+def warmed():
+    model = Net()
+    step = torch.compile(model, backend="eager", dynamic=False)
+    step(X)
+    step(X)
+    return model, step
+
+
+def stale(auditor):
+    return auditor.report()["stale_calls"]
+
+
+def test_changes_that_stock_sees_are_not_flagged(auditor):
+    model, step = warmed()
+    model.mode = "bb"
+    for x in (X, torch.ones(3, 2), X):
+        step(x)
+    assert auditor.report() == {"calls": 5, "stale_calls": 0, "findings": [], "unaudited": {}}
+
+
+def test_a_change_counts_on_each_call_until_it_is_undone(auditor):
+    model, step = warmed()
+    handle = model.proj.register_forward_hook(lambda module, inputs, output: output * 0)
+    for _ in range(3):
+        assert not step(X).any()
+    handle.remove()
+    step(X)
+    (finding,) = auditor.report()["findings"]
+    assert [finding[key] for key in ("calls", "first_call", "last_call")] == [3, 3, 5]
+    assert finding["called_at"]["text"] == "assert not step(X).any()"
+    assert [change["source"] for change in finding["changes"]] == ["self.proj._forward_hooks"]
+
+
+def test_stock_is_stale_only_on_the_entries_that_it_compiled_before_the_change(auditor):
+    model, step = warmed()
+    model.proj.register_forward_hook(lambda module, inputs, output: output * 0)
+    step(torch.ones(3, 2))  # stock recompiles for the size, and so sees the hook
+    step(torch.ones(3, 2))
+    assert stale(auditor) == 0
+    step(X)
+    assert stale(auditor) == 1
+
+
+def test_a_reset_empties_stocks_cache_too(auditor):
+    model, step = warmed()
+    model.proj.register_forward_hook(lambda module, inputs, output: output * 0)
+    torch.compiler.reset()
+    step(X)
+    step(X)
+    assert stale(auditor) == 0
+
+
+def test_stock_keeps_an_entry_that_died_of_a_strict_guard(auditor):
+    class Scaler:
+        apply = eval("lambda self, x: x * 2")
+
+    scaler = Scaler()
+    step = torch.compile(lambda x: scaler.apply(x), backend="eager")
+    step(X)
+    Scaler.apply = eval("lambda self, x: x * 3")
+    gc.collect()
+    for _ in range(2):
+        assert step(X).equal(X * 3)
+    assert stale(auditor) == 2
+
+
+def test_a_generator_is_stale_once_its_state_is_another(auditor):
+    generator = random.Random()
+    step = torch.compile(lambda x: x * generator.random(), backend="eager")
+    for _ in range(3):
+        generator.seed(1)
+        step(X)
+    assert stale(auditor) == 0
+    step(X)
+    (finding,) = auditor.report()["findings"]
+    assert [change["source"] for change in finding["changes"]] == ["generator.getstate()"]
+
+
+def test_an_unseeded_generator_is_stale_from_the_second_call(auditor):
+    step = torch.compile(lambda x: x * random.Random().random(), backend="eager")
+    for _ in range(3):
+        step(X)
+    assert stale(auditor) == 2
+
+
+def test_a_numpy_array_can_be_audited(auditor):
+    array = pytest.importorskip("numpy").ones(2)
+    torch.compile(lambda x: x * torch.from_numpy(array), backend="eager")(X)
+    assert auditor.report() == {"calls": 1, "stale_calls": 0, "findings": [], "unaudited": {}}
+
+
+def test_what_cannot_be_audited_is_said(auditor):
+    tripguard.enable(strict=False)
+    warmed()
+    assert auditor.report()["unaudited"] == {"Net.forward": "it was compiled under enable(strict=False)"}
+
+
+@pytest.mark.slow
+def test_every_mutation_on_which_stock_is_stale_is_flagged():
+    command = [sys.executable, "-m", "reports.audit_cases"]
+    done = subprocess.run(command, cwd=pathlib.Path(__file__).parents[1], capture_output=True, text=True)
+    assert [line for line in done.stdout.splitlines() if ": FAILED" in line] == []
+    assert done.returncode == 0, done.stderr
+    assert ": flagged" in done.stdout
