@@ -16,7 +16,7 @@ from torch.utils import _pytree
 import tripguard
 
 MODES = {"verified": {"verify": True}, "plain": {}}
-WARM_UP = 4
+WARM_UP = 8  # to compile, to arm, and to learn what a library rewrites on every call
 STEADY = 3
 
 

@@ -18,25 +18,25 @@ from .harness import compare
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, hidden=16):
         super().__init__()
-        self.up = nn.Linear(8, 16)
-        self.down = nn.Linear(16, 8)
+        self.up = nn.Linear(8, hidden)
+        self.down = nn.Linear(hidden, 8)
 
     def forward(self, x):
         return x + self.down(self.up(x).relu())
 
 
-def blocks():
-    return nn.Sequential(Block(), Block())
+def blocks(hidden=16):
+    return nn.Sequential(Block(hidden), Block(hidden))
 
 
 def mesh():
     return init_device_mesh("cpu", (dist.get_world_size(),))
 
 
-def training_step(model, *, same_batch=False):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, foreach=False)
+def training_step(model, *, same_batch=False, rate=0.05):
+    optimizer = torch.optim.SGD(model.parameters(), lr=rate, foreach=False)
 
     def step():
         loss = model(torch.randn(4, 8) + (0 if same_batch else dist.get_rank())).square().mean()
@@ -49,8 +49,9 @@ def training_step(model, *, same_batch=False):
 
 
 def ddp(run):
-    model = nn.parallel.DistributedDataParallel(blocks(), bucket_cap_mb=0.001)
-    step = training_step(run.compile(model))
+    """The model fills several buckets, so Dynamo splits its graph."""
+    model = nn.parallel.DistributedDataParallel(blocks(hidden=20_000), bucket_cap_mb=1)
+    step = training_step(run.compile(model), rate=1e-5)
     run.settle(step)
     with model.no_sync():
         run.settle(step)
@@ -62,14 +63,14 @@ def fsdp2(run):
         run.compile_in_place(block)
         fully_shard(block, mesh=devices)
     fully_shard(model, mesh=devices)
-    run.settle(training_step(model), warm_up=8)
+    run.settle(training_step(model))
 
 
 def fsdp2_compiled_whole(run):
     model, devices = blocks(), mesh()
     for part in (*model, model):
         fully_shard(part, mesh=devices)
-    run.settle(training_step(run.compile(model)), warm_up=8)
+    run.settle(training_step(run.compile(model)))
 
 
 def tensor_parallel(run):
@@ -82,29 +83,25 @@ def guard_collectives(run):
     compiled = run.compile(Block(), dynamic=False)
     before = torch.compiler.set_enable_guard_collectives(True)
     try:
-        with torch._dynamo.config.patch(enable_compiler_collectives=True):
-            for rows in (2, 2 + dist.get_rank()):
-                run.settle(lambda rows=rows: compiled(torch.randn(rows, 8)))
+        for rows in (2, 2 + dist.get_rank()):
+            run.settle(lambda rows=rows: compiled(torch.randn(rows, 8)))
     finally:
         torch.compiler.set_enable_guard_collectives(before)
 
 
-PROGRAMS = (ddp, fsdp2, fsdp2_compiled_whole, tensor_parallel, guard_collectives)
-
-
-def main(folder):
+def main(folder, names):
     store = f"file://{folder / 'store'}"
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", store, datetime.timedelta(minutes=3), ranks, rank)
-    for program in PROGRAMS:
+    for name in names:
         try:
-            runs = compare(program, backend="aot_eager")
+            runs = compare(globals()[name], backend="aot_eager")
             outcome = {"graphs": {mode: run.graphs for mode, run in runs.items()}}
         except Exception:
             outcome = {"error": traceback.format_exc()}
-        (folder / f"{program.__name__}.{rank}").write_text(json.dumps(outcome))
+        (folder / f"{name}.{rank}").write_text(json.dumps(outcome))
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

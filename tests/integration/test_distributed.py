@@ -16,7 +16,9 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def outcomes(request, tmp_path_factory):
+    """One launch serves all the tests that were selected."""
+    programs = [it.callspec.params["program"] for it in request.session.items if it.path == request.path]
     folder = tmp_path_factory.mktemp("ranks")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -28,9 +30,8 @@ def outcomes(tmp_path_factory):
         f"--master-port={port}",
     ]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    python(
-        "-m", "torch.distributed.run", *launch, "-m", "integration.ranks", folder, GLOO_SOCKET_IFNAME=loopback
-    )
+    worker = ["-m", "integration.ranks", folder, *programs]
+    python("-m", "torch.distributed.run", *launch, *worker, GLOO_SOCKET_IFNAME=loopback)
     return folder
 
 

@@ -108,7 +108,7 @@ def test_compiled_optimizer_with_a_schedule(backend, foreach):
             optimizer.zero_grad()
             return list(model.parameters())
 
-        run.settle(step, warm_up=8)
+        run.settle(step)
 
     compare(program, backend=backend)
 
@@ -131,7 +131,7 @@ def test_unfreezing_evaluating_and_loading(backend):
         saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
         model.body.requires_grad_(True)
         run.settle(train)
-        run.settle(train_and_evaluate, warm_up=8)
+        run.settle(train_and_evaluate)
         model.load_state_dict(saved[0])
         optimizer.load_state_dict(saved[1])
         run.settle(train_and_evaluate)
