@@ -33,10 +33,13 @@ std::span<const Kind::Maker> value_guards();
 std::span<const Kind::Maker> container_guards();
 std::span<const Kind::Maker> tensor_guards();
 std::span<const Kind::Maker> thread_guards();
+std::span<const Kind::Maker> content_guards();
+std::span<const Kind::Maker> memory_guards();
 
 inline Rc<const Guard> Guard::make(std::string_view name, PyObject* arguments) {
-  const auto kind =
-      intern({value_guards(), container_guards(), tensor_guards(), thread_guards()}, name, arguments);
+  const auto kind = intern({value_guards(), container_guards(), tensor_guards(), thread_guards(),
+                            content_guards(), memory_guards()},
+                           name, arguments);
   return Rc(static_cast<const Guard*>(kind.get()));
 }
 

@@ -30,5 +30,6 @@ void bind_trees(nb::module_& module);
 void bind_dispatch(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_reports(nb::module_& module);
+void bind_library(nb::module_& module);
 
 }  // namespace tripguard

@@ -22,4 +22,5 @@ NB_MODULE(_core, module) {
   bind_dispatch(module);
   bind_runtime(module);
   bind_reports(module);
+  bind_library(module);
 }

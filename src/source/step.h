@@ -26,9 +26,11 @@ class Step : public Kind {
 std::span<const Kind::Maker> object_steps();
 std::span<const Kind::Maker> container_steps();
 std::span<const Kind::Maker> tensor_steps();
+std::span<const Kind::Maker> library_steps();
 
 inline Rc<const Step> Step::make(std::string_view name, PyObject* arguments) {
-  const auto kind = intern({object_steps(), container_steps(), tensor_steps()}, name, arguments);
+  const auto kind =
+      intern({object_steps(), container_steps(), tensor_steps(), library_steps()}, name, arguments);
   return Rc(static_cast<const Step*>(kind.get()));
 }
 
