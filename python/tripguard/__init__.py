@@ -1,5 +1,7 @@
 """Tripguard: a C++ guard engine for torch.compile that checks more and costs less."""
 
+from typing import TYPE_CHECKING
+
 from tripguard._core import VerificationError
 from tripguard._dynamo.strict import Waiver, relax
 from tripguard._reports.history import explain, no_recompiles
@@ -8,15 +10,40 @@ from tripguard._stats import Stats, stats
 from tripguard._switch import disable, enable
 from tripguard._warnings import TripguardWarning
 
+if TYPE_CHECKING:
+    from tripguard._library.cache import Cache
+    from tripguard._library.changes import Difference
+    from tripguard._library.guards import Guards
+    from tripguard._library.pins import Pin, pin
+    from tripguard._library.shapes import ShapeEnv, Symbolic
+    from tripguard._library.sources import Origin, Source
+    from tripguard._library.specializing import Specialized, specialize
+else:
+    # The library is loaded on first use, so that it costs nothing to those who only call enable().
+    from tripguard._library import load as __getattr__  # noqa: F401
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
 __version__ = "0.1.0"
 
 __all__ = [
+    "Cache",
     "Change",
+    "Difference",
     "Explanation",
+    "Guards",
     "Line",
+    "Origin",
+    "Pin",
     "Recompile",
     "RecompileError",
+    "ShapeEnv",
+    "Source",
+    "Specialized",
     "Stats",
+    "Symbolic",
     "TripguardWarning",
     "VerificationError",
     "Waiver",
@@ -24,6 +51,8 @@ __all__ = [
     "enable",
     "explain",
     "no_recompiles",
+    "pin",
     "relax",
+    "specialize",
     "stats",
 ]

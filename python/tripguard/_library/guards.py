@@ -1,0 +1,363 @@
+"""A set of guards, written against an example."""
+
+import collections.abc
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Concatenate, ParamSpec, Self, final
+
+from tripguard import _core
+from tripguard._library import changes, contents, layouts, parser, pytorch, routes, shapes, values
+from tripguard._library.changes import ABSENT, PRESENT, Described, Difference, Note
+from tripguard._library.contents import Spot
+from tripguard._library.requirements import Requirements
+from tripguard._library.shapes import ShapeEnv, Symbolic
+from tripguard._library.sources import Scope, Source
+
+P = ParamSpec("P")
+Where = Source | str
+
+_EMPTY = _core.Guard("empty", False)
+
+
+def _adds(method: Callable[Concatenate["Guards", P], None]) -> Callable[Concatenate["Guards", P], "Guards"]:
+    @functools.wraps(method)
+    def add(self: "Guards", /, *arguments: P.args, **keywords: P.kwargs) -> "Guards":
+        pytorch.adapter()  # which makes a dtype a constant
+        try:
+            method(self, *arguments, **keywords)
+        finally:
+            self._needs.announce()
+        return self
+
+    return add
+
+
+def _false(path: str, _old: object, *_values: object) -> list[Difference]:
+    return [Difference(path, True, False)]
+
+
+def _checked_scope(scope: object, what: str) -> Scope:
+    if not isinstance(scope, dict):
+        raise TypeError(f"the {what} must be a dict, not {type(scope).__qualname__}")
+    return scope
+
+
+@final
+class Guards:
+    """Each method requires that something stays as it is in the example, and returns the guards.
+
+    A source may be given by its name, in which `x` can stand for `L['x']`.
+    """
+
+    def __init__(self, locals: Scope, globals: Scope | None = None) -> None:
+        """`locals` is the example. Each check takes its own locals, and reads this very dict of globals."""
+        self._locals = dict(_checked_scope(locals, "locals"))
+        self._globals = _checked_scope({} if globals is None else globals, "globals")
+        self._start({})
+
+    def _start(self, slots: Mapping[str, int]) -> Self:
+        self._needs = Requirements(self._globals, slots)
+        self._check = _Check(self._needs)
+        return self
+
+    def holds(self, locals: Scope) -> bool:
+        """Whether each guard holds in this scope."""
+        entry = self._check.entry or self._check.renew()
+        return entry is not None and entry.check(_checked_scope(locals, "locals"))
+
+    def changes(self, locals: Scope) -> list[Difference]:
+        """How this scope differs from the example, as far as the guards go. Empty if they hold."""
+        return self._needs.changes(_checked_scope(locals, "locals"))
+
+    def _source(self, where: Where) -> Source:
+        return parser.as_source(where, self._locals)
+
+    def _fetch(self, source: Source) -> Any:
+        return source.fetch(self._locals, self._globals)
+
+    def _find(self, where: Where) -> tuple[Spot, str, Any]:
+        source = self._source(where)
+        example = self._fetch(source)
+        return self._needs.place(source, example), source.name, example
+
+    def _derive(self, place: Spot, route: routes.Route, path: str, expected: object) -> None:
+        self._needs.follow(place, route, path, expected).require(Note(path, expected), "exact", expected)
+
+    @_adds
+    def type(self, source: Where) -> None:
+        """The value has the very same class."""
+        values.require_type(self._needs, *self._find(source))
+
+    @_adds
+    def identity(self, source: Where) -> None:
+        """The value is the very same object."""
+        found = self._source(source)
+        first, second = self._fetch(found), self._fetch(found)
+        if first is not second and type(first) is not types.MethodType:
+            raise ValueError(f"{found} is a new object on each access: guard its value()")
+        values.require_identity(self._needs, *self._find(found))
+
+    @_adds
+    def value(self, source: Where) -> None:
+        """The value is exactly the same, at every depth: 1 is not 1.0, nor 0.0 -0.0, and NaN is NaN."""
+        values.Exact(self._needs).value(*self._find(source))
+
+    @_adds
+    def length(self, source: Where) -> None:
+        """`len()` is the same."""
+        place, path, example = self._find(source)
+        if not isinstance(example, collections.abc.Sized):
+            raise TypeError(f"{path} has no length: it is {type(example).__qualname__}")
+        note = Note(f"len({path})", len(example), values.of_len)
+        if type(example) in values.PLAIN_DICTS:
+            values.require_type(self._needs, place, path, example)
+            place.require(note, "dict_length", len(example))
+        elif type(example) in (list, tuple):
+            place.require(note, "length", len(example))
+        else:
+            self._derive(place, [("apply", (len,))], note.path, len(example))
+
+    @_adds
+    def keys(self, source: Where) -> None:
+        """A mapping has the same keys, in the same order."""
+        place, path, example = self._find(source)
+        if not hasattr(example, "keys"):
+            raise TypeError(f"{path} has no keys: it is {type(example).__qualname__}")
+        values.Exact(self._needs).keys(place, path, example)
+
+    @_adds
+    def contains(self, source: Where, key: object) -> None:
+        """`key in value` is as it was: true or false. The key may be a Source."""
+        place, path, example = self._find(source)
+        if not isinstance(example, collections.abc.Container):
+            raise TypeError(f"{path} is no container: it is {type(example).__qualname__}")
+        by_source = isinstance(key, Source)
+        present = (self._fetch(key) if isinstance(key, Source) else key) in example
+        claim = f"{key if by_source else repr(changes.describe(key))} in {path}"
+        if _core.is_constant(key) and type(example) in (*values.PLAIN_DICTS, set, frozenset):
+            values.require_type(self._needs, place, path, example)
+            kind = "dict_has" if isinstance(example, dict) else "set_has"
+            place.require(
+                Note(claim, present, lambda *_: [Difference(claim, present, not present)]), kind, present, key
+            )
+        else:
+            self._derive(place, routes.combine(operator.contains, key, self._needs), claim, present)
+
+    @_adds
+    def has_attr(self, source: Where, name: str) -> None:
+        """`hasattr(value, name)` is as it was: true or false."""
+        attribute = self._source(source).attr(name)
+        place, _, example = self._find(source)
+        if hasattr(example, name):
+            self._needs.place(attribute)
+        else:
+            note = Note(attribute.name, ABSENT, lambda path, old, _: [Difference(path, old, PRESENT)])
+            place.require(note, "lacks_attribute", name)
+
+    @_adds
+    def empty(self, source: Where) -> None:
+        """The value is an empty builtin container. Anything else fails, and is never asked for its truth."""
+        place, path, example = self._find(source)
+        if not _EMPTY(example):
+            raise ValueError(f"{path} is not an empty container")
+        place.guards.setdefault(_EMPTY, Note(path, Described("empty")))
+
+    @_adds
+    def tensor(self, source: Where, *, dynamic: Iterable[int] = ()) -> None:
+        """A tensor or NumPy array has the same class, dtype, device, requires_grad, sizes and strides.
+
+        The `dynamic` dimensions may have any size. The strides then keep their relation to the sizes.
+        """
+        found = self._source(source)
+        place, path, example = self._find(found)
+        is_array = pytorch.is_array(example)
+        if not is_array and not pytorch.is_tensor(example):
+            raise TypeError(f"{path} is no tensor or array: it is {type(example).__qualname__}")
+        free = {_dimension(it, example.ndim, path) for it in dynamic}
+        values.require_type(self._needs, place, path, example)
+        if is_array:
+            sizes, strides = example.shape, example.strides
+        else:
+            fields = dict(pytorch.required().metadata(example))
+            sizes, strides = fields["shape"], fields["stride()"]
+        follows = layouts.dependent_strides(sizes, strides, free) if free and strides else {}
+        size: Callable[[int], Source] = found.attr("shape").__getitem__ if is_array else found.size
+        stride: Callable[[int], Source] = found.attr("strides").__getitem__ if is_array else found.stride
+        if is_array:
+            fixed = [found.attr("shape"), found.attr("strides")]
+            if free:
+                fixed = [found.attr("ndim"), *(size(i) for i in range(len(sizes)) if i not in free)]
+                fixed += [stride(i) for i in range(len(sizes)) if i not in follows]
+            for part in (found.attr("dtype"), *fixed):
+                self.value(part)
+        else:
+            layouts.require_metadata(place, path, example, free, follows)
+        for outer, inner in follows.items():
+            parts = {"outer": stride(outer), "inner": stride(inner), "size": size(inner)}
+            bound = {name: (it.name, self._needs.place(it)) for name, it in parts.items()}
+            shapes.relate(self._needs, parser.syntax_tree("outer == inner * max(size, 1)"), bound)
+
+    @_adds
+    def data_ptr(self, source: Where) -> None:
+        """A tensor or NumPy array starts at the same address, whichever object it is."""
+        place, path, example = self._find(source)
+        if pytorch.is_array(example):
+            route: routes.Route = [("apply", (layouts.array_pointer,))]
+            self._derive(place, route, f"{path}.ctypes.data", layouts.array_pointer(example))
+        elif not pytorch.is_tensor(example) or not layouts.require_pointer(place, path, example):
+            raise TypeError(f"{path} is no tensor or array with memory of its own")
+
+    @_adds
+    def hooks(self, source: Where, *, recurse: bool = False) -> None:
+        """A module has the same forward and backward hooks, and so has PyTorch for all modules."""
+        root = self._source(source)
+        place, path, example = self._find(root)
+        if not pytorch.is_module(example):
+            raise TypeError(f"{path} is no module: it is {type(example).__qualname__}")
+        adapter, needs = pytorch.required(), self._needs
+        home = adapter.GLOBAL_HOOKS_HOME
+        for name in adapter.GLOBAL_HOOKS:
+            route: routes.Route = [("constant", (vars(home),)), ("dict_item", (name,))]
+            self._hook_dict(needs.builder.root, route, f"{home.__name__}.{name}", getattr(home, name))
+        pending: list[tuple[Spot, str, Any, tuple[int, ...]]] = [(place, path, example, ())]
+        for place, path, module, ancestors in pending:
+            for name in adapter.MODULE_HOOKS:
+                self._hook_dict(place, [("attribute", (name,))], f"{path}.{name}", getattr(module, name))
+            if not recurse or id(module) in ancestors:
+                continue
+            at, children = f"{path}._modules", module._modules
+            registry = needs.follow(place, [("attribute", ("_modules",))], at)
+            values.Exact(needs).keys(registry, at, children)
+            for name, child in children.items():
+                below = needs.follow(registry, [("item", (name,))], f"{at}[{name!r}]")
+                if child is None:
+                    below.require(Note(f"{at}[{name!r}]", None), "exact", None)
+                else:
+                    pending.append((below, f"{at}[{name!r}]", child, (*ancestors, id(module))))
+
+    def _hook_dict(self, parent: Spot, route: routes.Route, path: str, hooks: Any) -> None:
+        place = self._needs.follow(parent, route, path)
+        if _EMPTY(hooks):
+            place.guards.setdefault(_EMPTY, Note(path, Described("empty")))
+            return
+        values.Exact(self._needs).keys(place, path, hooks)
+        for key, hook in hooks.items():
+            at = contents.item_path(path, key)
+            values.require_identity(
+                self._needs, self._needs.follow(place, [("item", (key,))], at, hook), at, hook
+            )
+
+    def _relate(self, name: str, sources: tuple[Where, ...], make: Callable[[list[int]], Any]) -> None:
+        found = [self._find(it) for it in sources]
+        claim = f"{name}({', '.join(path for _, path, _ in found)})"
+        self._needs.builder.relate(Note(claim, True, _false), [place for place, _, _ in found], make)
+
+    def _addresses(self, sources: tuple[Where, ...]) -> set[int]:
+        if len(sources) < 2:
+            raise TypeError("aliasing is between two sources or more")
+        return set(map(id, [self._fetch(self._source(it)) for it in sources]))
+
+    @_adds
+    def same(self, *sources: Where) -> None:
+        """The values are all one object, whichever that is."""
+        if len(self._addresses(sources)) != 1:
+            raise ValueError(f"{', '.join(map(str, sources))} are not one object in the example")
+        self._relate("same", sources, _core.Relation.same)
+
+    @_adds
+    def distinct(self, *sources: Where, storage: bool = False) -> None:
+        """No two of the values are one object or, with `storage`, tensors over one storage."""
+        addresses, labels = self._addresses(sources), list(range(len(sources)))
+        if storage:
+            addresses = {self._storage(self._source(it)) for it in sources}
+        if len(addresses) != len(sources):
+            raise ValueError(f"{', '.join(map(str, sources))} are not distinct in the example")
+        self._relate("distinct", sources, lambda at: _core.Relation.apart(at, labels, False))
+        if storage:
+            found = [self._find(it) for it in sources]
+            self._needs.builder.relate(
+                Note(f"distinct storage({', '.join(path for _, path, _ in found)})", True, _false),
+                [self._needs.follow(place, [("storage", ())], path) for place, path, _ in found],
+                lambda at: _core.Relation.apart(at, labels, True),
+            )
+
+    def _storage(self, source: Source) -> int:
+        tensor = self._fetch(source)
+        if not pytorch.is_tensor(tensor) or not (address := _core.Step("storage")(tensor)):
+            raise TypeError(f"{source} is no tensor with a storage")
+        return int(address)
+
+    @_adds
+    def thread_state(self) -> None:
+        """PyTorch's grad, inference and autocast modes, defaults and mode stacks are as they are now."""
+        needs, adapter = self._needs, pytorch.adapter()
+        if adapter is None:
+            route: routes.Route = [("constant", (_has_torch,)), ("call", ())]
+            self._derive(needs.builder.root, route, "PyTorch is imported", False)
+            return
+        settings, readers, classes = adapter.thread_state_guards()
+        note = Note("", adapter.thread_state(), _of_thread_state)
+        needs.builder.root.guards.setdefault(settings, note)
+        for read, expected in readers.items():
+            place = needs.follow(needs.builder.root, [("constant", (read,)), ("call", ())], "thread_state")
+            place.require(note, "exact", expected)
+        for kind in classes:
+            needs.rely_on("a mode's class", kind)
+
+    @_adds
+    def predicate(self, function: Callable[..., object], *sources: Where) -> None:
+        """`function(*values)` is true. It runs on each check, and fails the guard if it raises."""
+        if not callable(function):
+            raise TypeError(f"a predicate must be callable, not {type(function).__qualname__}")
+        name = getattr(function, "__name__", type(function).__qualname__)
+        if not function(*(self._fetch(self._source(it)) for it in sources)):
+            raise ValueError(f"the predicate {name} is false for the example")
+        call = self._needs.callable(function)
+        self._relate(name, sources, lambda at: _core.Relation.predicate(at, call))
+
+    @_adds
+    def shapes(self, env: ShapeEnv, bindings: Mapping[Symbolic, Where] | None = None) -> None:
+        """The guards of a shape environment hold: those it has now, and those that it gains later.
+
+        `bindings` replaces the environment's own sources, for a function with other inputs.
+        """
+        if not isinstance(env, ShapeEnv):
+            raise TypeError(f"expected a ShapeEnv, not {type(env).__qualname__}")
+        shapes.Use(env, bindings, self._locals).start(env, self._needs, self._fetch)
+
+
+class _Check:
+    """The entry for the guards as they stand."""
+
+    def __init__(self, needs: Requirements) -> None:
+        self._needs = needs
+        self.entry: _core.Entry | None = None
+        needs.listeners.add(self)
+
+    def refresh(self) -> None:
+        stale, self.entry = self.entry, None
+        if stale is not None:
+            stale.retire()
+
+    def renew(self) -> _core.Entry | None:
+        self.entry = self._needs.entry()
+        return self.entry
+
+
+def _dimension(index: int, rank: int, path: str) -> int:
+    if not -rank <= operator.index(index) < rank:
+        raise ValueError(f"{path} has no dimension {index}")
+    return operator.index(index) % rank
+
+
+def _has_torch() -> bool:
+    return sys.modules.get("torch") is not None
+
+
+def _of_thread_state(_path: str, old: object, _value: object) -> list[Difference]:
+    differ = changes.of_fields(lambda _: pytorch.required().thread_state())
+    other = Difference("thread_state", Described("a backend's setting"), Described("another"))
+    return list(differ("thread_state", old, None)) or [other]

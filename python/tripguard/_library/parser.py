@@ -1,0 +1,184 @@
+"""Reads a source's name back. Python's own parser gives the syntax tree, and nothing in it is run."""
+
+import ast
+import enum
+import re
+import sys
+import warnings
+from collections.abc import Callable, Container
+from typing import Any, NoReturn
+
+from tripguard._library import keys
+from tripguard._library.sources import GENERATOR_STATE, RANDOM_VALUE, Source
+
+Hop = Callable[[Source], Source]
+
+# Python's parser would reject these without a position, or pass them over.
+_UNREADABLE = re.compile("[\0\n\r\f\ud800-\udfff]")
+_KEY_MAKERS = ("float", "complex", "slice", "__load_module", "___class")
+
+
+def _error(text: str, column: int, problem: str) -> SyntaxError:
+    column = max(1, min(column, len(text) + 1))
+    return SyntaxError(f"{problem} at column {column}", ("<source>", 1, column, text))
+
+
+def syntax_tree(text: str) -> ast.expr:
+    """One line of Python. Raises SyntaxError, with a column."""
+    if unreadable := _UNREADABLE.search(text):
+        raise _error(text, unreadable.end(), f"unexpected {unreadable.group()!r}")
+    try:
+        if "\\" not in text and not re.search(r"[\d.][a-z]", text):
+            return ast.parse(text, mode="eval").body
+        with warnings.catch_warnings():  # a bad escape, or `1if`, becomes an error
+            warnings.simplefilter("error")
+            return ast.parse(text, mode="eval").body
+    except SyntaxError as error:
+        raise _error(text, error.offset or len(text) + 1, error.msg) from None
+    except (RecursionError, MemoryError):
+        raise _error(text, 1, "too deeply nested") from None
+
+
+def parse(name: str, local_names: Container[str] = ()) -> Source:
+    """A bare name in `local_names` stands for that local."""
+    if type(name) is not str:
+        raise TypeError(f"a source's name must be str, not {type(name).__qualname__}")
+    if not name:
+        return Source.shape_env()
+    try:
+        return _Reader(name, local_names).source(syntax_tree(name))
+    except RecursionError:
+        raise _error(name, 1, "too deeply nested") from None
+
+
+def as_source(source: object, local_names: Container[str] = ()) -> Source:
+    if isinstance(source, Source):
+        return source
+    if type(source) is not str:
+        raise TypeError(f"expected a Source or its name, not {type(source).__qualname__}")
+    return parse(source, local_names)
+
+
+class _Reader:
+    def __init__(self, text: str, local_names: Container[str]) -> None:
+        self._text = text
+        self._local_names = local_names
+
+    def _fail(self, offset: int | None, problem: str) -> NoReturn:
+        column = len(self._text.encode()[:offset].decode(errors="ignore")) + 1
+        raise _error(self._text, column, problem) from None
+
+    def _attempt(self, node: ast.expr, make: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return make(*arguments)
+        except (TypeError, ValueError, OverflowError) as error:
+            self._fail(node.col_offset, str(error))
+
+    def source(self, node: ast.expr) -> Source:
+        hops: list[tuple[ast.expr, Hop]] = []
+        while (source := self._root(node)) is None:
+            node, blamed, hop = self._last_hop(node)
+            hops.append((blamed, hop))
+        for blamed, hop in reversed(hops):
+            source = self._attempt(blamed, hop, source)
+        assert source is not None
+        return source
+
+    def _root(self, node: ast.expr) -> Source | None:
+        found: Source | None = None
+        match node:
+            case ast.Subscript(ast.Name("L" | "G" as scope), key) if (
+                scope not in self._local_names or isinstance(getattr(key, "value", None), str)
+            ):
+                found = self._attempt(key, Source.local if scope == "L" else Source.global_, self._key(key))
+            case ast.Call(ast.Name("___are_deterministic_algorithms_enabled"), [], []):
+                found = Source.deterministic_algorithms()
+            case ast.Name(name) if name in self._local_names and not RANDOM_VALUE.fullmatch(name):
+                found = Source.local(name)
+            case ast.Name(name) if match := RANDOM_VALUE.fullmatch(name):
+                found = Source.random_value(int(match[1]))
+            case ast.Name(name) if match := GENERATOR_STATE.fullmatch(name):
+                found = self._attempt(node, Source.generator_state, ":".join(filter(None, match.groups())))
+            case ast.Name(name):
+                found = self._attempt(node, Source.constant, name)
+        return found
+
+    def _last_hop(self, node: ast.expr) -> tuple[ast.expr, ast.expr, Hop]:
+        """The base, the part to blame if the step is refused, and the step."""
+        match node:
+            case ast.Subscript(ast.Call(ast.Attribute(base, "size" | "stride" as kind), [], []), key):
+                return base, key, lambda it: (it.size if kind == "size" else it.stride)(self._key(key))
+            case ast.Subscript(base, key):
+                return base, key, lambda it: it[self._key_or_source(key)]
+            case ast.Attribute(base, name):
+                return base, node, lambda it: it.attr(name)
+            case ast.UnaryOp(ast.USub(), base) | ast.Call(ast.Attribute(base, "__neg__"), [], []):
+                return base, node, Source.__neg__
+            case ast.Call(ast.Attribute(base, "storage_offset"), [], []):
+                return base, node, Source.storage_offset
+            case ast.Call(ast.Subscript(ast.Name("G")) as base, [], []):
+                return base, node, lambda it: it._then("referent")
+            case ast.Call(ast.Name("type"), [base], []):
+                return base, node, Source.type
+            case ast.Call(ast.Name("super"), [after, base], []):
+                return base, after, lambda it: it.super(self.source(after))
+            case ast.Call(ast.Name("getattr"), [base, key], []):
+                return base, key, lambda it: it.attr(self._key(key))
+            case ast.Call(ast.Name("___odict_getitem"), [base, key], []):
+                return base, key, lambda it: it.ordered_item(self._key_or_source(key))
+            case ast.Call(ast.Name("___tuple_iterator_getitem"), [base, key], []):
+                return base, key, lambda it: it.tuple_iterator_item(self._key(key))
+            case ast.Call(function):
+                self._fail(function.end_col_offset, "this call is no step of a source")
+            case ast.BinOp(left) | ast.Compare(left) | ast.BoolOp(_, [left, *_]):
+                rest = self._text.encode()[left.end_col_offset :]
+                self._fail(len(self._text.encode()) - len(rest.lstrip(b" )")), "a source has no operators")
+        self._fail(node.col_offset, "expected a source, such as L['x']")
+
+    def _key_or_source(self, node: ast.expr) -> object:
+        head = node
+        while isinstance(head, ast.Attribute | ast.Subscript | ast.UnaryOp) or (
+            isinstance(head, ast.Call) and not isinstance(head.func, ast.Name)
+        ):
+            head = next(it for it in ast.iter_child_nodes(head) if isinstance(it, ast.expr))
+        match head:
+            case ast.Name("Ellipsis"):
+                return self._key(node)
+            case ast.Name():
+                return self.source(node)
+            case ast.Call(ast.Name(name)) if name not in _KEY_MAKERS:
+                return self.source(node)
+        return self._key(node)
+
+    def _key(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name("Ellipsis"):
+                return ...
+            case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+                return -number
+            case ast.Tuple(parts):
+                return tuple(map(self._key, parts))
+            case ast.Slice(lower, upper, step):
+                return slice(*(it and self._key(it) for it in (lower, upper, step)))
+            case ast.Call(ast.Name("float" | "complex" | "slice" as name), parts, []):
+                make = {"float": float, "complex": complex, "slice": slice}[name]
+                return self._attempt(node, make, *map(self._key, parts))
+        return self._loaded(node)
+
+    def _loaded(self, node: ast.expr) -> object:
+        """A class or an enum member, or a module on the way to one."""
+        try:
+            match node:
+                case ast.Call(ast.Name("__load_module"), [ast.Constant(str(name))], []):
+                    return sys.modules[name]
+                case ast.Call(ast.Name("___class"), [ast.Constant(str(name)), ast.Constant(int(serial))], []):
+                    return keys.numbered_class(name, serial)
+                case ast.Attribute(base, name):
+                    return keys.loaded_member(self._loaded(base), name)
+                case ast.Call(base, [value], []) if isinstance(kind := self._loaded(base), enum.EnumType):
+                    return self._attempt(value, kind, self._key(value))
+        except KeyError:
+            self._fail(node.col_offset, f"{ast.unparse(node)} is not loaded")
+        self._fail(node.col_offset, "expected a constant, a slice, an enum member or a class")

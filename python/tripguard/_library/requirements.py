@@ -1,0 +1,105 @@
+"""What a set of guards requires, apart from the example that it was made from.
+
+The collector cannot see what the engine owns. So the engine gets weak references only, and all that has to
+stay alive is held here.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from tripguard import _core
+from tripguard._engine.builder import Built, TreeBuilder
+from tripguard._library import changes, routes
+from tripguard._library.changes import PRESENT, Described, Difference, Former, Note
+from tripguard._library.contents import Spot
+from tripguard._library.sources import Scope, Source
+
+
+class Listener(Protocol):
+    def refresh(self) -> None:
+        """The requirements have grown, or can never be met again."""
+
+
+class _Box:
+    __slots__ = ("__weakref__", "value")
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def _on_death(owner: "weakref.ref[Requirements]", path: str, old: object, _reference: object) -> None:
+    if (requirements := owner()) is not None:
+        requirements.lost.append(Difference(path, old, Described("that object has been freed")))
+        requirements.announce()
+
+
+class Requirements:
+    def __init__(self, globals: Scope, slots: Mapping[str, int]) -> None:
+        """`slots` has the place of each local in a call's frame, for a native call."""
+        self.builder: TreeBuilder[Note] = TreeBuilder()
+        self.lost: list[Difference] = []
+        self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+        self._globals = globals
+        self._slots = slots
+        self._boxes: dict[int, _Box] = {}
+        self._held: list[object] = []
+        self._subjects: dict[Spot, Note] = {}
+        self._built: tuple[Built[Note], dict[int, Note]] | None = None
+
+    def local(self, name: str) -> routes.Route:
+        return [("local", (name, self._slots.get(name, 2**31)))]
+
+    def global_(self, name: str) -> routes.Route:
+        return [*self.held(self._globals), ("dict_item", (name,))]
+
+    def held(self, value: object) -> routes.Route:
+        if _core.is_constant(value):
+            return [("constant", (value,))]
+        box = self._boxes.setdefault(id(value), _Box(value))
+        return [("constant", (weakref.ref(box),)), ("referent", ()), ("attribute", ("value",))]
+
+    def callable(self, function: Callable[..., object], *arguments: object) -> Any:
+        bound = functools.partial(function, *arguments)
+        self._held.append(bound)
+        return weakref.proxy(bound)
+
+    def rely_on(self, path: str, value: object) -> None:
+        """A guard compares this object's address, so the guards end with it, or else keep it alive."""
+        callback = functools.partial(_on_death, weakref.ref(self), path, changes.describe(value))
+        self._held.append(changes.weakly(value, callback) or (value,))
+
+    def follow(self, place: Spot, route: routes.Route, path: str, example: object = PRESENT) -> Spot:
+        for kind, arguments in route:
+            place = place.at(kind, *arguments)
+            self._subjects.setdefault(place, Note(path, PRESENT))
+        if example is not PRESENT:
+            self._subjects[place] = Note(path, Former(example))
+        return place
+
+    def place(self, source: Source, example: object = PRESENT) -> Spot:
+        place, name = self.builder.root, ""
+        for hop in source._hops:
+            name = hop.spell(name)
+            place = self.follow(place, routes.steps(hop, self), name)
+        return self.follow(place, [], name, example)
+
+    def announce(self) -> None:
+        self._built = None
+        for listener in list(self.listeners):
+            listener.refresh()
+
+    def _build(self) -> tuple[Built[Note], dict[int, Note]]:
+        if (found := self._built) is None:
+            built = self.builder.build()
+            found = self._built = built, {place.position: note for place, note in self._subjects.items()}
+        return found
+
+    def entry(self) -> _core.Entry | None:
+        """None if nothing can pass."""
+        entry = _core.Entry(self._build()[0].tree)
+        return None if self.lost else entry
+
+    def changes(self, locals: Scope) -> list[Difference]:
+        return changes.distinct([*changes.explain(*self._build(), locals), *self.lost])

@@ -1,0 +1,165 @@
+"""Walks all that is reachable from some objects, and guards each part where it is first met."""
+
+import collections
+import functools
+import gc
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from tripguard import _core
+from tripguard._engine.builder import Built, TreeBuilder
+from tripguard._library import changes, pytorch
+from tripguard._library.changes import PRESENT, Difference, Former, Note
+from tripguard._library.contents import Spot
+
+# A tree's depth is limited, so a longer chain of objects goes on in another tree.
+_DEEPEST = 400
+# These are compared by what they hold, unless they are met twice.
+_BY_CONTENTS = (
+    *(list, tuple, dict, set, frozenset, collections.OrderedDict, collections.defaultdict),
+    *(collections.deque, types.MethodType, types.MappingProxyType, slice),
+)
+
+
+class Stage(NamedTuple):
+    """One tree. Its locals, named by number, are the pinned objects or the outputs of the stage before."""
+
+    built: Built[Note]
+    subjects: dict[int, Note]
+
+
+class Part(NamedTuple):
+    """An object, and how the walk got there."""
+
+    value: Any
+    place: Spot
+    path: str
+    depth: int
+
+
+def _of_class(path: str, old: tuple[Former, Former, int], value: object) -> list[Difference]:
+    former, kind, address = old
+    if id(value) == address and former.recall() is value:
+        return [Difference(changes.join(path, "__class__"), kind.recall(), type(value))]
+    return [Difference(path, former.recall(), value)]
+
+
+class Walk:
+    def __init__(self, on_death: Callable[[Difference, object], None]) -> None:
+        """`on_death` hears of each object whose address no longer stands for it."""
+        self.held: list[object] = []
+        self._on_death = on_death
+        self._builder: TreeBuilder[Note] = TreeBuilder()
+        self._subjects: dict[Spot, Note] = {}
+        self._pending: collections.deque[Part] = collections.deque()
+        self._postponed: list[Part] = []
+        self._first: dict[int, Part] = {}
+        self._relied_on: dict[int, object] = {}
+        self._classes: dict[int, Former] = {}
+        self._done: set[object] = set()
+        self._step = functools.cache(_core.Step)
+
+    def run(self, roots: Iterable[tuple[str, object]], open_up: Callable[[Part], None]) -> list[Stage]:
+        """`open_up` guards the inside of one object."""
+        trees = []
+        starts = [(path, value, False) for path, value in roots]
+        while starts:
+            self._builder, self._subjects, self._postponed = TreeBuilder(), {}, []
+            for index, (path, value, is_met) in enumerate(starts):
+                root = Part(None, self._builder.root, "", 0)
+                part = self.step(root, ("local", str(index), 0), path, value)
+                if is_met:
+                    self._pending.append(part)
+                else:
+                    self.visit(part)
+            while self._pending:
+                part = self._pending.popleft()
+                if part.depth < _DEEPEST:
+                    open_up(part)
+                else:
+                    self._postponed.append(part)
+            trees.append((self._builder, self._subjects, [it.place for it in self._postponed]))
+            starts = [(it.path, it.value, True) for it in self._postponed]
+        # A later stage can add a guard to an earlier one, so nothing is built until now.
+        stages = []
+        for builder, subjects, outputs in trees:
+            built = builder.build(outputs)
+            stages.append(Stage(built, {place.position: note for place, note in subjects.items()}))
+        return stages
+
+    def once(self, task: object) -> bool:
+        """True the first time."""
+        is_new = task not in self._done
+        self._done.add(task)
+        return is_new
+
+    def step(self, parent: Part, step: Any, path: str, value: object = PRESENT) -> Part:
+        """`step` is the engine's, or its kind and arguments. It is guarded only to lead somewhere."""
+        if type(step) is tuple:
+            step = self._step(*step) if type(step[-1]) is str else _core.Step(*step)
+        place = parent.place.follow(step)
+        if place not in self._subjects:
+            old = value if value is PRESENT or _core.is_constant(value) else Former(value)
+            self._subjects[place] = Note(path, old)
+        return Part(value, place, path, parent.depth + 1)
+
+    def note(self, part: Part) -> Note:
+        return self._subjects.get(part.place) or Note(part.path, Former(part.value))
+
+    def visit(self, part: Part) -> None:
+        """Guard the value and, in its turn, all inside it."""
+        value = part.value
+        if self._is_constant(part):
+            return
+        first = self._first.setdefault(id(value), part)
+        if first is not part:
+            if first.place is not part.place:
+                self.identify(first)
+                self.identify(part)
+            return
+        kind = type(value)
+        if id(kind) not in self._classes:
+            self._classes[id(kind)] = Former(kind)
+            self.rely_on(kind, changes.join(part.path, "__class__"))
+        old = (self.note(part).old, self._classes[id(kind)], id(value))
+        part.place.require(Note(part.path, old, _of_class, covers=True), "type", id(kind))
+        if kind not in _BY_CONTENTS:
+            self.identify(part)
+        self._pending.append(part)
+
+    def glance(self, part: Part) -> None:
+        """Guard which value it is, and nothing inside it."""
+        if not self._is_constant(part):
+            self.identify(part)
+
+    def _is_constant(self, part: Part) -> bool:
+        if not _core.is_constant(part.value):
+            return False
+        part.place.require(self.note(part), "exact", part.value)
+        return True
+
+    def identify(self, part: Part) -> None:
+        self.rely_on(part.value, part.path)
+        part.place.require(Note(part.path, Former(part.value), covers=True), "is", id(part.value))
+
+    def rely_on(self, value: object, path: str) -> None:
+        """Make sure that no other object can pass for this one by coming to live at its address."""
+        if id(value) in self._relied_on:
+            return
+        self._relied_on[id(value)] = value
+        change = Difference(path, changes.describe(value), changes.Described("another object"))
+        reference = changes.weakly(value, functools.partial(self._on_death, change))
+        if reference is not None:
+            self.held.append(reference)
+        elif is_leaf(value):
+            self.held.append(value)
+        # Anything else is guarded by its contents, which a newcomer would have to share.
+
+
+def is_leaf(value: object) -> bool:
+    """Whether holding it keeps no other object alive: `object()`, a date, a NumPy scalar."""
+    if pytorch.is_tensor(value) or pytorch.is_array(value) or type(value) in weakref.ProxyTypes:
+        return False
+    return type(value) not in (*_BY_CONTENTS, bytearray) and not gc.get_referents(value)
