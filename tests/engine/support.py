@@ -110,15 +110,19 @@ class Subject:
         return calls
 
 
+_misses = [None] * 2000  # made in advance, or it could take the address itself
+
+
 def reborn(address, make):
     """A new object at the address of one that was just freed."""
-    misses = []
-    for _ in range(2000):
-        made = make()
-        if id(made) == address:
-            return made
-        misses.append(made)
-    pytest.skip("this allocator does not hand an address out again")
+    try:
+        for index in range(len(_misses)):
+            _misses[index] = made = make()
+            if id(made) == address:
+                return made
+        pytest.skip("this allocator does not hand an address out again")
+    finally:
+        _misses[:] = [None] * len(_misses)
 
 
 def run_python(source):

@@ -45,7 +45,8 @@ def test_the_root_is_replaced_by_an_instance_of_another_class():
     subject.arm(box)
     address = id(box)
     del box
-    assert not subject.check(reborn(address, Twin))
+    twin = reborn(address, Twin)
+    assert not subject.check(twin)
 
 
 def test_a_class_is_replaced_by_another_at_its_address():

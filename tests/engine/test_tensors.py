@@ -3,6 +3,7 @@
 import gc
 import shutil
 import subprocess
+import sys
 import sysconfig
 import weakref
 from pathlib import Path
@@ -169,15 +170,17 @@ _NEIGHBOURS = [
 
 
 def test_the_layout_is_that_of_the_installed_headers(tmp_path):
-    compiler, include = shutil.which("c++"), Path(torch.__file__).parent / "include"
-    if compiler is None or not include.is_dir():
+    header, compiler = "torch/csrc/autograd/python_variable.h", shutil.which("c++")
+    places = (Path(torch.__file__).parent / "include", Path(sys.prefix) / "include")  # pip's and conda's
+    include = next((it for it in places if (it / header).is_file()), None)
+    if compiler is None or include is None:
         pytest.skip("needs a C++ compiler and PyTorch's headers")
     # Bit fields have no offset: the proof at start-up covers those flags.
     assert _OFFSETS.keys() == tensors.LAYOUT.keys() - {"custom_traits"}
     claims = [(text, tensors.LAYOUT[name]) for name, text in _OFFSETS.items()] + _NEIGHBOURS
     source = tmp_path / "layout.cpp"
     source.write_text(
-        "#include <torch/csrc/autograd/python_variable.h>\n"
+        f"#include <{header}>\n"
         "using namespace c10;\n"
         "using torch::autograd::AutogradMeta;\n"
         + "".join(f"static_assert({text} == {offset});\n" for text, offset in claims)
