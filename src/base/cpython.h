@@ -43,6 +43,11 @@ inline bool version_lags(PyObject* owner) {
          PyType_HasFeature(Py_TYPE(owner), Py_TPFLAGS_MANAGED_DICT) != 0;
 }
 
+// 3.12 reports a new key as a modified one if the dict shares its keys with others that have had it.
+inline bool hides_additions(PyObject* dict) {
+  return PY_VERSION_HEX >> 16 == 0x030C && reinterpret_cast<PyDictObject*>(dict)->ma_values != nullptr;
+}
+
 // The places of the values that a lookup of this hash could meet. They stay put until a key is added.
 // Empty for a dict that shares its keys with others.
 std::vector<PyObject* const*> value_slots(PyObject* dict, Py_hash_t hash);

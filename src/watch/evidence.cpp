@@ -153,6 +153,9 @@ uint32_t Evidence::watch(Seen dict, Interest::In in, Py_hash_t hash, Cause cause
   if constexpr (cpython::kHasDictWatchers) {
     // The watcher also reports the dict's death, so its values are alive however it was reached.
     if (!ignored(cause)) facts_.interests.push_back({dict.object, hash, origin_, in, cause});
+    if (in == Interest::In::keys && cpython::hides_additions(dict.object)) {
+      poll(&reinterpret_cast<PyDictObject*>(dict.object)->ma_used, 0, cause);
+    }
     return 0;
   }
   poll(cpython::dict_version(dict.object), body_of(dict), cause, true);

@@ -148,6 +148,17 @@ def test_a_class_in_a_custom_mro_gains_an_attribute(keeps_method):
     assert counted.invalidations == {"type": 1}
 
 
+def test_an_instance_gains_an_attribute_that_its_siblings_have():
+    """3.12 tells a watcher that this key was modified, not added."""
+    kind = type("Own", (Plain,), {})
+    kind(a=1, b=2)
+    subject, holder = Subject(), kind(a=1)
+    subject.x.at("instance_dict").require(None, "dict_length", 1)
+    subject.arm(holder)
+    holder.b = 2
+    assert not subject.check(holder)
+
+
 def _store(target, value):
     target.a = value
 
