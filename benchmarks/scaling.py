@@ -36,6 +36,7 @@ class Subject:
         torch.set_grad_enabled(False)
         self.model = torch.compile(qwen3_model(layers), backend=ReplayBackend())
         self.ids = torch.ones(1, 8, dtype=torch.long)
+        self.timed_call()  # compiles
 
     def timed_call(self) -> float:
         start = time.perf_counter()
@@ -43,7 +44,7 @@ class Subject:
         return time.perf_counter() - start
 
     def measure(self) -> tuple[float, float, float]:
-        _compiling, *first_hits = (self.timed_call() for _ in range(4))
+        first_hits = [self.timed_call() for _ in range(3)]
         steady = statistics.median(self.timed_call() for _ in range(500))
         before = allocated_bytes()
         for reference in torch._dynamo.convert_frame.input_codes.seen:
@@ -56,7 +57,7 @@ class Subject:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("layers", nargs="*", type=int, default=[36, 360])
+    parser.add_argument("layers", nargs="*", type=int, default=[6, 36, 60])
     os.environ["PYTHONMALLOC"] = "malloc"  # so that the workers' Python objects are counted too
     for layers in parser.parse_args().layers:
         worker = Worker(Subject, layers)
