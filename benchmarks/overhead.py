@@ -30,19 +30,14 @@ class Subject:
         self.backend = ReplayBackend()
         compile = functools.partial(torch.compile, backend=self.backend, **select_engine(engine))
         self.step = WORKLOADS[workload](compile)
-        start = time.perf_counter()
+        start = time.process_time()
         for _ in range(WARM_UP_STEPS):
             self.step()
-        self.warm_up = time.perf_counter() - start
-        while self.warm_up_round() != self.warm_up_round():
-            pass
+        self.warm_up = time.process_time() - start
+        for _ in range(WARM_UP_STEPS):  # the entries that were compiled last are armed only now
+            self.step()
         self.sweep = numpy.zeros(64 * 2**20 // 8)
         self.settled = tripguard.stats()
-
-    def warm_up_round(self) -> int:
-        for _ in range(STEPS_PER_ROUND["hot"]):
-            self.step()
-        return self.backend.compiles
 
     def round(self, temperature: str) -> float:
         """The median microseconds of a step."""
