@@ -131,12 +131,12 @@ def test_unfreezing_evaluating_and_loading(backend):
         saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
         model.body.requires_grad_(True)
         run.settle(train)
-        run.settle(train_and_evaluate)
+        run.settle(train_and_evaluate, warm_up=20)
         model.load_state_dict(saved[0])
         optimizer.load_state_dict(saved[1])
-        run.settle(train_and_evaluate)
+        run.settle(train_and_evaluate, warm_up=20)
         model.load_state_dict(saved[0], assign=True)
-        run.settle(train_and_evaluate)
+        run.settle(train_and_evaluate, warm_up=20)
 
     compare(program, backend=backend)
 
