@@ -59,7 +59,7 @@ bool Parameters::bind_keywords(const PyCodeObject& code, Call call, PyObject* su
 }
 
 bool Parameters::bind_defaults(PyObject* function, const PyCodeObject& code) {
-  for (Py_ssize_t i = 0; i < static_cast<Py_ssize_t>(values_.size()); ++i) {
+  for (Py_ssize_t i = 0; i < std::ssize(values_); ++i) {
     PyObject*& value = values_[static_cast<size_t>(i)];
     if (value != nullptr) continue;
     if (i < code.co_argcount) {

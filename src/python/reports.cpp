@@ -42,8 +42,8 @@ void bind_meter(nb::module_& module) {
 }
 
 nb::object last_write(const nb::dict& dict, const nb::args& key) {
-  const Journal::Write write =
-      journal().last_write(dict.ptr(), key.size() == 0 ? nullptr : PyTuple_GET_ITEM(key.ptr(), 0));
+  const Journal::Write write = journal().last_write(
+      dict.ptr(), PyTuple_GET_SIZE(key.ptr()) == 0 ? nullptr : PyTuple_GET_ITEM(key.ptr(), 0));
   if (write.file == nullptr) return nb::none();
   return nb::make_tuple(write.serial, nb::borrow(write.file), write.line, nb::borrow(write.function));
 }

@@ -67,7 +67,8 @@ class Expression : public Relation {
     term.count = static_cast<uint32_t>(parts.size() - skipped);
     size_t expected = term.count;
     if (is_control) {
-      term.form = name == "if" ? Form::choice : (name == "and" ? Form::both : Form::either);
+      term.form = name == "and" ? Form::both : Form::either;
+      if (name == "if") term.form = Form::choice;
       expected = name == "if" ? 3 : 2;
     } else if (name != "call") {
       const auto* known = std::ranges::find(kOperators, name);

@@ -63,7 +63,10 @@ class Timings {
 class Gauge {
  public:
   // Whether to time this check. The dearer a sample is, the more seldom one is taken.
-  bool is_due() { return wait_ == 0 || --wait_ == 0; }
+  bool is_due() {
+    if (wait_ > 0) --wait_;
+    return wait_ == 0;
+  }
   // Only a `steady` check says what the live guards cost. Returns the time that went into measuring.
   uint64_t add(const Sample& sample, bool steady);
 

@@ -4,7 +4,7 @@
 #include <tuple>
 #include <unordered_set>
 
-#if defined(__x86_64__)
+#ifdef __x86_64__
 #include <immintrin.h>
 #endif
 
@@ -37,7 +37,7 @@ bool blocks_hold_portably(const Pattern& pattern, const void* const* block, cons
   return difference == 0;
 }
 
-#if defined(__x86_64__)
+#ifdef __x86_64__
 // NOLINTBEGIN(portability-simd-intrinsics): chosen at run time, beside the portable path
 [[gnu::target("avx2")]] __m256i load(const void* words, size_t quarter) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(words) + quarter);
@@ -61,7 +61,7 @@ bool uses_avx2() { return __builtin_cpu_supports("avx2") && !switches.portable; 
 #endif
 
 bool blocks_hold(const Pattern& pattern, const void* const* block, const void* const* end) {
-#if defined(__x86_64__)
+#ifdef __x86_64__
   if (uses_avx2()) return blocks_hold_avx2(pattern, block, end);
 #endif
   return blocks_hold_portably(pattern, block, end);
@@ -233,7 +233,7 @@ std::vector<Provenance> Scan::mismatches() const {
 }
 
 const char* Scan::instruction_set() {
-#if defined(__x86_64__)
+#ifdef __x86_64__
   if (uses_avx2()) return "avx2";
 #endif
   return "portable";

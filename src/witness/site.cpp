@@ -59,9 +59,9 @@ Site::Visit Site::visit(const Node& node, PyObject* value, Scope& scope, uint64_
 
 Site::Slot& Site::slot_for(PyObject* value) {
   return slots_.at(address_of(value), [&](const Slot& slot, bool idle) {
-    const bool ended = idle || (slot.witness && slot.witness->dirty());
-    // A dirty witness goes only once its object has had the time to come back and be learned from.
-    if (!idle && !(ended && slot.witness->hits > kArmingCost)) return false;
+    // A witness that broke young is kept: its object may come back, and then there is something to learn.
+    const bool spent = slot.witness && slot.witness->dirty() && slot.witness->hits > kArmingCost;
+    if (!idle && !spent) return false;
     note_end(slot);
     return true;
   });
