@@ -1,4 +1,4 @@
-"""What each further entry of a function adds to a call, with 8 and with 64 entries that are called in turn."""
+"""What each further entry of a function adds to a call, with 8 and with 64 entries called in turn."""
 
 import statistics
 
