@@ -54,8 +54,8 @@ def test_methods_of_every_kind(enabled):
         def of_class(cls, x):
             return x * cls.gain
 
-        @torch.compile(backend="eager")
         @staticmethod
+        @torch.compile(backend="eager")
         def static(x):
             return x * 3
 

@@ -41,7 +41,7 @@ def test_inputs_that_no_guard_fetches_are_mixed_in(enabled):
     model = Net()
 
     def function(x):
-        return model.first(x) * random.random() + model.second(x)
+        return model.first(x) * random.uniform(1, 2) + model.second(x)
 
     compiled, since = torch.compile(function, backend="eager"), Since()
     warm(compiled, sample())
