@@ -54,7 +54,13 @@ def test_the_package_works_without_its_engine(tmp_path):
     program = """
 import sys, warnings
 sys.abiflags = "t"
-from tripguard import *
+from tripguard import TripguardWarning, VerificationError, disable, enable, explain, relax, stats
+try:
+    from tripguard import pin
+except RuntimeError as error:
+    assert "free-threaded" in str(error)
+else:
+    raise SystemExit("the library needs the engine")
 with warnings.catch_warnings(record=True) as caught:
     enable()
 disable()

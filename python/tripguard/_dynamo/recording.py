@@ -172,5 +172,5 @@ def install(patches: Patches) -> None:
     patches.wrap(dynamo_guards.GuardBuilder, "__init__", _start_draft)
     patches.wrap(dynamo_guards.GuardBuilder, "add_python_lambda_leaf_guard_to_root", _track_source_text)
     patches.wrap(Guard, "create", _track_guard)
-    # Each guard's text names a file. With thousands more guards, shortening those paths shows in compile time.
+    # Each guard's text names a file. With thousands more guards, shortening the paths shows in compile time.
     patches.wrap(_traceback, "shorten_filename", functools.lru_cache(maxsize=1024))
