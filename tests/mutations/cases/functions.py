@@ -1,6 +1,7 @@
 """Functions, closures and namespaces."""
 
 import builtins
+import sys
 import types
 
 import torch
@@ -165,7 +166,7 @@ def checkpoint_function_exchanged():
 @case
 def global_shadows_builtin_of_helper():
     """A new global of another module hides a builtin that a helper uses."""
-    helpers = types.ModuleType("helpers")
+    helpers = sys.modules["helpers"] = types.ModuleType("helpers")  # PyTorch 2.13 imports it by name
     exec("def rule(x, state): return abs(x)", vars(helpers))
     return Holder(None, helpers.rule), call, setter(helpers, "abs", torch.sin)
 

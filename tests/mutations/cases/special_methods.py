@@ -78,7 +78,7 @@ def enter_replaced():
     """A context manager's __enter__ is replaced."""
 
     def rule(x, state):
-        with state as gain:
+        with type(state)() as gain:  # PyTorch 2.13 enters only what the compiled code has made
             return x * gain
 
     members = {"__enter__": lambda self: 2, "__exit__": lambda self, *exception: None}

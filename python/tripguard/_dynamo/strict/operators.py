@@ -1,8 +1,10 @@
-"""Special methods whose absence the trace relied on, as `if config:` relies on no `__bool__`."""
+"""Special methods that the trace relied on, or on whose absence: `if config:` relies on no `__bool__`."""
 
 import functools
 from typing import Any
 
+from torch._dynamo.variables.builtin import BuiltinVariable
+from torch._dynamo.variables.ctx_manager import GenericContextWrappingVariable
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
 from ..patches import Patches
@@ -36,6 +38,21 @@ def install(patches: Patches) -> None:
     for methods, names in _BY_TRACING_METHOD.items():
         for method in compat.all_of(UserDefinedObjectVariable, *methods):
             notes.before(patches, UserDefinedObjectVariable, method, functools.partial(_used, names))
+    for method in compat.all_of(BuiltinVariable, "call_callable"):
+        notes.before(patches, BuiltinVariable, method, _asked_if_callable)
+    notes.before(patches, GenericContextWrappingVariable, "__init__", _made_context_manager)
+    # Dynamo keeps each builtin's handler, patched or not.
+    BuiltinVariable.call_function_handler_cache.clear()
+    patches.on_undo(BuiltinVariable.call_function_handler_cache.clear)
+
+
+def _made_context_manager(_variable: Any, cm_obj: object, **_: Any) -> None:
+    rely_on(type(cm_obj), "__enter__", "__exit__", existing=False)
+
+
+def _asked_if_callable(_builtin: Any, _tx: Any, arg: Any) -> None:
+    if isinstance(arg, UserDefinedObjectVariable):
+        object_relies_on(arg, "__call__")
 
 
 def _used(names: tuple[str, ...], variable: Any, /, *args: Any, **kwargs: Any) -> None:
