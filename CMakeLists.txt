@@ -42,7 +42,7 @@ target_compile_options(_core PRIVATE -Wall -Wextra -Wno-missing-field-initialize
 
 if(TRIPGUARD_SANITIZE)
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  target_compile_options(_core PRIVATE ${sanitize} -O1 -g1)
+  target_compile_options(_core PRIVATE ${sanitize} -O0 -g1)
   target_link_options(_core PRIVATE ${sanitize})
 endif()
 
