@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "tensor/tensor.h"
-
 namespace tripguard {
 
 Hint::Hint(const Tree& tree, const Failure& failure) {
@@ -16,10 +14,9 @@ Hint::Hint(const Tree& tree, const Failure& failure) {
   if (!made->hops.empty()) made->hops.back().guards.clear();
   route = made;
   if (failure.of == Failure::Of::guard) guard = node->guards[failure.index];
-  for (size_t i = 0; guard && i < sizes.size(); ++i) sizes[i] = guard->required_size(i);
 }
 
-bool Screen::evaluate(const Hint& hint) {
+bool Screen::rules_out(const Hint& hint) {
   // Python may run below, and replace the hint.
   const Rc<const Guard> guard = hint.guard;
   if (route_ != hint.route) {
@@ -31,11 +28,6 @@ bool Screen::evaluate(const Hint& hint) {
       const auto holds = [&](const auto& on_the_way) { return on_the_way->holds(value_.get(), scope_); };
       if (value_ && !std::ranges::all_of(hop.guards, holds)) value_ = {};
       if (!value_) break;
-    }
-    sizes_ = kUnknownSizes;
-    if (const TensorView tensor(value_ ? value_.get() : Py_None); tensor.is_plain()) {
-      std::copy_n(tensor.sizes(), std::min(tensor.rank(), static_cast<int64_t>(sizes_.size())),
-                  sizes_.begin());
     }
   }
   scope_.mute(!route_->hops.empty());

@@ -1,7 +1,6 @@
 // A guard that has told an entry apart from the others, with the way to its value.
 #pragma once
 
-#include <array>
 #include <vector>
 
 #include "guard/tree.h"
@@ -19,35 +18,21 @@ struct Route final : Shared {
   std::vector<Hop> hops;
 };
 
-// A tensor's first sizes, or -1 for one that is not known. Most entries differ in one of these.
-using LeadingSizes = std::array<int64_t, 4>;
-inline constexpr LeadingSizes kUnknownSizes = {-1, -1, -1, -1};
-
 struct Hint {
   // The failure must be that of a step or a guard.
   Hint(const Tree& tree, const Failure& failure);
 
   Rc<const Route> route;
-  Rc<const Guard> guard;               // null if the last step failed
-  LeadingSizes sizes = kUnknownSizes;  // what the guard requires
+  Rc<const Guard> guard;  // null if the last step failed
 };
 
 // Tests hints for one call. Entries that differ in one value share their route, and it is followed once.
 class Screen {
  public:
   explicit Screen(Scope& scope) : scope_(scope) {}
-  bool rules_out(const Hint& hint) { return (route_ == hint.route && sizes_clash(hint)) || evaluate(hint); }
+  bool rules_out(const Hint& hint);
 
  private:
-  [[nodiscard]] bool sizes_clash(const Hint& hint) const {
-    for (size_t i = 0; i < sizes_.size(); ++i) {
-      if (sizes_[i] != hint.sizes[i] && sizes_[i] >= 0 && hint.sizes[i] >= 0) return true;
-    }
-    return false;
-  }
-  bool evaluate(const Hint& hint);
-
-  LeadingSizes sizes_ = kUnknownSizes;  // of `value_`
   Scope& scope_;
   Rc<const Route> route_;
   Ref value_;

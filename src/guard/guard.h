@@ -21,9 +21,6 @@ class Guard : public Kind {
   // this value. False if the verdict cannot be proven stable: then the guard stays live.
   virtual bool observe(Seen /*value*/, Evidence& /*evidence*/) const { return false; }
 
-  // The size that a tensor must have in this dimension to pass, or -1 if the guard does not say.
-  [[nodiscard]] virtual int64_t required_size(size_t /*dimension*/) const { return -1; }
-
   // The verdict for a value that observe() has accepted.
   virtual bool observed_verdict(Seen value, Scope& scope) const { return holds(value.object, scope); }
 };

@@ -63,11 +63,6 @@ class TensorMatch : public Guard {
     return true;
   }
 
-  [[nodiscard]] int64_t required_size(size_t dimension) const override {
-    return dimension < dimensions_.size() && dimensions_[dimension].size != kAny ? dimensions_[dimension].size
-                                                                                 : -1;
-  }
-
  private:
   static constexpr int64_t kAny = INT64_MIN;
   struct Dimension {
