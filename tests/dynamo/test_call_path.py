@@ -262,3 +262,13 @@ def test_other_tracers_are_refused(enabled, trace):
     warm(compiled, sample())
     with pytest.raises(RuntimeError, match="dynamo-optimized function"):
         trace(lambda x: compiled(x))
+
+
+def test_code_that_is_skipped_later_runs_eagerly(enabled):
+    def reveals(x):
+        return x + torch.compiler.is_compiling()
+
+    compiled = torch.compile(reveals, backend="eager")
+    assert warm(compiled, torch.zeros(1)).item() == 1
+    eval_frame.skip_code(reveals.__code__)
+    assert compiled(torch.zeros(1)).item() == 0

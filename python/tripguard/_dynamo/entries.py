@@ -195,6 +195,18 @@ def _candidates(code: types.CodeType) -> list[observers.Candidate]:
     ]
 
 
+def _leave_to_stock_lookup(takeovers: list[Takeover]) -> None:
+    for takeover in takeovers:
+        takeover.needs_stock_lookup = True
+    if takeovers:
+        _core.new_epoch()
+
+
+def on_strategy(code: types.CodeType, _strategy: object) -> None:
+    """PyTorch has been told to treat this code specially, as `skip_code` does."""
+    _leave_to_stock_lookup([it.takeover for it in _candidates(code) if it.takeover])
+
+
 def _before_miss(callback: Any, frame: Any, *_: Any, **__: Any) -> Callable[[Any], None]:
     candidates = _candidates(frame.f_code)
     takeovers = [it.takeover for it in candidates if it.takeover]
@@ -210,10 +222,8 @@ def _before_miss(callback: Any, frame: Any, *_: Any, **__: Any) -> Callable[[Any
             misses.end(miss, manager, manager and takeover_of(manager))
         strategy, default = outcome.frame_exec_strategy, frame_hooks._FrameAction.DEFAULT
         # The recompile limit, say.
-        if takeovers and (strategy.cur_action, strategy.recursive_action) != (default, default):
-            for takeover in takeovers:
-                takeover.needs_stock_lookup = True
-            _core.new_epoch()
+        if (strategy.cur_action, strategy.recursive_action) != (default, default):
+            _leave_to_stock_lookup(takeovers)
 
     return after
 

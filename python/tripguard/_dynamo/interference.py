@@ -11,6 +11,7 @@ from torch._dynamo import eval_frame
 from torch.utils import _python_dispatch
 
 from tripguard import _core
+from tripguard._dynamo import entries
 from tripguard._dynamo.patches import Patches
 
 Function = Callable[..., Any]
@@ -77,6 +78,8 @@ def install(patches: Patches) -> None:
     patches.wrap(frame_hooks, "_set_lru_cache", _then(lambda on: _set_unusual("order", not on)))
     patches.wrap(frame_hooks, "_load_precompile_entry", on_new_entries)
     patches.wrap(frame_hooks, "_reset_precompile_entries", on_new_entries)
+    for owner in (frame_hooks, eval_frame):
+        patches.wrap(owner, "set_code_exec_strategy", _then(entries.on_strategy))
 
     _core.set_modes_visible(_python_dispatch._is_in_any_mode_without_ignore_compile_internals)
     patches.wrap(

@@ -5,7 +5,7 @@ import dataclasses
 from torch._dynamo import convert_frame
 
 from tripguard import _core
-from tripguard._dynamo import calls, entries, feeding, interference, recording, tensors, writers
+from tripguard._dynamo import calls, entries, feeding, interference, recording, savings, tensors, writers
 from tripguard._dynamo import strict as strictness
 from tripguard._dynamo.patches import Patches
 from tripguard._warnings import warn_once
@@ -40,6 +40,7 @@ def _attach(attachment: _Attachment) -> None:
     entries.install(patches, strictness.is_strict if attachment.strict else None)
     feeding.install(patches)
     interference.install(patches)
+    savings.install(patches)
 
 
 def enable(*, strict: bool, verify: bool, trace_changes: bool = False) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 from torch._C._dynamo import guards as stock
 from torch._dynamo import guards as dynamo_guards
 from torch._guards import Guard
-from torch.utils import _traceback
 
 from tripguard._dynamo import accessors, leaves, relations, support
 from tripguard._dynamo.draft import Draft, Note
@@ -172,5 +171,3 @@ def install(patches: Patches) -> None:
     patches.wrap(dynamo_guards.GuardBuilder, "__init__", _start_draft)
     patches.wrap(dynamo_guards.GuardBuilder, "add_python_lambda_leaf_guard_to_root", _track_source_text)
     patches.wrap(Guard, "create", _track_guard)
-    # Each guard's text names a file. With thousands more guards, shortening the paths shows in compile time.
-    patches.wrap(_traceback, "shorten_filename", functools.lru_cache(maxsize=1024))

@@ -105,8 +105,7 @@ def _guard_for(value: object, name: str) -> Any:
 
 
 def _require_not_in_dict(site: Site, name: str) -> None:
-    attributes = site.step("get_generic_dict", f"{site.text}.__dict__", _instance_dict(site.value))
-    attributes.require_absent(name)
+    site.instance_dict(_instance_dict(site.value)).require_absent(name)
 
 
 def _require_missing(site: Site, name: str) -> None:

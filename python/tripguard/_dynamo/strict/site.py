@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo import guards as dynamo_guards
-from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.source import AttrSource, GlobalStateSource
 from torch._guards import Guard
 
 from ..support import guards_take_a_stack
@@ -30,8 +30,40 @@ class Site:
         self.value = value
 
     def at(self, source: Any) -> "Site":
+        if site := self._in_module_dict(source):
+            return site
         manager = self.builder.get_guard_manager_from_source(source)
         return Site(self.builder, self.guard, manager, source.name, self.builder.get(source))
+
+    def _in_module_dict(self, source: Any) -> "Site | None":
+        """The way that stock takes to a module's own attribute, without its search of the module's classes.
+
+        Most strict guards sit there, on the dicts of hooks.
+        """
+        builder = self.builder
+        managers = builder._cached_guard_managers
+        if type(source) is not AttrSource or source.name in managers or source.base.name not in managers:
+            return None
+        module, name = builder.get(source.base), source.member
+        if not dynamo_guards.should_optimize_getattr_on_nn_module(module) or name not in vars(module):
+            return None
+        owner = Site(builder, self.guard, managers[source.base.name], source.base.name, module)
+        value = vars(module)[name]
+        if id(value) in builder.key_order_guarded_dict_ids:
+            return None
+        attributes = owner.instance_dict(vars(module))
+        if isinstance(attributes.manager, dynamo_guards.DictGuardManager):
+            return None
+        site = attributes.step("dict_getitem", source.name, value, name)
+        managers[source.name] = site.manager
+        return site
+
+    def instance_dict(self, value: Any) -> "Site":
+        known = vars(self.builder).setdefault("_tripguard_instance_dicts", {})
+        text = f"{self.text}.__dict__"
+        if self.manager not in known:
+            known[self.manager] = self.step("get_generic_dict", text, value).manager
+        return Site(self.builder, self.guard, known[self.manager], text, value)
 
     def unordered(self, source: Any) -> "Site | None":
         """Like `at`, for a dict whose order is guarded: stock's manager for those takes few guards.

@@ -29,6 +29,8 @@ KINDS = frozenset(
     }
 )
 
+_LOCAL = re.compile(r"\bL\['(.*?)'\]")
+
 
 class Label(NamedTuple):
     """What a strict guard is called in logs, and in `relax`."""
@@ -39,7 +41,7 @@ class Label(NamedTuple):
 
     def __str__(self) -> str:
         # Dynamo's recompile log writes the local L['x'] as x.
-        subject = re.sub(r"\bL\['(.*?)'\]", r"\1", self.subject)
+        subject = _LOCAL.sub(r"\1", self.subject) if "L['" in self.subject else self.subject
         return f"{self.kind}({subject})"
 
 
