@@ -1,4 +1,4 @@
-"""Remembers what Dynamo works out afresh for each guard. With thousands more guards, it shows in compile time."""
+"""Remembers what Dynamo works out afresh for each guard, since strictness adds thousands of them."""
 
 import functools
 from types import CodeType
