@@ -23,6 +23,8 @@ from .waivers import Label
 def install(patches: Patches) -> Maker:
     objects = UserDefinedObjectVariable
     notes.before(patches, objects, compat.first_of(objects, "generic_getattr", "var_getattr"), _object_read)
+    for name in compat.all_of(objects, "has_key_in_generic_dict"):
+        notes.before(patches, objects, name, _object_read)
     notes.before(patches, UnspecializedNNModuleVariable, "call_function", _module_called)
     for owner in (PythonModuleVariable, UserFunctionVariable):
         for name in (compat.getattr_method(owner), "call_obj_hasattr"):

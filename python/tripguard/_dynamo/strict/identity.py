@@ -35,10 +35,16 @@ def install(patches: Patches) -> Maker:
         handlers[operation] = functools.partial(_compare, operation.startswith("is"), handlers[operation])
     notes.before(patches, VariableBuilder, "__call__", _reached)
     notes.before(patches, OutputGraph, "compile_subgraph", _finishing)
-    for name in compat.all_of(
-        UserDefinedObjectVariable, "hash_impl", "tp_richcompare_impl", "richcompare_impl"
-    ):
-        notes.before(patches, UserDefinedObjectVariable, name, _searched_for)
+    objects = UserDefinedObjectVariable
+    for name in compat.all_of(objects, "hash_impl", "get_python_hash"):
+        notes.before(patches, objects, name, lambda variable, *_: _searched_for(variable))
+    if comparisons := compat.all_of(objects, "tp_richcompare_impl", "richcompare_impl"):
+        for name in comparisons:
+            notes.before(
+                patches, objects, name, lambda variable, _, other, *__: _searched_for(variable, other)
+            )
+    else:
+        notes.before(patches, objects, "call_method", _method_called)
     return _guards
 
 
@@ -50,7 +56,13 @@ def _compare(by_identity: bool, handler: Any, tx: Any, args: Any, kwargs: Any) -
     return result
 
 
-def _searched_for(variable: Any, tx: Any, other: Any = None, *args: Any) -> None:
+def _method_called(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> None:
+    """Before PyTorch 2.13, a comparison is traced as a call of its method."""
+    if name in ("__eq__", "__ne__") and len(args) == 1:
+        _searched_for(variable, args[0])
+
+
+def _searched_for(variable: Any, other: Any = None) -> None:
     """An object that has no `__eq__` is found in a set, dict or list by its identity."""
     kind: Any = type(variable.value)
     if kind.__eq__ is object.__eq__ and not issubclass(kind, enum.Enum):

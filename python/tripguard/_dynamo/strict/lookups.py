@@ -5,6 +5,7 @@ import types
 from typing import Any
 
 import torch
+from torch._dynamo.variables import lists
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable, UserDefinedObjectVariable
 
@@ -25,6 +26,7 @@ def install(patches: Patches) -> None:
     notes.before(patches, modules, "call_method", _method_called)
     notes.before(patches, modules, "call_function", _module_called)
     notes.before(patches, classes, compat.getattr_method(classes), _class_attribute_read)
+    notes.after(patches, classes, compat.getattr_method(classes), _class_attribute_found)
     notes.before(patches, classes, "call_method", _class_attribute_read)
     notes.before(patches, classes, "call_function", _class_called)
     for name in compat.all_of(
@@ -40,6 +42,10 @@ def install(patches: Patches) -> None:
     for owner in (objects, classes):
         for name in compat.all_of(owner, "get_source_by_walking_mro"):
             patches.wrap(owner, name, _with_sources_by_owner)
+    # In PyTorch 2.10, a named tuple is no user-defined object.
+    if (tuples := getattr(lists, "NamedTupleVariable", None)) and not issubclass(tuples, objects):
+        for name in ("var_getattr", "call_obj_hasattr"):
+            notes.before(patches, tuples, name, _tuple_attribute_read)
 
 
 def object_relies_on(variable: Any, *names: str) -> None:
@@ -94,6 +100,20 @@ def _class_attribute_read(variable: Any, tx: Any, name: str, *args: Any, **kwarg
     existing = variable.source is not None
     rely_on(variable.value, name, existing=existing, use=Use.TRACED if existing else Use.FOLDED)
     _descriptor_relies_on(variable.value, name)
+
+
+def _class_attribute_found(found: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    """PyTorch 2.10 gives a class's literals and enum members no source."""
+    if type(found).__name__ not in ("ConstantVariable", "EnumVariable") or found.source is not None:
+        return
+    cls = variable.value
+    written = tx.output.side_effects.has_pending_mutation_of_attr(variable, name)
+    if isinstance(cls, type) and not written and lookup(cls, name) is found.value:
+        rely_on(cls, name, existing=variable.source is not None, use=Use.FOLDED)
+
+
+def _tuple_attribute_read(variable: Any, tx: Any, name: str) -> None:
+    rely_on(variable.tuple_cls, name, existing=variable.source is not None, use=Use.FOLDED)
 
 
 def _class_called(variable: Any, *args: Any, **kwargs: Any) -> None:

@@ -25,7 +25,7 @@ _OPTIONAL = (
     *(f"__{form}{name}__" for name in _ARITHMETIC + _SHIFTS for form in ("", "i", "r")),
 )
 _BY_TRACING_METHOD = {
-    ("hash_impl",): ("__hash__", "__eq__"),
+    ("hash_impl", "get_python_hash"): ("__hash__", "__eq__"),
     ("tp_richcompare_impl", "richcompare_impl"): _COMPARISONS,
     ("tp_repr_impl", "repr_impl"): ("__repr__",),
     ("tp_str_impl", "str_impl"): ("__str__", "__repr__"),

@@ -13,6 +13,7 @@ _SHORTCUTS = (
     "skip_no_tensor_aliasing_guards_on_parameters",
     "skip_tensor_guards_with_matching_dict_tags",
     "assume_dunder_attributes_remain_unchanged",
+    "skip_guards_on_constant_func_defaults",  # on by default in PyTorch 2.10 only, and read while tracing
 )
 
 
@@ -28,7 +29,7 @@ def install(patches: Patches) -> None:
 
 @contextlib.contextmanager
 def in_this_thread(strict: bool) -> Iterator[None]:
-    """Decide the shortcuts while guards are built, which is the only time that they are read.
+    """Decide the shortcuts while guards are built, which is when most of them are read.
 
     A thread may have overridden the defaults, if only by leaving a `config.patch` block.
     """
