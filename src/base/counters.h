@@ -23,6 +23,7 @@ struct Counters {
   uint64_t fast_checks = 0;
   uint64_t armings = 0;
   uint64_t scans = 0;
+  uint64_t entries_tried = 0;
   uint64_t direct_calls = 0;
   uint64_t fed_graphs = 0;
   std::array<uint64_t, kCauseNames.size()> invalidations{};

@@ -33,9 +33,17 @@ const char* disagreement(Check& check, const Tree& tree, PyObject* oracle, bool 
 
 struct Snapshot : std::vector<Rc<Entry>> {};
 
+template <typename T>
+void move_to_front(std::vector<T>& items, std::ptrdiff_t index) {
+  T moved = std::move(items[index]);
+  std::move_backward(items.begin(), items.begin() + index, items.begin() + index + 1);
+  items.front() = std::move(moved);
+}
+
 }  // namespace
 
 bool Entry::passes(Check& check, Screen& screen) {
+  ++counters.entries_tried;
   for (size_t i = 0; suspicion_ > 0 && i < hints_.size(); ++i) {
     if (!screen.rules_out(hints_[i])) continue;
     suspicion_ = kSuspicion;
@@ -75,11 +83,16 @@ void Entry::remember(const Tree& tree, const Failure& failure) {
   if (failure.of == Failure::Of::relation) return;
   suspicion_ = kSuspicion;
   Hint hint(tree, failure);
+  Tell replaced;  // it can run Python as it dies
   if (cache != nullptr) {
     for (const auto& sibling : cache->entries()) {
       for (const Hint& known : sibling->hints_) {
         if (known.route->hops == hint.route->hops) hint.route = known.route;
       }
+    }
+    const Sign sign = hint.guard ? hint.guard->sign() : Sign{};
+    if (const auto index = cache->index_of(*this); index && sign.read != nullptr) {
+      replaced = std::exchange(cache->tells_[*index], {hint.route, sign});
     }
   }
   hints_.insert(hints_.begin(), std::move(hint));
@@ -103,19 +116,29 @@ void Cache::add(const Rc<Entry>& entry) {
   if (entry->cache != nullptr) raise(PyExc_ValueError, "the entry is in a cache already");
   entry->cache = this;
   entries_.insert(entries_.begin(), entry);
+  tells_.insert(tells_.begin(), Tell{});
+}
+
+std::optional<std::ptrdiff_t> Cache::index_of(const Entry& entry) const {
+  const auto found = std::ranges::find(entries_, &entry, &Rc<Entry>::get);
+  return found == entries_.end() ? std::nullopt : std::optional(found - entries_.begin());
 }
 
 void Cache::remove(const Entry& entry) {
-  const auto found = std::ranges::find(entries_, &entry, &Rc<Entry>::get);
-  if (found == entries_.end()) return;
-  const Rc<Entry> removed = std::move(*found);
-  entries_.erase(found);
+  const auto index = index_of(entry);
+  if (!index) return;
+  const Rc<Entry> removed = std::move(entries_[*index]);
+  const Tell tell = std::move(tells_[*index]);
+  entries_.erase(entries_.begin() + *index);
+  tells_.erase(tells_.begin() + *index);
   removed->cache = nullptr;
 }
 
 void Cache::promote(const Entry& entry) {
-  const auto found = std::ranges::find(entries_, &entry, &Rc<Entry>::get);
-  if (found != entries_.end()) std::rotate(entries_.begin(), found, found + 1);
+  const auto index = index_of(entry);
+  if (!index || *index == 0) return;
+  move_to_front(entries_, *index);
+  move_to_front(tells_, *index);
 }
 
 Rc<Entry> Cache::find(Check& check, const Entry* end) {
@@ -135,12 +158,15 @@ Rc<Entry> Cache::search(Check& check, const Entry* end) {
   Screen screen(check.scope());
   Rc<Entry> first = entries_.front();
   if (first->passes(check, screen)) return first;
+  const auto told = std::ranges::find_if(tells_, [](const Tell& tell) { return bool(tell.route); });
+  if (told != tells_.end() && !switches.verify) screen.read(*told);
   // Guards can run Python, which can reorder the cache.
   const auto snapshot = Pool<Snapshot>::lease();
-  snapshot->assign(entries_.begin(), entries_.end());
+  for (size_t i = 0; i < entries_.size() && entries_[i].get() != end; ++i) {
+    if (!screen.rules_out(tells_[i]) && entries_[i] != first) snapshot->push_back(entries_[i]);
+  }
   for (const Rc<Entry>& entry : *snapshot) {
-    if (entry.get() == end) break;
-    if (entry != first && entry->passes(check, screen)) return entry;
+    if (entry->passes(check, screen)) return entry;
   }
   return {};
 }

@@ -66,9 +66,13 @@ class Cache final : public Shared {
   bool reordered = false;
 
  private:
+  friend Entry;
+
   Rc<Entry> search(Check& check, const Entry* end);
+  [[nodiscard]] std::optional<std::ptrdiff_t> index_of(const Entry& entry) const;
 
   std::vector<Rc<Entry>> entries_;
+  std::vector<Tell> tells_;  // in the same order: a search passes over most entries without touching them
 };
 
 // Counts one answer.

@@ -1,6 +1,7 @@
 // A guard says what must hold of one value.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "base/kind.h"
@@ -8,6 +9,13 @@
 #include "watch/evidence.h"
 
 namespace tripguard {
+
+// A number that all values which pass some guard have in common, such as a hash of a tensor's sizes. Reading
+// it runs no Python, and gives nothing where it cannot tell.
+struct Sign {
+  std::optional<uint64_t> (*read)(PyObject* value) = nullptr;
+  uint64_t number = 0;
+};
 
 // Like a step, a guard must be safe on an object of any type.
 class Guard : public Kind {
@@ -23,6 +31,9 @@ class Guard : public Kind {
 
   // The verdict for a value that observe() has accepted.
   virtual bool observed_verdict(Seen value, Scope& scope) const { return holds(value.object, scope); }
+
+  // With no reader if there is none.
+  [[nodiscard]] virtual Sign sign() const { return {}; }
 };
 
 // True if it is proven that `object` has no such attribute.

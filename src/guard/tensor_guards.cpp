@@ -7,6 +7,15 @@
 namespace tripguard {
 namespace {
 
+std::optional<uint64_t> hash_of_sizes(PyObject* value) {
+  const TensorView tensor(value);
+  if (!tensor.is_plain()) return std::nullopt;
+  const std::span sizes(tensor.sizes(), static_cast<size_t>(tensor.rank()));
+  uint64_t hash = sizes.size();
+  for (const int64_t size : sizes) hash = mix(hash, static_cast<uint64_t>(size));
+  return hash;
+}
+
 // Class, dispatch keys, dtype, device index, requires_grad, sizes and strides. A size or stride of None
 // may be anything.
 class TensorMatch : public Guard {
@@ -61,6 +70,15 @@ class TensorMatch : public Guard {
     tensor.observe_requires_grad(level, evidence);
     evidence.require_keys(tensor.keys(), keys_);
     return true;
+  }
+
+  [[nodiscard]] Sign sign() const override {
+    uint64_t hash = dimensions_.size();
+    for (const Dimension& wanted : dimensions_) {
+      if (wanted.size == kAny) return {};
+      hash = mix(hash, static_cast<uint64_t>(wanted.size));
+    }
+    return {hash_of_sizes, hash};
   }
 
  private:

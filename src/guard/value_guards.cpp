@@ -20,6 +20,13 @@ bool lacks_attribute(PyObject* object, PyObject* name) {
 
 namespace {
 
+std::optional<uint64_t> address_of_class(PyObject* value) { return address_of(Py_TYPE(value)); }
+std::optional<uint64_t> address_of_object(PyObject* value) { return address_of(value); }
+std::optional<uint64_t> hash_of_scalar(PyObject* value) {
+  if (!PyLong_CheckExact(value) && !PyUnicode_CheckExact(value)) return std::nullopt;
+  return PyObject_Hash(value);
+}
+
 // The class has this address. Whoever builds the guard must drop it when that class dies.
 class TypeIs : public Guard {
  public:
@@ -31,6 +38,7 @@ class TypeIs : public Guard {
     evidence.same_class(value);
     return true;
   }
+  [[nodiscard]] Sign sign() const override { return {address_of_class, address_}; }
 
  private:
   uint64_t address_;
@@ -63,6 +71,7 @@ class Identity : public Guard {
     return (address_of(value) == address_) == wanted;
   }
   bool observe(Seen /*value*/, Evidence& /*evidence*/) const override { return true; }
+  [[nodiscard]] Sign sign() const override { return wanted ? Sign{address_of_object, address_} : Sign{}; }
 
  private:
   uint64_t address_;
@@ -104,6 +113,10 @@ class Equals : public Guard {
   }
   bool observe(Seen value, Evidence& evidence) const override {
     return observe_contents(value, {expected_}, evidence);
+  }
+  [[nodiscard]] Sign sign() const override {
+    const auto hash = hash_of_scalar(expected_);
+    return hash ? Sign{hash_of_scalar, *hash} : Sign{};
   }
 
  private:

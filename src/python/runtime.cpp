@@ -24,6 +24,7 @@ nb::dict read_counters() {
   result["fast_checks"] = counters.fast_checks;
   result["armings"] = counters.armings;
   result["scans"] = counters.scans;
+  result["entries_tried"] = counters.entries_tried;
   result["direct_calls"] = counters.direct_calls;
   result["fed_graphs"] = counters.fed_graphs;
   result["invalidations"] = named(kCauseNames, counters.invalidations);

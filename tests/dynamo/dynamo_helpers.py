@@ -40,7 +40,10 @@ class Since:
     @staticmethod
     def _read():
         engine = tripguard._core.counters()
-        return {**dataclasses.asdict(tripguard.stats()), **{it: engine[it] for it in ("fed_graphs", "scans")}}
+        return {
+            **dataclasses.asdict(tripguard.stats()),
+            **{it: engine[it] for it in ("fed_graphs", "scans", "entries_tried")},
+        }
 
     def __getattr__(self, name):
         start, now = self._start[name], self._read()[name]

@@ -74,6 +74,53 @@ def test_what_entries_share_is_scanned_once(stock, backend):
     assert backend.ran[-6:] == list(range(6))
 
 
+TOLD_APART_BY = {
+    "size": lambda: [torch.ones(n, 2) for n in range(1, 7)],
+    "rank": lambda: [torch.ones([1] * n) for n in range(1, 7)],
+    "int": lambda: [2, 3, 4, 2**70, 2**71, -5],
+    "str": lambda: ["a" * n for n in range(2, 8)],
+    "class": lambda: [type("Mode", (), {"gain": n})() for n in range(6)],
+}
+
+
+def weighed(x, mode):
+    if isinstance(mode, torch.Tensor | str):
+        return x * len(mode)
+    return x * (mode % 7 if isinstance(mode, int) else mode.gain)
+
+
+@pytest.mark.parametrize("modes", TOLD_APART_BY.values(), ids=TOLD_APART_BY)
+def test_what_tells_entries_apart_picks_the_entry(stock, backend, modes):
+    tripguard.enable()
+    compiled, modes, x = torch.compile(weighed, backend=backend, dynamic=False), modes(), sample()
+    for mode in modes * 6:
+        compiled(x, mode)
+    since = Since()
+    for mode in modes:
+        torch.testing.assert_close(compiled(x, mode), weighed(x, mode))
+    assert backend.ran[-6:] == list(range(6))
+    assert since.entries_tried == 2 * 6  # the last one used, and the right one
+
+
+def test_entries_that_are_told_apart_in_many_ways_are_picked_as_on_stock(stock, backend):
+    modes = [mode for make in TOLD_APART_BY.values() for mode in make()[:3]]
+    modes += [-1, -2, torch.ones(1, 2).double()]  # equal hashes, and equal sizes
+
+    def run():
+        torch._dynamo.reset()
+        first, choices = backend.graphs, random.Random(0)
+        compiled = torch.compile(weighed, backend=backend, dynamic=False)
+        backend.ran.clear()
+        with torch._dynamo.config.patch(recompile_limit=64):
+            for _ in range(400):
+                compiled(sample(choices.choice([1, 2])), choices.choice(modes))
+        return [number - first for number in backend.ran]
+
+    expected = run()
+    tripguard.enable()
+    assert run() == expected
+
+
 def test_layers_share_an_entry_and_each_has_its_witness(enabled, backend):
     layers = [Net() for _ in range(12)]
     compiled = [torch.compile(layer, backend=backend) for layer in layers]
