@@ -45,12 +45,20 @@ class Attribute : public Step {
     return attempt((generic ? PyObject_GenericGetAttr : PyObject_GetAttr)(parent, name_.get()));
   }
   std::optional<Seen> observe(Seen parent, Evidence& evidence) const override {
-    Prover prover(evidence);
-    return (generic ? prover.generic_attribute(parent, name_.get()) : prover.attribute(parent, name_.get()))
-        .seen();
+    return prove(parent, evidence).seen();
+  }
+  std::optional<Method> observe_method(Seen parent, Evidence& evidence) const override {
+    const Known known = prove(parent, evidence);
+    if (!known.is(Known::method) || !PyFunction_Check(known.value.object)) return std::nullopt;
+    return Method{known.value.object, known.self.object};
   }
 
  private:
+  Known prove(Seen parent, Evidence& evidence) const {
+    Prover prover(evidence);
+    return generic ? prover.generic_attribute(parent, name_.get()) : prover.attribute(parent, name_.get());
+  }
+
   Ref name_;
 };
 

@@ -21,6 +21,15 @@ class Step : public Kind {
   // What fetch() would give, with all that this depends on noted in `evidence`. Runs no Python.
   // Empty if the result cannot be proven stable: then the step stays live.
   virtual std::optional<Seen> observe(Seen /*parent*/, Evidence& /*evidence*/) const { return std::nullopt; }
+
+  // The same for a step that gives a new bound method each time: what that is made of.
+  struct Method {
+    PyObject* function;
+    PyObject* self;
+  };
+  virtual std::optional<Method> observe_method(Seen /*parent*/, Evidence& /*evidence*/) const {
+    return std::nullopt;
+  }
 };
 
 std::span<const Kind::Maker> object_steps();

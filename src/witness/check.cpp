@@ -77,6 +77,12 @@ bool Check::fill_holes(Rc<Witness> verified, Position position, Clock& clock) {
   clock.lap({Work::witness, position, 0});
   for (const Witness::Hole& hole : witness.holes) {
     const Position at = position + hole.offset;
+    if (hole.function != nullptr) {
+      const Ref method = Ref::checked(PyMethod_New(hole.function, hole.object));
+      clock.lap({Work::step, at + hole.edge->offset, 0});
+      if (!visit(*hole.edge->node, method.get(), at + hole.edge->offset, true, clock)) return false;
+      continue;
+    }
     const bool holds = hole.edge != nullptr ? follow(*hole.edge, hole.object, at, true, clock)
                                             : guard_holds(*hole.node, hole.guard, hole.object, at, clock);
     if (!holds) return false;

@@ -43,12 +43,22 @@ class Recording {
         return seen.has_value();
       };
       if (!observed(step_origin(offset + edge.offset), observe)) {
-        parts_.holes.push_back({value.object, &node, &edge, 0, offset});
+        leave_live(node, edge, value, offset);
       } else if (part.object == nullptr || !visit(*edge.node, part, offset + edge.offset)) {
         return false;
       }
     }
     return true;
+  }
+
+  void leave_live(const Node& node, const Node::Edge& edge, Seen value, Position offset) {
+    Step::Method method{nullptr, value.object};
+    observed(step_origin(offset + edge.offset), [&] {
+      const auto found = edge.step->observe_method(value, evidence_);
+      method = found.value_or(method);
+      return found.has_value();
+    });
+    parts_.holes.push_back({method.self, &node, &edge, 0, offset, method.function});
   }
 
   template <typename Observe>
@@ -79,7 +89,10 @@ std::vector<T> distinct(std::vector<T> items, Key key) {
 std::vector<PyObject*> pins_of(PyObject* root, const std::vector<Witness::Hole>& holes,
                                const std::vector<Witness::Kept>& kept) {
   std::vector<PyObject*> pins{root};
-  for (const auto& hole : holes) pins.push_back(hole.object);
+  for (const auto& hole : holes) {
+    pins.push_back(hole.object);
+    if (hole.function != nullptr) pins.push_back(hole.function);
+  }
   for (const auto& value : kept) pins.push_back(value.object);
   return distinct(std::move(pins), address_of);
 }

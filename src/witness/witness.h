@@ -30,7 +30,9 @@ class Witness final : public Shared {
     const Node* node;
     const Node::Edge* edge;
     uint32_t guard;
-    Position offset;  // of `object`
+    Position offset;  // of `node`
+    // If set, the step is known to bind this function to `object`, however much Python it would run for that.
+    PyObject* function = nullptr;
   };
   struct Kept {
     Position offset;

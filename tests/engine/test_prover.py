@@ -3,6 +3,7 @@
 import builtins
 import functools
 import types
+import weakref
 
 import pytest
 from hypothesis import given, seed, settings
@@ -180,6 +181,47 @@ def test_a_module_fallback_is_followed():
     assert subject.arm(box).python_calls(box) == []
     table["a"] = 2
     assert not subject.check(box)
+
+
+class Redirecting(Base):
+    def __getattribute__(self, name):
+        if name == "method":
+            return super().__getattribute__("target").method
+        return super().__getattribute__(name)
+
+
+def bound_parts(name):
+    subject = Subject()
+    method = subject.x.at("attribute", name)
+    subject.outputs = [method.at("attribute", "__func__"), method.at("attribute", "__self__")]
+    return subject
+
+
+@pytest.mark.parametrize("name", ["method", "of_class"])
+def test_a_method_is_bound_without_running_python(name):
+    holder = Redirecting()
+    holder.target = Base()
+    subject, expected = bound_parts(name).arm(holder), getattr(holder, name)
+    assert subject.python_calls(holder) == []
+    assert subject.entry.outputs({"x": holder}) == [expected.__func__, expected.__self__]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda holder: setattr(holder, "target", type(holder.target)()),
+        lambda holder: setattr(type(holder.target), "method", lambda self: None),
+        lambda holder: setattr(holder.target, "method", Base().method),
+        lambda holder: setattr(holder.target, "__class__", type("Other", (Base,), {"method": lambda _: 1})),
+    ],
+)
+def test_a_bound_method_follows_its_function_and_its_object(change):
+    holder = Redirecting()
+    holder.target = type("Target", (Base,), {})()
+    subject, before = bound_parts("method").arm(holder), weakref.ref(holder.target)
+    change(holder)
+    assert before() in (None, holder.target)
+    assert subject.entry.outputs({"x": holder}) == [holder.method.__func__, holder.method.__self__]
 
 
 def test_a_descriptor_in_python_stays_live():
