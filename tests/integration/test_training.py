@@ -92,8 +92,9 @@ def test_checkpointing_around_a_compiled_block(backend, reentrant):
 def test_compiled_optimizer_with_a_schedule(backend, foreach):
     def program(run):
         model = nn.Linear(4, 2)
+        batched = foreach and not run.is_eager  # on the CPU, only compiled code takes this with a tensor rate
         optimizer = torch.optim.AdamW(
-            model.parameters(), lr=torch.tensor(0.01), foreach=foreach and not run.is_eager
+            model.parameters(), lr=torch.tensor(0.01), foreach=batched, capturable=batched
         )
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=20)
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 
-from ..models import Holder, item_setter, sample, update_then_add
+from ..models import Holder, call, item_setter, sample, setter, update_then_add
 from ..registry import case
 
 
@@ -129,3 +129,34 @@ def input_becomes_view_of_buffer():
     m = Holder(torch.ones(4), lambda x, s: s.mul_(1.5) + x)
     args = [torch.ones(4)]
     return m, lambda f: f(*args), lambda: args.__setitem__(0, m.state[:])
+
+
+def property_changes(read, before, after):
+    m = Holder(before, lambda x, s: x * (1 + read(s)))
+    return m, call, setter(m, "state", after)
+
+
+@case
+def tensor_stops_being_a_leaf():
+    """A tensor is exchanged for a computed one, and the code reads is_leaf."""
+    leaf = torch.ones(4, requires_grad=True)
+    return property_changes(lambda s: s.is_leaf, leaf, leaf * 1)
+
+
+@case
+def tensor_gains_a_grad_fn():
+    """The same, where the code tests grad_fn."""
+    leaf = torch.ones(4, requires_grad=True)
+    return property_changes(lambda s: s.grad_fn is None, leaf, leaf * 1)
+
+
+@case
+def tensor_becomes_a_view():
+    """A tensor is exchanged for a view with the same metadata, and the code tests _base."""
+    return property_changes(lambda s: s._base is None, torch.ones(4), torch.ones(8)[:4])
+
+
+@case
+def tensor_gets_a_larger_storage():
+    """The same, where the code reads the size of the storage."""
+    return property_changes(lambda s: s.untyped_storage().size(), torch.ones(4), torch.ones(8)[:4])

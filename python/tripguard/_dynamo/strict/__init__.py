@@ -33,6 +33,7 @@ _PROTECTIONS = {
     "torch_state": "process groups and autocast dtypes",
     "identity": "objects that become one, or two",
     "tensor_metadata": "tensors matched by identity",
+    "tensor_properties": "what code reads of a tensor's history and storage",
     "former_views": "recompiling for converted views",
     "storage": "inputs that share storage",
     "randomness": "random generators",
