@@ -141,7 +141,7 @@ def test_the_recompile_log_names_the_guard_and_the_line(enabled, caplog):
     assert "settings.apply(x)" in caplog.text
 
 
-def test_nested_regions_are_still_traced_once(enabled):
+def test_equal_nested_regions_are_compiled_once(enabled):
     class Block(torch.nn.Module):
         @torch.compiler.nested_compile_region
         def forward(self, x):

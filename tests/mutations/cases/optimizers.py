@@ -76,3 +76,11 @@ def optimizer_grad_restrided():
     params = [nn.Parameter(torch.randn(4, 4))]
     step, run = stepper(params, torch.optim.SGD(params, lr=0.1, foreach=True))
     return step, run, lambda: setattr(params[0], "grad", params[0].grad.clone().t())
+
+
+@case
+def optimizer_init_group_replaced():
+    """The method that collects a group's parameters, which Dynamo runs without tracing, is replaced."""
+    params = two_params()
+    opt = torch.optim.SGD(params, lr=0.1)
+    return *stepper(params, opt), setter(torch.optim.SGD, "_init_group", lambda *_: False)

@@ -1,9 +1,10 @@
 """Module structure."""
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
-from ..models import Holder, Net, call, item_setter, with_grads
+from ..models import Holder, Net, call, double_output, item_setter, setter, with_grads
 from ..registry import case
 
 
@@ -87,3 +88,24 @@ def train_to_eval():
     """One nested BatchNorm switches to eval mode."""
     m = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.BatchNorm1d(4)))
     return m, call, m[1][0].eval
+
+
+def nested_regions():
+    class Region(Net):
+        forward = torch.compiler.nested_compile_region(Net.forward)
+
+    return nn.Sequential(Region(), Region(), Region())
+
+
+@case
+def nested_region_attribute():
+    """An attribute changes on a later one of some layers that share a nested region."""
+    m = nested_regions()
+    return m, call, setter(m[2], "gain", 3)
+
+
+@case
+def nested_region_hook():
+    """A part of such a layer gains a hook."""
+    m = nested_regions()
+    return m, call, lambda: m[2].act.register_forward_hook(double_output)

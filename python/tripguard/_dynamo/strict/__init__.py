@@ -37,6 +37,7 @@ _PROTECTIONS = {
     "former_views": "recompiling for converted views",
     "storage": "inputs that share storage",
     "randomness": "random generators",
+    "nested_regions": "layers that share a nested region",
     "limit": "the warning at the recompile limit",
 }
 

@@ -60,6 +60,12 @@ def is_relaxed(f_code: CodeType) -> bool:
     return any(waiver.covers(code, None) for waiver in waivers.in_force())
 
 
+def traces_strictly(tx: Any) -> bool:
+    """Whether strictness may change how this translator traces."""
+    saved = tx.output.export or getattr(tx.output, "package", None) is not None
+    return not saved and not is_relaxed(tx.output.root_tx.f_code)
+
+
 def _strengthened(
     output: Any, makers: list[Maker], code: CodeType, waived: list[waivers.Waiver]
 ) -> list[Any]:

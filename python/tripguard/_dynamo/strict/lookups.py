@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._dynamo.variables import lists
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
+from torch._dynamo.variables.optimizer import OptimizerVariable
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable, UserDefinedObjectVariable
 
 from ..patches import Patches
@@ -24,6 +25,7 @@ def install(patches: Patches) -> None:
     notes.before(patches, objects, "call_method", _method_called)
     notes.before(patches, objects, "call_function", _object_called)
     notes.before(patches, modules, "call_method", _method_called)
+    notes.before(patches, OptimizerVariable, "call_method", _optimizer_method_called)
     notes.before(patches, modules, "call_function", _module_called)
     notes.before(patches, classes, compat.getattr_method(classes), _class_attribute_read)
     notes.after(patches, classes, compat.getattr_method(classes), _class_attribute_found)
@@ -72,6 +74,11 @@ def _descriptor_relies_on(cls: type, name: str) -> None:
 
 def _method_called(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
     object_relies_on(variable, name)
+
+
+def _optimizer_method_called(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    if name == "_init_group":  # Dynamo runs it, instead of tracing it.
+        rely_on(type(variable.value), name, existing=variable.source is not None, use=Use.OPAQUE)
 
 
 def _object_called(variable: Any, *args: Any, **kwargs: Any) -> None:

@@ -20,7 +20,7 @@ from torch._dynamo.variables.misc import RandomClassVariable, RandomVariable
 
 from ..patches import Patches
 from . import notes
-from .assembly import is_relaxed
+from .assembly import traces_strictly
 
 _READS_STATE = ("getstate", "shuffle", "sample")
 
@@ -57,7 +57,7 @@ def install(patches: Patches) -> None:
         @functools.wraps(original)
         def call_method(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
             seeded, unseeded = notes.page("seeded generators"), notes.page("unseeded generators")
-            if not _applies(tx):
+            if not traces_strictly(tx):
                 return original(variable, tx, name, args, kwargs)
             if name == "seed" and _is_unseeded(args, kwargs):
                 _break_graph("seed() without a seed")
@@ -81,11 +81,6 @@ def install(patches: Patches) -> None:
     patches.wrap(RandomVariable, "call_method", drawing_live)
     notes.after(patches, RandomClassVariable, "call_function", _constructed)
     notes.before(patches, output_graph, "_get_gen_rand_values_fn", _load_generators)
-
-
-def _applies(tx: Any) -> bool:
-    saved = tx.output.export or getattr(tx.output, "package", None) is not None
-    return not saved and not is_relaxed(tx.output.root_tx.f_code)
 
 
 def _is_unseeded(args: Any, kwargs: Any) -> bool:
