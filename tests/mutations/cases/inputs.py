@@ -160,3 +160,11 @@ def tensor_becomes_a_view():
 def tensor_gets_a_larger_storage():
     """The same, where the code reads the size of the storage."""
     return property_changes(lambda s: s.untyped_storage().size(), torch.ones(4), torch.ones(8)[:4])
+
+
+@case
+def tensor_becomes_a_buffer():
+    """A tensor is exchanged for one that differs only by the flag that isinstance reads."""
+    held = [torch.ones(4)]
+    m = Holder(held, lambda x, s: x * (1 + isinstance(s[0], torch.nn.Buffer)))
+    return m, call, item_setter(held, 0, torch.nn.Buffer(torch.ones(4)))

@@ -29,6 +29,7 @@ _PROTECTIONS = {
     "instance_checks": "isinstance and issubclass",
     "values": "values that compare equal",
     "ordering": "the order of an OrderedDict",
+    "whole_dicts": "dicts that are unpacked, copied or printed",
     "environment": "environment variables",
     "torch_state": "process groups and autocast dtypes",
     "identity": "objects that become one, or two",

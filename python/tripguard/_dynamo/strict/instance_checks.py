@@ -40,7 +40,7 @@ def _called(result: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
     rely_on(cls, existing=subject.source is not None)
     for target in targets:
         meta = type(target)
-        if meta is type or issubclass(target, torch.Tensor):
+        if meta is type or (issubclass(target, torch.Tensor) and target is not torch.nn.Buffer):
             continue
         rely_on(target, existing=False)
         rely_on(meta, "__instancecheck__", "__subclasscheck__", existing=False)

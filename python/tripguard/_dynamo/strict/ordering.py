@@ -26,16 +26,16 @@ _WALKS = frozenset({"items", "keys", "values", "popitem", "__iter__", "__reverse
 def install(patches: Patches) -> Maker:
     notes.before(patches, ConstDictVariable, "call_method", _method_called)
     for name in compat.all_of(ConstDictVariable, "tp_iter_impl", "unpack_var_sequence"):
-        notes.before(patches, ConstDictVariable, name, _walked)
+        notes.before(patches, ConstDictVariable, name, lambda variable, *_: walked(variable))
     return _guards
 
 
 def _method_called(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
     if name in _WALKS:
-        _walked(variable, tx)
+        walked(variable)
 
 
-def _walked(variable: Any, tx: Any) -> None:
+def walked(variable: Any) -> None:
     """A copy's values still have the sources that they had in the original, under the same keys."""
     origins: collections.Counter[Any] = collections.Counter()
     for key, value in variable.items.items():
@@ -57,7 +57,7 @@ def _guards(trace: Trace) -> Iterator[Any]:
             )
     for source, stack in trace.page("walked dicts").items():
         table = trace.value(source)
-        is_whole = trace.stock_guards(source, "DICT_KEYS_MATCH")
+        is_whole = trace.stock_guards(source, "DICT_KEYS_MATCH") or source in trace.page("key sets")
         if (
             type(table) in (dict, OrderedDict, collections.defaultdict)
             and is_whole

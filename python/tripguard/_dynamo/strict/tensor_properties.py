@@ -12,7 +12,7 @@ from .site import Site, strict_guard
 from .trace import Maker, Trace
 from .waivers import Label
 
-_FOLDED = frozenset({"is_leaf", "grad_fn", "_base", "output_nr"})
+_FOLDED = frozenset({"is_leaf", "grad_fn", "_base"})
 _STORAGE_SIZE = "untyped_storage().size()"
 
 
@@ -46,7 +46,7 @@ def _require_property(site: Site, name: str) -> None:
         site.require(lambda tensor: tensor.untyped_storage().size() == size, f"{site.text}.{name} == {size}")
         return
     part = site.attribute(name)
-    if name in ("is_leaf", "output_nr"):
+    if name == "is_leaf":
         part.manager.add_equals_match_guard(part.value, *part.explain(f"{part.text} == {part.value}"))
     elif part.value is None:
         part.manager.add_none_match_guard(*part.explain(f"{part.text} is None"))
