@@ -1,10 +1,11 @@
 """Dicts that the code takes whole."""
 
 import collections
+import copy
 
 from torch.utils import _pytree
 
-from ..models import Holder, call, item_setter
+from ..models import Config, Holder, call, item_setter, setter
 from ..registry import case, harmless
 
 
@@ -75,6 +76,59 @@ def listed_dict_reordered():
 def mapped_dict_reordered():
     """The code maps a function over the dict as a tree."""
     return key_moves(lambda s: ord(next(iter(_pytree.tree_map(lambda value: value, s)))))
+
+
+@case
+def dict_of_tuples_reordered():
+    """The same with a star, where the keys are tuples."""
+    table = {(1,): 1, (2,): 2}
+    return Holder(table, lambda x, s: x * [*s].pop()[0]), call, lambda: table.update({(1,): table.pop((1,))})
+
+
+def attribute_appears(read):
+    config = Config()
+    return Holder(config, lambda x, s: x * read(s)), call, setter(config, "extra", 3)
+
+
+@case
+def unpacked_vars_gain_an_entry():
+    """An object gains an attribute, and the code unpacks its __dict__."""
+    return attribute_appears(lambda s: len({**s.__dict__}))
+
+
+@case
+def copied_object_gains_an_attribute():
+    """An object gains an attribute, and the code copies it."""
+    return attribute_appears(lambda s: 1 + hasattr(copy.copy(s), "extra"))
+
+
+@case
+def vars_lose_an_entry():
+    """An attribute is deleted that the code looks for in __dict__."""
+    config = Config()
+    return (
+        Holder(config, lambda x, s: x * (1 + ("gain" in s.__dict__))),
+        call,
+        lambda: delattr(config, "gain"),
+    )
+
+
+@case
+def printed_object_changes():
+    """An attribute changes that only __repr__ reads."""
+
+    class Named(Config):
+        def __repr__(self):
+            return "x" * self.gain
+
+    named = Named()
+    return Holder(named, lambda x, s: x * len(str(s))), call, setter(named, "gain", 3)
+
+
+@harmless
+def vars_read_by_key_gain_another():
+    """The code only asks the __dict__ for keys by name."""
+    return attribute_appears(lambda s: s.__dict__["gain"] + s.__dict__.get("other", 1))
 
 
 @harmless

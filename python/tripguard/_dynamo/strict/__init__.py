@@ -28,6 +28,7 @@ _PROTECTIONS = {
     "shadowed_builtins": "globals that hide builtins",
     "instance_checks": "isinstance and issubclass",
     "values": "values that compare equal",
+    "texts": "objects that are turned into text",
     "ordering": "the order of an OrderedDict",
     "whole_dicts": "dicts that are unpacked, copied or printed",
     "environment": "environment variables",

@@ -25,6 +25,7 @@ def install(patches: Patches) -> Maker:
     notes.before(patches, objects, compat.first_of(objects, "generic_getattr", "var_getattr"), _object_read)
     for name in compat.all_of(objects, "has_key_in_generic_dict"):
         notes.before(patches, objects, name, _object_read)
+        notes.before(patches, objects, name, _presence_tested)
     notes.before(patches, UnspecializedNNModuleVariable, "call_function", _module_called)
     for owner in (PythonModuleVariable, UserFunctionVariable):
         for name in (compat.getattr_method(owner), "call_obj_hasattr"):
@@ -61,7 +62,7 @@ def _namespace_read(variable: Any, tx: Any, name: str) -> None:
 
 def _presence_tested(variable: Any, tx: Any, name: str) -> None:
     if _is_unwritten(variable, tx, name):
-        notes.note("module members", (variable.source, name))
+        notes.note("present attributes", (variable.source, name))
 
 
 def _instance_dict(value: object) -> Any:
@@ -80,9 +81,9 @@ def _guards(trace: Trace) -> Iterator[Any]:
         if value is not UNREACHABLE and (build := _guard_for(value, name)):
             label = Label("ABSENT_ATTRIBUTE", f"{type(value).__name__}.{name}", type(value))
             yield strict_guard(label, source, stack, build, name)
-    for (source, name), stack in trace.page("module members").items():
-        if name in _instance_dict(trace.value(source)):
-            label = Label("ABSENT_ATTRIBUTE", f"module.{name}")
+    for (source, name), stack in trace.page("present attributes").items():
+        if name in _instance_dict(value := trace.value(source)):
+            label = Label("ABSENT_ATTRIBUTE", f"{type(value).__name__}.{name}", type(value))
             yield strict_guard(label, source, stack, Site.attribute, name)
 
 

@@ -11,11 +11,12 @@ from typing import Any
 
 from torch._dynamo.source import DictGetItemSource
 from torch._dynamo.variables.dicts import ConstDictVariable
+from torch._dynamo.variables.lists import TupleVariable
 
 from tripguard import _core
 
 from ..patches import Patches
-from . import compat, notes
+from . import compat, notes, values
 from .site import Site, strict_guard
 from .trace import Maker, Reader, Trace
 from .waivers import Label
@@ -40,11 +41,18 @@ def walked(variable: Any) -> None:
     origins: collections.Counter[Any] = collections.Counter()
     for key, value in variable.items.items():
         source: Any = getattr(value, "source", None)
-        if type(source) is DictGetItemSource and isinstance(source.index, str | int):
-            origins[source.base] += vars(key.vt).get("value") == source.index
+        if type(source) is DictGetItemSource and values.is_plain(source.index):
+            origins[source.base] += _constant_key(key.vt) == source.index
     for origin, count in origins.items():
         if count > 1:
             notes.note("walked dicts", origin)
+
+
+def _constant_key(key: Any) -> object:
+    """A lazy key is left as it is, since making it real would guard it."""
+    if type(key) is TupleVariable and key.is_python_constant():
+        return key.as_python_constant()
+    return vars(key).get("value", key)
 
 
 def _guards(trace: Trace) -> Iterator[Any]:

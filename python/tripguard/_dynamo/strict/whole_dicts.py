@@ -9,10 +9,12 @@ import sys
 from types import FrameType
 from typing import Any
 
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import dicts
 from torch._dynamo.variables.dicts import ConstDictVariable
 
 from ..patches import Patches
-from . import notes, ordering
+from . import compat, notes, ordering
 
 # The variable's other methods go by key, guard for themselves, or only keep Dynamo's books.
 _OWN_FILE = "dicts.py"
@@ -30,12 +32,17 @@ _OWN_WHOLE_READERS = frozenset(
 )
 _BOOKKEEPING_FILES = frozenset({"nn_module.py", "optimizer.py", "side_effects.py", "ordering.py"})
 _BLIND_TO_ORDER = frozenset({"sets.py", "call_frozenset", "len"})
-_GO_BETWEENS = frozenset({"__getattr__", "items", "realize_and_forward", "as_python_constant"})
+_ONLY_ASKING = frozenset({"is_python_constant", "has_new_items"})
+_GO_BETWEENS = frozenset(
+    {"__getattr__", "__iter__", "__len__", "items", "realize_and_forward", "as_python_constant"}
+)
 
 
 def install(patches: Patches) -> None:
     patches.set(ConstDictVariable, "items", property(_read_items, _write_items))
     notes.after(patches, ConstDictVariable, "as_python_constant", _made_constant)
+    for name in compat.all_of(dicts, "SideEffectsProxyDict"):
+        notes.before(patches, getattr(dicts, name), "__iter__", _attributes_walked)
 
 
 def _write_items(variable: Any, items: object) -> None:
@@ -56,8 +63,15 @@ def _read_items(variable: Any) -> Any:
 
 
 def _made_constant(_constant: object, variable: Any) -> None:
-    if "is_python_constant" not in _reader(sys._getframe(1)):  # which only asks
+    if _reader(sys._getframe(1)).isdisjoint(_ONLY_ASKING):
         _taken_whole(variable, in_order=True)
+
+
+def _attributes_walked(attributes: Any) -> None:
+    """This stands for an object's `__dict__`, whose keys stock leaves unguarded even in a copy."""
+    source = attributes.item.source
+    if source is not None and _reader(sys._getframe(1)).isdisjoint(_BOOKKEEPING_FILES | _ONLY_ASKING):
+        notes.note("key sets", AttrSource(source, "__dict__"))
 
 
 def _reader(frame: FrameType) -> set[str]:
