@@ -158,7 +158,7 @@ Rc<Entry> Cache::search(Check& check, const Entry* end) {
   Screen screen(check.scope());
   Rc<Entry> first = entries_.front();
   if (first->passes(check, screen)) return first;
-  const auto told = std::ranges::find_if(tells_, [](const Tell& tell) { return bool(tell.route); });
+  const auto told = std::ranges::find_if(tells_, [](const Tell& tell) { return tell.sign.read != nullptr; });
   if (told != tells_.end() && !switches.verify) screen.read(*told);
   // Guards can run Python, which can reorder the cache.
   const auto snapshot = Pool<Snapshot>::lease();
