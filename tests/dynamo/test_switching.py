@@ -1,6 +1,7 @@
 """enable(), disable() and stats()."""
 
 import concurrent.futures
+import gc
 import logging
 import re
 import warnings
@@ -184,3 +185,13 @@ def test_logs_are_those_of_stock(stock):
     assert logged_guards_and_recompiles() == expected
     assert any("size mismatch at index 0" in line for line in expected)
     assert any("TENSOR_MATCH" in line for line in expected)
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_compiling_leaves_the_collector_as_it_was(enabled, collecting):
+    (gc.enable if collecting else gc.disable)()
+    try:
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+        assert gc.isenabled() is collecting
+    finally:
+        gc.enable()

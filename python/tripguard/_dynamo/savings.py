@@ -1,10 +1,13 @@
-"""Remembers what Dynamo works out afresh for each guard, since strictness adds thousands of them."""
+"""Makes each guard cheaper for Dynamo to build, since strictness adds thousands of them."""
 
 import functools
+import gc
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 from torch import _guards
+from torch._dynamo.guards import CheckFunctionManager
 from torch.utils import _traceback
 
 from tripguard._dynamo.patches import Patches
@@ -20,6 +23,23 @@ def _evaluate(expression: str, global_names: dict[str, Any], local_names: dict[s
     return eval(_compiled(expression), global_names, local_names)
 
 
+def _without_collections(original: Callable[..., None]) -> Callable[..., None]:
+    """Most objects that the building makes die with it, but by their number they set off full collections."""
+
+    @functools.wraps(original)
+    def initialise(*arguments: Any, **keywords: Any) -> None:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            original(*arguments, **keywords)
+        finally:
+            if collecting:
+                gc.enable()
+
+    return initialise
+
+
 def install(patches: Patches) -> None:
+    patches.wrap(CheckFunctionManager, "__init__", _without_collections)
     patches.set(_guards, "eval", _evaluate)
     patches.wrap(_traceback, "shorten_filename", functools.lru_cache(maxsize=1024))

@@ -46,8 +46,10 @@ def install(patches: Patches) -> Maker:
 
 def rely_on(cls: type, *names: str, existing: bool, use: Use = Use.TRACED) -> None:
     """Note lookups on `cls`. `existing` says that the class is known to be older than the trace."""
-    if not is_mutable(cls):
+    requests, request = notes.page("requests"), (id(cls), names, existing, use)
+    if request in requests or not is_mutable(cls):  # each layer repeats those of the first
         return
+    requests[request] = True
     notes.note("classes", _Key(cls))
     if existing:
         notes.page("existing classes")[id(cls)] = True

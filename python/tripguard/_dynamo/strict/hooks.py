@@ -31,8 +31,11 @@ def install(patches: Patches) -> Maker:
 
 def _guards(trace: Trace) -> Iterator[Any]:
     # Stock's dormant guards are exchanged for ones that have a label, and so can be waived.
-    dormant = [guard for guard in trace.guards if guard.create_fn_name() == _EMPTY]
-    trace.guards = [guard for guard in trace.guards if guard.create_fn_name() != _EMPTY]
+    dormant: list[Any] = []
+    others: list[Any] = []
+    for guard in trace.guards:
+        (dormant if guard.create_fn_name() == _EMPTY else others).append(guard)
+    trace.guards = others
     empty = {guard.name for guard in dormant}
     for guard in dormant:
         # The options of hooks matter only where there are hooks.

@@ -25,11 +25,12 @@ def tracer() -> Any:
 
 def page(topic: str) -> dict[Any, Any]:
     """The current compilation's notes on a topic. Outside a compilation, a page that nobody reads."""
-    tx = tracer()
-    if tx is None:
-        return {}
-    notes: Notes = vars(tx.output).setdefault(_ATTRIBUTE, {})
-    return notes.setdefault(topic, {})
+    try:
+        known: dict[Any, Any] = symbolic_convert.tls.current_tx.output._tripguard_notes[topic]
+    except (AttributeError, KeyError):
+        tx = tracer()
+        known = {} if tx is None else vars(tx.output).setdefault(_ATTRIBUTE, {}).setdefault(topic, {})
+    return known
 
 
 def note(topic: str, key: object) -> None:

@@ -39,6 +39,7 @@ class Trace:
         self._scope = {"L": output.local_scope, "G": output.global_scope}
         self._helpers = dict(dynamo_guards._get_closure_vars())
         self._values: dict[Any, Any] = {}
+        self._found: dict[int, tuple[Any, Any]] = {}  # by the source's id, which the pair keeps in use
         self._by_name: dict[str, list[Any]] = collections.defaultdict(list)
         for guard in self.guards:
             self._by_name[guard.name].append(guard)
@@ -53,6 +54,11 @@ class Trace:
 
     def value(self, source: Any) -> Any:
         """What a guard would find at `source`, or UNREACHABLE if no guard can go there."""
+        if (known := self._found.get(id(source))) is None:
+            known = self._found[id(source)] = source, self._evaluate(source)
+        return known[1]
+
+    def _evaluate(self, source: Any) -> Any:
         if not takes_guards(source):
             return UNREACHABLE
         try:

@@ -17,7 +17,6 @@ from ..patches import Patches
 from . import compat, notes, ordering
 
 # The variable's other methods go by key, guard for themselves, or only keep Dynamo's books.
-_OWN_FILE = "dicts.py"
 _OWN_WHOLE_READERS = frozenset(
     {
         "as_proxy",
@@ -53,7 +52,7 @@ def _read_items(variable: Any) -> Any:
     if "items" not in vars(variable):
         raise AttributeError("items")
     frame = sys._getframe(1)
-    if os.path.basename(frame.f_code.co_filename) == _OWN_FILE:
+    if frame.f_globals is vars(dicts):
         function = frame.f_code.co_name
         if function in _OWN_WHOLE_READERS:
             _taken_whole(variable, in_order=function not in _BLIND_TO_ORDER)
