@@ -66,6 +66,8 @@ def _compare(layers: int, backend: str) -> None:
         verdict = "notices the hook and recompiles" if error < 1e-4 else "misses the hook and runs stale code"
         print(f"  {engine + ':':11}{verdict} (largest difference from eager: {error:.1g})")
         pipe.send(None)
+    for worker in multiprocessing.active_children():
+        worker.join(timeout=20)  # a worker that is killed leaves its semaphores behind
 
 
 def _run(options: argparse.Namespace) -> int:

@@ -37,12 +37,10 @@ def install(patches: Patches) -> Maker:
     notes.before(patches, OutputGraph, "compile_subgraph", _finishing)
     objects = UserDefinedObjectVariable
     for name in compat.all_of(objects, "hash_impl", "get_python_hash"):
-        notes.before(patches, objects, name, lambda variable, *_: _searched_for(variable))
+        notes.before(patches, objects, name, _searched_for)
     if comparisons := compat.all_of(objects, "tp_richcompare_impl", "richcompare_impl"):
         for name in comparisons:
-            notes.before(
-                patches, objects, name, lambda variable, _, other, *__: _searched_for(variable, other)
-            )
+            notes.before(patches, objects, name, _searched_for)
     else:
         notes.before(patches, objects, "call_method", _method_called)
     return _guards
@@ -59,10 +57,10 @@ def _compare(by_identity: bool, handler: Any, tx: Any, args: Any, kwargs: Any) -
 def _method_called(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> None:
     """Before PyTorch 2.13, a comparison is traced as a call of its method."""
     if name in ("__eq__", "__ne__") and len(args) == 1:
-        _searched_for(variable, args[0])
+        _searched_for(variable, tx, args[0])
 
 
-def _searched_for(variable: Any, other: Any = None) -> None:
+def _searched_for(variable: Any, tx: Any = None, other: Any = None, *args: Any, **kwargs: Any) -> None:
     """An object that has no `__eq__` is found in a set, dict or list by its identity."""
     kind: Any = type(variable.value)
     if kind.__eq__ is object.__eq__ and not issubclass(kind, enum.Enum):

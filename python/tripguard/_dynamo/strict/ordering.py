@@ -27,7 +27,7 @@ _WALKS = frozenset({"items", "keys", "values", "popitem", "__iter__", "__reverse
 def install(patches: Patches) -> Maker:
     notes.before(patches, ConstDictVariable, "call_method", _method_called)
     for name in compat.all_of(ConstDictVariable, "tp_iter_impl", "unpack_var_sequence"):
-        notes.before(patches, ConstDictVariable, name, lambda variable, *_: walked(variable))
+        notes.before(patches, ConstDictVariable, name, lambda variable, *_, **__: walked(variable))
     return _guards
 
 
