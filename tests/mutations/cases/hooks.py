@@ -1,15 +1,19 @@
 """Hooks."""
 
+import collections
+
 import torch
 import torch.utils.checkpoint
 from torch import nn
 
 from ..models import (
+    Holder,
     Net,
     call,
     double_output,
     negate_input,
     sample,
+    setter,
     shift_output,
     triple_grad_input,
     with_grads,
@@ -157,3 +161,26 @@ def hook_added_to_module_with_own_call():
 
     m = nn.Sequential(Logged())
     return m, call, lambda: m[0].register_forward_hook(double_output)
+
+
+@case
+def hook_dict_replaced():
+    """A submodule's empty dict of hooks is exchanged for one that has a hook."""
+    m = Net()
+    return m, call, setter(m.act, "_forward_hooks", collections.OrderedDict({0: double_output}))
+
+
+@case
+def hook_comes_with_a_new_instance_dict():
+    """A submodule's whole __dict__ is exchanged for one that has a hook."""
+    m = Net()
+    attributes = {**vars(m.act), "_forward_hooks": collections.OrderedDict({0: double_output})}
+    return m, call, setter(m.act, "__dict__", attributes)
+
+
+@case
+def hook_added_where_attributes_are_walked():
+    """A submodule gets its first hook, and the code walks that module's __dict__."""
+    net = Net()
+    m = Holder(net, lambda x, s: s(x) * len(list(vars(s.act))))
+    return m, call, lambda: net.act.register_forward_hook(double_output)

@@ -26,7 +26,7 @@ def tracer() -> Any:
 def page(topic: str) -> dict[Any, Any]:
     """The current compilation's notes on a topic. Outside a compilation, a page that nobody reads."""
     try:
-        known: dict[Any, Any] = symbolic_convert.tls.current_tx.output._tripguard_notes[topic]
+        known: dict[Any, Any] = getattr(symbolic_convert.tls.current_tx.output, _ATTRIBUTE)[topic]
     except (AttributeError, KeyError):
         tx = tracer()
         known = {} if tx is None else vars(tx.output).setdefault(_ATTRIBUTE, {}).setdefault(topic, {})
