@@ -14,7 +14,7 @@ import time
 import torch
 
 from engines import ReplayBackend, Worker, select_engine
-from tripguard._dynamo import entries
+from tripguard._dynamo.runtime import entries
 from workloads import qwen3_model
 
 
@@ -49,9 +49,9 @@ class Subject:
         before = allocated_bytes()
         for reference in torch._dynamo.convert_frame.input_codes.seen:
             for entry in entries.live_entries(reference()) if reference() else ():
-                takeover = entries.takeover_of(entry.guard_manager)
-                takeover.entry.retire()
-                del takeover.built
+                managed = entries.managed_entry(entry.guard_manager)
+                managed.entry.retire()
+                del managed.built
         return max(first_hits) * 1e3, steady * 1e6, (before - allocated_bytes()) / 1e6
 
 

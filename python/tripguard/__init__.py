@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from tripguard._core import VerificationError
 from tripguard._dynamo.strict import Waiver, relax
-from tripguard._reports.history import explain, no_recompiles
+from tripguard._reports.history import explain
 from tripguard._reports.records import Change, Explanation, Line, Recompile, RecompileError
 from tripguard._stats import Stats, stats
-from tripguard._switch import disable, enable
+from tripguard._switch import disable, enable, no_recompiles
 from tripguard._warnings import TripguardWarning
 
 if TYPE_CHECKING:

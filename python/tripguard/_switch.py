@@ -1,11 +1,14 @@
-"""Turning Tripguard on and off. PyTorch is imported only when that happens."""
+"""Turning Tripguard, and its ban on recompiles, on and off. PyTorch is imported only by `enable()`."""
 
+import contextlib
 import importlib.util
 import os
 import sys
 import threading
+from collections.abc import Iterator
 
 from tripguard import _interpreter
+from tripguard._reports import history
 from tripguard._warnings import warn_once
 
 _lock = threading.RLock()
@@ -51,9 +54,9 @@ def enable(*, strict: bool = True, verify: bool = False, trace_changes: bool = F
 
     with _lock:
         try:
-            from tripguard._dynamo import plugin
+            from tripguard import _plugin
 
-            plugin.enable(strict=strict, verify=verify, trace_changes=trace_changes)
+            _plugin.enable(strict=strict, verify=verify, trace_changes=trace_changes)
         except (ImportError, AttributeError) as error:
             warn_once(
                 f"Tripguard does not know PyTorch {torch.__version__} ({type(error).__name__}: {error}), "
@@ -65,5 +68,19 @@ def disable() -> None:
     """Put PyTorch back as it was. Code that is compiled already stays, and PyTorch checks its guards."""
     _wanted.clear()
     with _lock:
-        if (plugin := sys.modules.get("tripguard._dynamo.plugin")) is not None:
+        if (plugin := sys.modules.get("tripguard._plugin")) is not None:
             plugin.disable()
+
+
+@contextlib.contextmanager
+def no_recompiles() -> Iterator[None]:
+    """Raise `RecompileError`, with the explanation, instead of compiling a function again.
+
+    A function's first compile is allowed. The ban covers every thread. It also works as a decorator.
+    """
+    if (worker := sys.modules.get("tripguard._cli.worker")) is not None:
+        worker.start()  # `tripguard run` waits for the first `torch.compile`, which may be inside the block
+    if not is_wanted():
+        raise RuntimeError("no_recompiles() sees nothing until you call tripguard.enable()")
+    with history.banning():
+        yield

@@ -7,13 +7,15 @@
 #include <vector>
 
 #include "base/shared.h"
+#include "base/state.h"
 
 namespace tripguard {
+
+struct ConstantTypes : std::vector<PyTypeObject*> {};
+
 namespace {
 
 constexpr int kDeepestConstant = 32;
-
-struct ConstantTypes : std::vector<PyTypeObject*> {};
 
 bool is_constant(PyObject* value, int depth) {
   PyTypeObject* type = Py_TYPE(value);
@@ -33,7 +35,7 @@ bool is_constant(PyObject* value, int depth) {
     return std::all_of(set->table, set->table + set->mask + 1,
                        [&](const setentry& entry) { return entry.key == nullptr || constant(entry.key); });
   }
-  const auto& registered = immortal<ConstantTypes>();
+  const auto& registered = *state.constant_types;
   if (type != &PyTuple_Type && std::ranges::find(registered, type) == registered.end()) return false;
   if (!PyTuple_Check(value)) return true;
   PyObject** items = PySequence_Fast_ITEMS(value);
@@ -105,9 +107,7 @@ bool same_contents(PyObject* value, PyObject* expected) {
 
 }  // namespace
 
-void register_constant_type(PyTypeObject* type) {
-  immortal<ConstantTypes>().push_back(as_type(Py_NewRef(type)));
-}
+void register_constant_type(PyTypeObject* type) { state.constant_types->push_back(as_type(Py_NewRef(type))); }
 
 bool is_constant(PyObject* value) { return is_constant(value, 0); }
 

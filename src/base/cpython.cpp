@@ -1,7 +1,8 @@
 #include "base/cpython.h"
 
 #include <algorithm>
-#include <array>
+
+#include "base/state.h"
 
 namespace tripguard::cpython {
 namespace {
@@ -90,9 +91,6 @@ bool inherits_whole_mro(PyTypeObject* type) {
   return true;
 }
 
-std::array<getattrofunc, 2> getattr_slots{};
-getter subtype_dict_getter = nullptr;
-
 constexpr const char* kProbes = R"(
 from collections import OrderedDict
 class Hooked:
@@ -116,15 +114,16 @@ void initialise() {
   const Ref scope = Ref::checked(Py_BuildValue("{ss}", "__name__", "tripguard._core"));
   Ref::checked(PyRun_String(kProbes, Py_file_input, scope.get(), scope.get()));
   const auto probe = [&](const char* name) { return PyDict_GetItemString(scope.get(), name); };
-  getattr_slots = {as_type(probe("Hooked"))->tp_getattro, as_type(probe("Intercepted"))->tp_getattro};
-  subtype_dict_getter = reinterpret_cast<PyGetSetDescrObject*>(probe("getter"))->d_getset->get;
+  state.getattr_dispatchers = {as_type(probe("Hooked"))->tp_getattro,
+                               as_type(probe("Intercepted"))->tp_getattro};
+  state.instance_dict_getter = reinterpret_cast<PyGetSetDescrObject*>(probe("getter"))->d_getset->get;
 
   const auto* ordered = reinterpret_cast<OrderedDict*>(probe("ordered"));
   const auto* iterator = reinterpret_cast<TupleIterator*>(probe("iterator"));
-  const size_t state = ordered->state;
+  const size_t moves = ordered->state;
   Ref::checked(PyObject_CallMethod(probe("ordered"), "move_to_end", "s", "b"));
   if (has_only_text_keys(probe("texts")) && !has_only_text_keys(probe("mixed")) &&
-      keys_of(probe("mixed")).entries == 3 && ordered->state > state && ordered->state < state + 4 &&
+      keys_of(probe("mixed")).entries == 3 && ordered->state > moves && ordered->state < moves + 4 &&
       ordered->first->next == ordered->last && iterator->index == 1 && iterator->tuple == probe("items") &&
       finds_value(probe("texts"), "b") && finds_value(probe("mixed"), "a")) {
     return;
@@ -200,9 +199,12 @@ void restore_error(Ref error) {
 }
 
 bool dispatches_getattr(PyTypeObject* type) {
-  return type->tp_getattro == getattr_slots[0] || type->tp_getattro == getattr_slots[1];
+  return type->tp_getattro == state.getattr_dispatchers[0] ||
+         type->tp_getattro == state.getattr_dispatchers[1];
 }
 
-bool gets_instance_dict(getter get) { return get == subtype_dict_getter || get == PyObject_GenericGetDict; }
+bool gets_instance_dict(getter get) {
+  return get == state.instance_dict_getter || get == PyObject_GenericGetDict;
+}
 
 }  // namespace tripguard::cpython

@@ -36,7 +36,7 @@ bool comes_from_signal_handler(PyObject* error) {
 
 }  // namespace
 
-void forgive_error() {
+void clear_guard_error() {
   if (PyErr_Occurred() == nullptr) return;
   if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw PythonError();
   Ref error = cpython::take_error();

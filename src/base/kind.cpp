@@ -1,5 +1,6 @@
 #include "base/kind.h"
 
+#include <map>
 #include <string>
 #include <unordered_map>
 
@@ -7,11 +8,19 @@
 #include "base/cpython.h"
 
 namespace tripguard {
-namespace {
 
-struct Instances : std::unordered_multimap<uint64_t, const Kind*> {};
+struct KindTable {
+  std::map<std::pair<Kind::Family, std::string_view>, Kind::Maker> makers;
+  std::unordered_multimap<uint64_t, const Kind*> instances;
+};
 
-}  // namespace
+Registration::Registration(std::initializer_list<Kind::Maker> makers) noexcept {
+  for (const Kind::Maker& maker : makers) {
+    [[maybe_unused]] const bool is_new =
+        state.kinds->makers.try_emplace({maker.family, maker.name}, maker).second;
+    assert(is_new);
+  }
+}
 
 PyObject* Arguments::object(size_t index) const {
   if (index >= size()) raise(PyExc_TypeError, "too few arguments");
@@ -44,7 +53,7 @@ uint64_t Arguments::bits(size_t index) const {
 }
 
 Kind::~Kind() {
-  auto& instances = immortal<Instances>();
+  auto& instances = state.kinds->instances;
   for (auto [it, end] = instances.equal_range(hash_); it != end; ++it) {
     if (it->second == this) {
       instances.erase(it);
@@ -53,18 +62,22 @@ Kind::~Kind() {
   }
 }
 
-Rc<const Kind> Kind::intern(std::initializer_list<std::span<const Maker>> makers, std::string_view name,
-                            PyObject* arguments) {
-  const Maker* chosen = nullptr;
-  for (const auto group : makers) {
-    for (const Maker& maker : group) {
-      if (maker.name == name) chosen = &maker;
-    }
+std::vector<std::string_view> Kind::names(Family family) {
+  std::vector<std::string_view> found;
+  for (const auto& [key, maker] : state.kinds->makers) {
+    if (maker.family == family) found.push_back(maker.name);
   }
-  if (chosen == nullptr) raise(PyExc_ValueError, ("unknown kind: " + std::string(name)).c_str());
+  return found;
+}
+
+Rc<const Kind> Kind::intern(Family family, std::string_view name, PyObject* arguments) {
+  const auto found = state.kinds->makers.find({family, name});
+  if (found == state.kinds->makers.end())
+    raise(PyExc_ValueError, ("unknown kind: " + std::string(name)).c_str());
+  const Maker* chosen = &found->second;
 
   const cpython::CollectorPause pause;  // a collection could free the kinds that are being compared
-  auto& instances = immortal<Instances>();
+  auto& instances = state.kinds->instances;
   const uint64_t hash = mix(address_of(chosen), interchange_hash(arguments));
   for (auto [it, end] = instances.equal_range(hash); it != end; ++it) {
     const Kind* known = it->second;

@@ -1,12 +1,12 @@
 // What steps and guards have in common: each is a name and arguments, and equal ones are one object.
 #pragma once
 
-#include <span>
 #include <string_view>
+#include <vector>
 
-#include "base/counters.h"
 #include "base/ref.h"
 #include "base/shared.h"
+#include "base/state.h"
 
 namespace tripguard {
 
@@ -29,10 +29,13 @@ class Arguments {
   PyObject* tuple_;
 };
 
-// A kind owns its arguments, so subclasses may keep borrowed pointers to them.
-class Kind : public Shared {
+// A kind owns its arguments, so subclasses may keep borrowed pointers to them. Each has a declaration of the
+// same name in `tripguard._engine`, which gives the arguments their names and types.
+class Kind : public RefCounted {
  public:
+  enum class Family : uint8_t { step, guard };
   struct Maker {
+    Family family;
     std::string_view name;
     Kind* (*make)(Arguments);
   };
@@ -43,19 +46,19 @@ class Kind : public Shared {
   [[nodiscard]] PyObject* arguments() const { return arguments_.get(); }
 
   // The one live instance with this name and these arguments. Raises ValueError for an unknown name.
-  static Rc<const Kind> intern(std::initializer_list<std::span<const Maker>> makers, std::string_view name,
-                               PyObject* arguments);
+  static Rc<const Kind> intern(Family family, std::string_view name, PyObject* arguments);
+  static std::vector<std::string_view> names(Family family);
 
  private:
   const Maker* maker_ = nullptr;
   uint64_t hash_ = 0;
   Ref arguments_;
-  Census<Population::kinds> census_;
+  InstanceCount<Counted::kinds> instance_count_;
 };
 
 template <typename T>
 constexpr Kind::Maker maker(std::string_view name) {
-  return {name, [](Arguments arguments) -> Kind* {
+  return {T::kFamily, name, [](Arguments arguments) -> Kind* {
             if constexpr (std::is_constructible_v<T, Arguments>) {
               return new T(arguments);
             } else {
@@ -63,5 +66,10 @@ constexpr Kind::Maker maker(std::string_view name) {
             }
           }};
 }
+
+// A file makes its kinds known with `const Registration kKinds{maker<DictLength>("dict_length"), ...}`.
+struct Registration {
+  Registration(std::initializer_list<Kind::Maker> makers) noexcept;
+};
 
 }  // namespace tripguard

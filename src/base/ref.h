@@ -45,19 +45,19 @@ class Ref {
   throw PythonError();
 }
 
-// An ordinary exception inside a guard means that the guard fails. KeyboardInterrupt and its like, and
-// whatever a signal handler raises, belong to the caller.
-[[gnu::cold]] void forgive_error();
+// Clears an exception that a guard raised, which only means that the guard fails. KeyboardInterrupt and its
+// like, and whatever a signal handler raises, belong to the caller: for those it throws PythonError.
+[[gnu::cold]] void clear_guard_error();
 
 // The result of a C API call made for a guard: null if the call failed.
 inline Ref attempt(PyObject* result) {
-  if (result == nullptr) forgive_error();
+  if (result == nullptr) clear_guard_error();
   return Ref::steal(result);
 }
 
 // The same for calls that return 1, 0 or -1.
 inline bool attempt_is(int result, bool wanted = true) {
-  if (result < 0) forgive_error();
+  if (result < 0) clear_guard_error();
   return result == static_cast<int>(wanted);
 }
 

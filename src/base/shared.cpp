@@ -3,6 +3,6 @@
 namespace tripguard {
 
 // Out of line, to keep every inlined release short.
-void Shared::destroy() const { delete this; }
+void RefCounted::destroy() const { delete this; }
 
 }  // namespace tripguard

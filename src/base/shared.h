@@ -1,28 +1,31 @@
 // Reference counting for engine objects. The GIL serialises it, so it needs no atomics.
 #pragma once
 
+#include <cassert>
 #include <cstdint>
 #include <utility>
 
 namespace tripguard {
 
-class Pinned {
+// A base for classes whose address must stay the same.
+class NonMovable {
  public:
-  Pinned() = default;
-  Pinned(const Pinned&) = delete;
-  Pinned(Pinned&&) = delete;
-  Pinned& operator=(const Pinned&) = delete;
-  Pinned& operator=(Pinned&&) = delete;
+  NonMovable() = default;
+  NonMovable(const NonMovable&) = delete;
+  NonMovable(NonMovable&&) = delete;
+  NonMovable& operator=(const NonMovable&) = delete;
+  NonMovable& operator=(NonMovable&&) = delete;
 
  protected:
-  ~Pinned() = default;
+  ~NonMovable() = default;
 };
 
-class Shared : Pinned {
+class RefCounted : NonMovable {
  public:
-  virtual ~Shared() = default;
+  virtual ~RefCounted() = default;
   void retain() const { ++owners_; }
   void release() const {
+    assert(owners_ > 0);
     if (--owners_ == 0) destroy();
   }
 
@@ -63,13 +66,6 @@ class Rc {
 template <typename T, typename... Arguments>
 Rc<T> make(Arguments&&... arguments) {
   return Rc<T>(new T(std::forward<Arguments>(arguments)...));
-}
-
-// One instance for the process, never destroyed: at exit it may outlive the interpreter.
-template <typename T>
-T& immortal() {
-  static T* const instance = new T();
-  return *instance;
 }
 
 inline uint64_t mix(uint64_t hash, uint64_t value) {

@@ -12,7 +12,7 @@ class Length : public Guard {
   explicit Length(Arguments arguments) : length_(static_cast<Py_ssize_t>(arguments.bits(0))) {}
   bool holds(PyObject* value, Scope& /*scope*/) const override {
     const Py_ssize_t length = PyAnySet_Check(value) ? PySet_GET_SIZE(value) : PySequence_Length(value);
-    if (length < 0) forgive_error();
+    if (length < 0) clear_guard_error();
     return length == length_;
   }
   bool observe(Seen value, Evidence& evidence) const override {
@@ -89,7 +89,8 @@ class DictItemIsEmpty : public Guard {
   PyObject* key_;
 };
 
-// A set's counters can come back equal after a change, so only a frozen one is stable.
+// Whether a set has a member. No single word of a set is sure to change with its members, so only a frozen
+// set is witnessed.
 class SetHas : public Guard {
  public:
   explicit SetHas(Arguments arguments) : wanted_(arguments.flag(0)), member_(arguments.object(1)) {}
@@ -125,11 +126,12 @@ bool observe_items(Seen value, Evidence& evidence) {
   return evidence.same_items(value);
 }
 
-// A dict holds these very keys and values, in this order. The arguments alternate between the two.
+// A dict holds these very keys and values, in this order. The addresses alternate between the two.
 class DictIs : public Guard {
  public:
   explicit DictIs(Arguments arguments) {
-    for (size_t i = 0; i < arguments.size(); ++i) addresses_.push_back(arguments.bits(i));
+    const Arguments parts = arguments.tuple(0);
+    for (size_t i = 0; i < parts.size(); ++i) addresses_.push_back(parts.bits(i));
   }
   bool holds(PyObject* value, Scope& /*scope*/) const override {
     if (!PyDict_Check(value) || static_cast<size_t>(PyDict_GET_SIZE(value)) * 2 != addresses_.size())
@@ -186,8 +188,8 @@ class Ordered : public Guard {
   }
   bool observe(Seen value, Evidence& evidence) const override {
     if (!PyODict_Check(value.object)) return false;
-    // move_to_end writes to no dict, but it counts. The count means something only for one object, and
-    // same_keys() anchors it.
+    // move_to_end() leaves the dict beneath alone, so no watcher hears of it, but it does raise this counter.
+    // Another OrderedDict could have the same count, and same_keys() proves that it is the same one.
     evidence.poll(&reinterpret_cast<cpython::OrderedDict*>(value.object)->state, evidence.typed(value).body);
     return evidence.same_keys(value);
   }
@@ -228,7 +230,7 @@ class RangeIterator : public Guard {
   PyObject* expected_;
 };
 
-constexpr std::array kMakers = {
+const Registration kKinds{
     maker<Length>("length"),
     maker<DictLength>("dict_length"),
     maker<DictHas>("dict_has"),
@@ -243,7 +245,5 @@ constexpr std::array kMakers = {
 };
 
 }  // namespace
-
-std::span<const Kind::Maker> container_guards() { return kMakers; }
 
 }  // namespace tripguard

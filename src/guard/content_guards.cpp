@@ -72,12 +72,13 @@ PyObject* constants(Arguments arguments, size_t index) {
   return tuple;
 }
 
-// A dict has exactly these constant keys, in the order in which it iterates. With a second argument it is no
-// OrderedDict, and has those constant values too.
+// A dict has exactly these constant keys, in the order in which it iterates. If values are given too, it
+// has those, and is no OrderedDict.
 class DictKeys : public Guard {
  public:
   explicit DictKeys(Arguments arguments)
-      : keys_(constants(arguments, 0)), values_(arguments.size() > 1 ? constants(arguments, 1) : nullptr) {
+      : keys_(constants(arguments, 0)),
+        values_(arguments.object(1) == Py_None ? nullptr : constants(arguments, 1)) {
     if (values_ != nullptr && Py_SIZE(values_) != Py_SIZE(keys_)) {
       raise(PyExc_ValueError, "each key needs one value");
     }
@@ -156,7 +157,8 @@ class Members : public Guard {
     const Ref frozen = attempt(PyFrozenSet_New(value));
     return frozen && is_constant_set(value) && exactly_equal(frozen.get(), members_);
   }
-  // A set's counters can come back equal, but not with each member still in its place.
+  // Removing one member and adding another can leave a set's counters as they were, so each member's slot is
+  // polled too.
   bool observe(Seen value, Evidence& evidence) const override {
     if (!PyAnySet_Check(value.object) || !is_constant_set(value.object)) return false;
     const auto* set = reinterpret_cast<PySetObject*>(value.object);
@@ -186,7 +188,7 @@ class Members : public Guard {
   PyObject* members_;
 };
 
-constexpr std::array kMakers = {
+const Registration kKinds{
     maker<Empty>("empty"),
     maker<DictKeys>("dict_keys"),
     maker<KeysWithin>("keys_within"),
@@ -194,7 +196,5 @@ constexpr std::array kMakers = {
 };
 
 }  // namespace
-
-std::span<const Kind::Maker> content_guards() { return kMakers; }
 
 }  // namespace tripguard

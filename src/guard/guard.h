@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <span>
 
 #include "base/kind.h"
 #include "source/scope.h"
@@ -10,9 +9,9 @@
 
 namespace tripguard {
 
-// A number that all values which pass some guard have in common, such as a hash of a tensor's sizes. Reading
-// it runs no Python, and gives nothing where it cannot tell.
-struct Sign {
+// A number that is the same for all values that pass some guard, such as a hash of a tensor's sizes. A value
+// with another number is sure to fail. `read` runs no Python, and gives nothing where it cannot tell.
+struct Discriminant {
   std::optional<uint64_t> (*read)(PyObject* value) = nullptr;
   uint64_t number = 0;
 };
@@ -20,7 +19,10 @@ struct Sign {
 // Like a step, a guard must be safe on an object of any type.
 class Guard : public Kind {
  public:
-  static Rc<const Guard> make(std::string_view name, PyObject* arguments);
+  static constexpr Family kFamily = Family::guard;
+  static Rc<const Guard> make(std::string_view name, PyObject* arguments) {
+    return Rc(static_cast<const Guard*>(intern(kFamily, name, arguments).get()));
+  }
 
   // May run Python.
   virtual bool holds(PyObject* value, Scope& scope) const = 0;
@@ -32,26 +34,12 @@ class Guard : public Kind {
   // The verdict for a value that observe() has accepted.
   virtual bool observed_verdict(Seen value, Scope& scope) const { return holds(value.object, scope); }
 
-  // With no reader if there is none.
-  [[nodiscard]] virtual Sign sign() const { return {}; }
+  // `read` is null for a guard that has none.
+  [[nodiscard]] virtual Discriminant discriminant() const { return {}; }
 };
 
 // True if it is proven that `object` has no such attribute.
 bool observe_absence(Seen object, PyObject* name, Evidence& evidence);
 bool lacks_attribute(PyObject* object, PyObject* name);
-
-std::span<const Kind::Maker> value_guards();
-std::span<const Kind::Maker> container_guards();
-std::span<const Kind::Maker> tensor_guards();
-std::span<const Kind::Maker> thread_guards();
-std::span<const Kind::Maker> content_guards();
-std::span<const Kind::Maker> memory_guards();
-
-inline Rc<const Guard> Guard::make(std::string_view name, PyObject* arguments) {
-  const auto kind = intern({value_guards(), container_guards(), tensor_guards(), thread_guards(),
-                            content_guards(), memory_guards()},
-                           name, arguments);
-  return Rc(static_cast<const Guard*>(kind.get()));
-}
 
 }  // namespace tripguard

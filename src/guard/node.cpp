@@ -4,11 +4,8 @@
 #include <unordered_map>
 
 namespace tripguard {
-namespace {
 
-struct Instances : std::unordered_multimap<uint64_t, const Node*> {};
-
-}  // namespace
+struct NodeTable : std::unordered_multimap<uint64_t, const Node*> {};
 
 Rc<const Node> Node::make(std::vector<Rc<const Guard>> guards, std::vector<Edge> edges, bool kept) {
   const auto node = tripguard::make<Node>();
@@ -28,7 +25,7 @@ Rc<const Node> Node::make(std::vector<Rc<const Guard>> guards, std::vector<Edge>
     throw PythonError();
   }
 
-  auto& instances = immortal<Instances>();
+  auto& instances = *state.nodes;
   for (auto [it, end] = instances.equal_range(hash); it != end; ++it) {
     const Node& known = *it->second;
     if (known.kept == kept && known.guards == guards && known.edges == edges) return Rc(&known);
@@ -43,7 +40,7 @@ Rc<const Node> Node::make(std::vector<Rc<const Guard>> guards, std::vector<Edge>
 }
 
 Node::~Node() {
-  auto& instances = immortal<Instances>();
+  auto& instances = *state.nodes;
   for (auto [it, end] = instances.equal_range(hash_); it != end; ++it) {
     if (it->second == this) {
       instances.erase(it);

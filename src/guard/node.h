@@ -14,7 +14,7 @@ using Position = uint32_t;
 
 // Equal subtrees are one object. So the layers of a model, and the entries of a function, share their
 // nodes, and with them the witnesses that hang there.
-class Node final : public Shared {
+class Node final : public RefCounted {
  public:
   // Walks recurse, and must fit a thread's stack.
   static constexpr uint32_t kDeepest = 2000;
@@ -27,8 +27,8 @@ class Node final : public Shared {
     bool operator==(const Edge&) const = default;
   };
 
-  // What a later layer remembers about this subtree.
-  struct Memory : tripguard::Pinned {
+  // A place for `src/witness` to keep this subtree's witnesses, without this layer knowing their type.
+  struct Memory : tripguard::NonMovable {
     virtual ~Memory() = default;
   };
 
@@ -49,7 +49,7 @@ class Node final : public Shared {
  private:
   uint32_t depth_ = 0;
   uint64_t hash_ = 0;
-  Census<Population::nodes> census_;
+  InstanceCount<Counted::nodes> instance_count_;
 };
 
 }  // namespace tripguard

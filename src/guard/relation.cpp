@@ -7,7 +7,7 @@
 namespace tripguard {
 namespace {
 
-class Whole : public Residue {
+class Whole : public RemainingCheck {
  public:
   Whole(const Relation& relation, std::vector<Operand> operands)
       : relation_(&relation), operands_(std::move(operands)) {}
@@ -83,7 +83,7 @@ uint64_t key_of(PyObject* value, bool by_value) {
 }
 
 // The stable operands are apart already, so each live one costs two table lookups.
-class LiveApart : public Residue {
+class LiveApart : public RemainingCheck {
  public:
   struct Member {
     uint32_t live;
@@ -123,7 +123,7 @@ class Apart : public Relation {
     return true;
   }
 
-  [[nodiscard]] std::unique_ptr<Residue> settle(std::vector<Operand> operands) const override {
+  [[nodiscard]] std::unique_ptr<RemainingCheck> specialize(std::vector<Operand> operands) const override {
     Labels stable(operands.size());
     std::vector<LiveApart::Member> members;
     for (size_t i = 0; i < operands.size(); ++i) {
@@ -148,7 +148,7 @@ class Apart : public Relation {
 
 }  // namespace
 
-std::unique_ptr<Residue> Relation::settle(std::vector<Operand> operands) const {
+std::unique_ptr<RemainingCheck> Relation::specialize(std::vector<Operand> operands) const {
   std::vector<PyObject*> values(operands.size());
   std::ranges::transform(operands, values.begin(), &Operand::stable);
   if (std::ranges::count(values, nullptr) == 0 && is_stable(values) && holds(values)) return nullptr;

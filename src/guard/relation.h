@@ -20,14 +20,14 @@ struct Operand {
   }
 };
 
-// What is left of a relation once its stable operands are known.
-struct Residue : Pinned {
-  virtual ~Residue() = default;
+// The part of a relation that must still be checked on each call, once witnesses have fixed some operands.
+struct RemainingCheck : NonMovable {
+  virtual ~RemainingCheck() = default;
   // May run Python.
   virtual bool holds(std::span<PyObject* const> live_values) = 0;
 };
 
-class Relation : public Shared {
+class Relation : public RefCounted {
  public:
   explicit Relation(std::vector<Position> operands) : operands_(std::move(operands)) {}
 
@@ -47,8 +47,9 @@ class Relation : public Shared {
   // May run Python.
   [[nodiscard]] virtual bool holds(std::span<PyObject* const> values) const = 0;
 
-  // Null if the relation holds for as long as the witnesses do. Runs no Python.
-  [[nodiscard]] virtual std::unique_ptr<Residue> settle(std::vector<Operand> operands) const;
+  // Checks the operands that witnesses fix, and gives the check that remains. Null if none does. Runs no
+  // Python.
+  [[nodiscard]] virtual std::unique_ptr<RemainingCheck> specialize(std::vector<Operand> operands) const;
 
  private:
   // True if holds() runs no Python for these values, and depends only on what a witness fixes.

@@ -17,13 +17,14 @@ std::optional<uint64_t> hash_of_sizes(PyObject* value) {
 }
 
 // Class, dispatch keys, dtype, device index, requires_grad, sizes and strides. A size or stride of None
-// may be anything.
+// may be anything. The keys are the tensor's own, or else those that the calling thread sees it with.
 class TensorMatch : public Guard {
  public:
   explicit TensorMatch(Arguments arguments)
       : type_(arguments.bits(0)),
         keys_(arguments.bits(1)),
-        dtype_(static_cast<uint16_t>(arguments.bits(2))),
+        through_thread_(arguments.flag(2)),
+        dtype_(static_cast<uint16_t>(arguments.bits(3))),
         device_index_(static_cast<int>(arguments.integer(4))),
         requires_grad_(arguments.flag(5)) {
     const Arguments sizes = arguments.tuple(6);
@@ -45,7 +46,7 @@ class TensorMatch : public Guard {
       if (!fits(*size++, wanted.size) || !fits(*stride++, wanted.stride)) return false;
     }
     if (tensor.dtype() != dtype_ || tensor.device_index() != device_index_ ||
-        scope.key_filter().apply(tensor.keys()) != keys_) {
+        !has_keys(tensor.keys(), scope)) {
       return false;
     }
     if (const auto requires_grad = tensor.requires_grad()) return *requires_grad == requires_grad_;
@@ -68,11 +69,11 @@ class TensorMatch : public Guard {
     const uint32_t level = tensor.observe(value, evidence);
     tensor.observe_metadata(level, sizes, strides, evidence);
     tensor.observe_requires_grad(level, evidence);
-    evidence.require_keys(tensor.keys(), keys_);
+    if (through_thread_) evidence.require_keys(tensor.keys(), keys_);
     return true;
   }
 
-  [[nodiscard]] Sign sign() const override {
+  [[nodiscard]] Discriminant discriminant() const override {
     uint64_t hash = dimensions_.size();
     for (const Dimension& wanted : dimensions_) {
       if (wanted.size == kAny) return {};
@@ -90,21 +91,69 @@ class TensorMatch : public Guard {
 
   static bool fits(int64_t actual, int64_t wanted) { return actual == wanted || wanted == kAny; }
 
+  bool has_keys(uint64_t own, Scope& scope) const {
+    return (through_thread_ ? scope.key_filter().apply(own) : own) == keys_;
+  }
+
   [[gnu::cold]] bool holds_publicly(PyObject* value, Scope& scope) const {
     const Ref keys = read_publicly(value, TRIPGUARD_NAME("keys"));
-    if (!keys || scope.key_filter().apply(PyLong_AsUnsignedLongLongMask(keys.get())) != keys_) return false;
+    if (!keys || !has_keys(PyLong_AsUnsignedLongLongMask(keys.get()), scope)) return false;
     return read_publicly(value, TRIPGUARD_NAME("matches"), arguments()).get() == Py_True;
   }
 
   uint64_t type_;
   uint64_t keys_;
-  uint16_t dtype_;  // the argument after it is the dtype object, for the public API
+  bool through_thread_;
+  uint16_t dtype_;
   int device_index_;
   bool requires_grad_;
   std::vector<Dimension> dimensions_;
 };
 
-// A tensor without the flag attribute passes or fails as it is, and one with it is left to a function.
+// `data_ptr()` is this address. It is computed in place for tensors of one dtype, and `read` gives it for
+// others.
+class DataPointer : public Guard {
+ public:
+  explicit DataPointer(Arguments arguments)
+      : address_(arguments.bits(0)),
+        dtype_(arguments.bits(1)),
+        element_size_(arguments.bits(2)),
+        read_(arguments.callable(3)) {}
+
+  bool holds(PyObject* value, Scope& /*scope*/) const override {
+    const TensorView tensor(value);
+    if (!is_readable(tensor)) return holds_publicly(value);
+    const auto offset = static_cast<uint64_t>(tensor.storage_offset()[0]);
+    const int64_t elements = tensor.storage_offset()[1];
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the view is true
+    const uint64_t start = read_word(tensor.storage() + state.tensors.layout->data);
+    return address_ == (elements == 0 ? 0 : start + (offset * element_size_));
+  }
+
+  bool observe(Seen value, Evidence& evidence) const override {
+    const TensorView tensor(value.object);
+    if (!is_readable(tensor)) return false;
+    tensor.observe_data(tensor.observe(value, evidence), evidence);
+    return true;
+  }
+
+ private:
+  [[gnu::cold]] bool holds_publicly(PyObject* value) const {
+    const Ref found = is_tensor(value) ? attempt(PyObject_CallOneArg(read_, value)) : Ref();
+    return found && PyLong_Check(found.get()) && PyLong_AsUnsignedLongLongMask(found.get()) == address_;
+  }
+
+  [[nodiscard]] bool is_readable(const TensorView& tensor) const {
+    return tensor.is_plain() && tensor.dtype() == dtype_ && tensor.storage() != nullptr;
+  }
+
+  uint64_t address_;
+  uint64_t dtype_;
+  uint64_t element_size_;
+  PyObject* read_;
+};
+
+// An object that lacks this attribute passes. One that has it fails, or is judged by a function.
 class Unflagged : public Guard {
  public:
   explicit Unflagged(Arguments arguments) : flag_(arguments.text(0)), otherwise_(arguments.object(1)) {}
@@ -136,14 +185,13 @@ class DispatchKeys : public Guard {
   uint64_t keys_;
 };
 
-constexpr std::array kMakers = {
+const Registration kKinds{
     maker<TensorMatch>("tensor"),
+    maker<DataPointer>("data_pointer"),
     maker<Unflagged>("unflagged"),
     maker<DispatchKeys>("dispatch_keys"),
 };
 
 }  // namespace
-
-std::span<const Kind::Maker> tensor_guards() { return kMakers; }
 
 }  // namespace tripguard

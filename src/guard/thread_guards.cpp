@@ -69,7 +69,8 @@ class Versioned : public Guard {
 class FunctionModes : public Guard {
  public:
   explicit FunctionModes(Arguments arguments) : mode_at_(arguments.callable(0)) {
-    for (size_t i = 1; i < arguments.size(); ++i) types_.push_back(arguments.bits(i));
+    const Arguments classes = arguments.tuple(1);
+    for (size_t i = 0; i < classes.size(); ++i) types_.push_back(classes.bits(i));
   }
   bool holds(PyObject* /*value*/, Scope& /*scope*/) const override {
     if (static_cast<size_t>(thread_state::function_mode_count()) != types_.size()) return false;
@@ -85,13 +86,11 @@ class FunctionModes : public Guard {
   std::vector<uint64_t> types_;
 };
 
-constexpr std::array kMakers = {
+const Registration kKinds{
     maker<Check>("check"),         maker<ScopePredicate>("scope_predicate"), maker<IdleOr>("idle_or"),
     maker<Versioned>("versioned"), maker<FunctionModes>("function_modes"),
 };
 
 }  // namespace
-
-std::span<const Kind::Maker> thread_guards() { return kMakers; }
 
 }  // namespace tripguard

@@ -13,13 +13,13 @@ class PlainWalk {
   [[nodiscard]] bool goes_on() const { return exhaustive_ || outcome_.failures.empty(); }
 
   void visit(const Node& node, PyObject* value, Position position) {
-    scope_.mute(position != 0);
+    scope_.set_torch_function_off(position != 0);
     for (uint32_t i = 0; i < node.guards.size() && goes_on(); ++i) {
       if (node.guards[i]->holds(value, scope_)) continue;
       outcome_.failures.push_back({Failure::Of::guard, position, i});
       if (node.guards[i]->name() == "type") return;
     }
-    scope_.mute(true);
+    scope_.set_torch_function_off(true);
     for (const Node::Edge& edge : node.edges) {
       if (!goes_on()) return;
       const Position below = position + edge.offset;

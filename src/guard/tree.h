@@ -18,7 +18,7 @@ struct Failure {
 
 // The root stands for the scope. Its guards run first, with `__torch_function__` as the caller has it.
 // The relations run last, in order.
-class Tree final : public Shared {
+class Tree final : public RefCounted {
  public:
   // Raises ValueError unless each operand and output is the position of a kept node.
   Tree(Rc<const Node> root_node, std::vector<Rc<const Relation>> all_relations, std::vector<Position> wanted);
@@ -39,7 +39,7 @@ class Tree final : public Shared {
   const std::vector<Position> outputs;  // the values that a passing check hands to its caller
 
  private:
-  Census<Population::trees> census_;
+  InstanceCount<Counted::trees> instance_count_;
 };
 
 }  // namespace tripguard

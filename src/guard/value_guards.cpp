@@ -39,7 +39,7 @@ class TypeIs : public Guard {
     evidence.same_class(value);
     return true;
   }
-  [[nodiscard]] Sign sign() const override { return {address_of_class, address_}; }
+  [[nodiscard]] Discriminant discriminant() const override { return {address_of_class, address_}; }
 
  private:
   uint64_t address_;
@@ -72,7 +72,9 @@ class Identity : public Guard {
     return (address_of(value) == address_) == wanted;
   }
   bool observe(Seen /*value*/, Evidence& /*evidence*/) const override { return true; }
-  [[nodiscard]] Sign sign() const override { return wanted ? Sign{address_of_object, address_} : Sign{}; }
+  [[nodiscard]] Discriminant discriminant() const override {
+    return wanted ? Discriminant{address_of_object, address_} : Discriminant{};
+  }
 
  private:
   uint64_t address_;
@@ -115,9 +117,9 @@ class Equals : public Guard {
   bool observe(Seen value, Evidence& evidence) const override {
     return observe_contents(value, {expected_}, evidence);
   }
-  [[nodiscard]] Sign sign() const override {
+  [[nodiscard]] Discriminant discriminant() const override {
     const auto hash = hash_of_scalar(expected_);
-    return hash ? Sign{hash_of_scalar, *hash} : Sign{};
+    return hash ? Discriminant{hash_of_scalar, *hash} : Discriminant{};
   }
 
  private:
@@ -203,7 +205,7 @@ class Predicate : public Guard {
   PyObject* function_;
 };
 
-constexpr std::array kMakers = {
+const Registration kKinds{
     maker<TypeIs>("type"),
     maker<UnwrappedTypeIs>("unwrapped_type"),
     maker<Identity<true>>("is"),
@@ -219,7 +221,5 @@ constexpr std::array kMakers = {
 };
 
 }  // namespace
-
-std::span<const Kind::Maker> value_guards() { return kMakers; }
 
 }  // namespace tripguard

@@ -19,8 +19,8 @@ NB_MODULE(_core, module) {
     throw nb::python_error();
   }
   bind_trees(module);
-  bind_dispatch(module);
+  bind_cache(module);
+  bind_dynamo(module);
   bind_runtime(module);
   bind_reports(module);
-  bind_library(module);
 }

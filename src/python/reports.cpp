@@ -1,5 +1,5 @@
 // Meters and the journal, which reports read.
-#include "dispatch/entry.h"
+#include "cache/entry.h"
 #include "python/bindings.h"
 #include "watch/journal.h"
 
@@ -21,11 +21,11 @@ void bind_meter(nb::module_& module) {
       .def_prop_ro("fast_calls", [](const Held& self) { return self->fast_calls; })
       .def_prop_ro("nanoseconds", [](const Held& self) { return self->nanoseconds; })
       .def_prop_ro("fast_nanoseconds", [](const Held& self) { return self->fast_nanoseconds; })
-      .def_prop_ro("samples", [](const Held& self) { return self->gauge.samples; })
+      .def_prop_ro("samples", [](const Held& self) { return self->sampler.samples; })
       .def("spent",
            [](const Held& self) {
              nb::list rows;
-             for (const auto& [task, timings] : self->gauge.spent) {
+             for (const auto& [task, timings] : self->sampler.spent) {
                rows.append(nb::make_tuple(kWorkNames.at(static_cast<size_t>(task.work)), task.position,
                                           task.index, timings.total()));
              }
@@ -33,12 +33,12 @@ void bind_meter(nb::module_& module) {
            })
       .def("invalidations", [](const Held& self) {
         nb::list rows;
-        for (const auto& [key, times] : self->gauge.invalidations) {
+        for (const auto& [key, times] : self->sampler.invalidations) {
           rows.append(nb::make_tuple(key.first, kCauseNames.at(static_cast<size_t>(key.second)), times));
         }
         return rows;
       });
-  module.def("set_profile", [](bool on) { switches.profile = on; });
+  module.def("set_profile", [](bool on) { state.switches.profile = on; });
 }
 
 nb::object last_write(const nb::dict& dict, const nb::args& key) {

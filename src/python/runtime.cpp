@@ -2,11 +2,12 @@
 #include <algorithm>
 
 #include "base/constants.h"
+#include "base/no_python.h"
 #include "python/bindings.h"
 #include "source/routine.h"
 #include "tensor/tensor.h"
 #include "tensor/thread_state.h"
-#include "witness/scan.h"
+#include "watch/dict_watch.h"
 
 namespace tripguard {
 namespace {
@@ -20,30 +21,30 @@ nb::dict named(const Names& names, const Counts& counts) {
 
 nb::dict read_counters() {
   nb::dict result;
-  result["checks"] = counters.checks;
-  result["fast_checks"] = counters.fast_checks;
-  result["armings"] = counters.armings;
-  result["scans"] = counters.scans;
-  result["entries_tried"] = counters.entries_tried;
-  result["direct_calls"] = counters.direct_calls;
-  result["fed_graphs"] = counters.fed_graphs;
-  result["invalidations"] = named(kCauseNames, counters.invalidations);
-  result["asides"] = named(kAsideNames, counters.asides);
-  result["alive"] = named(kPopulationNames, counters.alive);
+  result["checks"] = state.counters.checks;
+  result["fast_checks"] = state.counters.fast_checks;
+  result["armings"] = state.counters.armings;
+  result["scans"] = state.counters.scans;
+  result["entries_tried"] = state.counters.entries_tried;
+  result["direct_calls"] = state.counters.direct_calls;
+  result["fed_graphs"] = state.counters.fed_graphs;
+  result["invalidations"] = named(kCauseNames, state.counters.invalidations);
+  result["asides"] = named(kAsideNames, state.counters.asides);
+  result["alive"] = named(kCountedNames, state.counters.alive);
   result["watched_dicts"] = DictWatch::watched_dicts();
   return result;
 }
 
 void set_layout(const std::optional<nb::dict>& offsets) {
   if (!offsets) {
-    tensors.layout.reset();
+    state.tensors.layout.reset();
     return;
   }
   const auto at = [&](const char* name) { return nb::cast<size_t>((*offsets)[name]); };
-  tensors.layout = {at("impl"),          at("storage"),        at("autograd"), at("python_object"),
-                    at("rank"),          at("storage_offset"), at("traits"),   at("keys"),
-                    at("custom_traits"), at("grad"),           at("grad_fn"),  at("autograd_flags"),
-                    at("data"),          at("undefined")};
+  state.tensors.layout = {at("impl"),          at("storage"),        at("autograd"), at("python_object"),
+                          at("rank"),          at("storage_offset"), at("traits"),   at("keys"),
+                          at("custom_traits"), at("grad"),           at("grad_fn"),  at("autograd_flags"),
+                          at("data"),          at("undefined")};
 }
 
 // The tensor as it reads in place, for the proof of a layout.
@@ -68,15 +69,15 @@ nb::object inspect(nb::handle object) {
 
 void bind_runtime(nb::module_& module) {
   module.def("counters", &read_counters);
-  module.def("instruction_set", &Scan::instruction_set);
+  module.attr("checks_invariants") = kChecksInvariants;
   module.def("can_watch_dicts", &DictWatch::available);
-  module.def("set_verify", [](bool on) { switches.verify = on; });
-  module.def("set_stress", [](bool on) { switches.stress = on; });
-  module.def("set_portable", [](bool on) { switches.portable = on; });
+  module.def("set_verify", [](bool on) { state.switches.verify = on; });
+  module.def("set_stress", [](bool on) { state.switches.stress = on; });
+  module.def("set_portable", [](bool on) { state.switches.portable = on; });
   module.def("set_blind", [](const std::vector<std::string>& causes) {
-    switches.blind = 0;
+    state.switches.blind = 0;
     for (unsigned i = 0; i < kCauseNames.size(); ++i) {
-      if (std::ranges::count(causes, kCauseNames.at(i)) != 0) switches.blind |= 1U << i;
+      if (std::ranges::count(causes, kCauseNames.at(i)) != 0) state.switches.blind |= 1U << i;
     }
   });
 
@@ -86,8 +87,8 @@ void bind_runtime(nb::module_& module) {
   module.def("is_constant", [](nb::handle value) { return is_constant(value.ptr()); }, nb::arg().none());
 
   module.def("set_tensor_class", [](const nb::type_object& base, const nb::callable& read) {
-    tensors.base = as_type(to_ref(base).release());
-    tensors.read = to_ref(read).release();
+    state.tensors.base = as_type(to_ref(base).release());
+    state.tensors.read = to_ref(read).release();
   });
   module.def("set_tensor_layout", &set_layout, nb::arg().none());
   module.def("inspect_tensor", &inspect);

@@ -12,6 +12,7 @@ nb::class_<Rc<const T>> bind_kind(nb::module_& module, const char* name) {
   return bind_shared<const T>(module, name)
       .def("__init__", [](Held* self, std::string_view kind,
                           const nb::args& arguments) { new (self) Held(T::make(kind, arguments.ptr())); })
+      .def_static("kinds", [] { return Kind::names(T::kFamily); })
       .def_prop_ro("kind", [](const Held& self) { return self->name(); })
       .def_prop_ro("arguments", [](const Held& self) { return nb::borrow(self->arguments()); })
       .def("__repr__", [name](const Held& self) {

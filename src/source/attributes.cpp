@@ -34,7 +34,7 @@ const std::array kFieldGetters = {
 };
 
 // The interpreter rewrites the first two, and reading the third issues a warning.
-constexpr std::array kRestlessCodeFields = {"_co_code_adaptive", "co_filename", "co_lnotab"};
+constexpr std::array kUnstableCodeFields = {"_co_code_adaptive", "co_filename", "co_lnotab"};
 
 PyObject* const* field_at(PyObject* object, size_t offset) {
   return reinterpret_cast<PyObject* const*>(reinterpret_cast<const char*>(object) + offset);
@@ -184,7 +184,7 @@ Known Prover::read_immutable(Seen descriptor, Seen instance) {
     const auto is_named = [&](const char* name) {
       return PyUnicode_CompareWithASCIIString(PyDescr_NAME(descriptor.object), name) == 0;
     };
-    if (std::ranges::any_of(kRestlessCodeFields, is_named)) return {};
+    if (std::ranges::any_of(kUnstableCodeFields, is_named)) return {};
     evidence_.anchor(instance);
   } else {
     evidence_.own(Ref::borrow(instance.object));

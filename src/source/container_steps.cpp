@@ -115,7 +115,7 @@ class TupleIteratorItem : public Step {
   Py_ssize_t index_;
 };
 
-constexpr std::array kMakers = {
+const Registration kKinds{
     maker<Item>("item"),
     maker<DictItem>("dict_item"),
     maker<DictAt<true>>("dict_key_at"),
@@ -127,7 +127,5 @@ constexpr std::array kMakers = {
 };
 
 }  // namespace
-
-std::span<const Kind::Maker> container_steps() { return kMakers; }
 
 }  // namespace tripguard

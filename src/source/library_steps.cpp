@@ -7,13 +7,14 @@
 namespace tripguard {
 namespace {
 
-// `function(parent, operand)`. The other arguments are the steps from the scope to the operand, each a kind
-// and its arguments. It is always live, since the operand is no part of the object that a witness is for.
+// `function(parent, operand)`, where a route of steps leads from the scope to the operand. It is always live,
+// since the operand is no part of the object that a witness is for.
 class Combine : public Step {
  public:
   explicit Combine(Arguments arguments) : function_(arguments.callable(0)) {
-    for (size_t i = 1; i < arguments.size(); ++i) {
-      const Arguments step = arguments.tuple(i);
+    const Arguments route = arguments.tuple(1);
+    for (size_t i = 0; i < route.size(); ++i) {
+      const Arguments step = route.tuple(i);  // its kind and its arguments
       const char* kind = PyUnicode_AsUTF8(step.text(0));
       if (kind == nullptr) throw PythonError();
       route_.push_back(Step::make(kind, step.of_type(1, &PyTuple_Type)));
@@ -54,13 +55,11 @@ class TensorField : public Step {
   size_t offset_;
 };
 
-constexpr std::array kMakers = {
+const Registration kKinds{
     maker<Combine>("combine"),
     maker<TensorField>("tensor_field"),
 };
 
 }  // namespace
-
-std::span<const Kind::Maker> library_steps() { return kMakers; }
 
 }  // namespace tripguard

@@ -177,7 +177,7 @@ class Apply : public Step {
   PyObject* function_;
 };
 
-constexpr std::array kMakers = {
+const Registration kKinds{
     maker<Local>("local"),
     maker<Locals>("locals"),
     maker<Constant>("constant"),
@@ -198,7 +198,5 @@ constexpr std::array kMakers = {
 };
 
 }  // namespace
-
-std::span<const Kind::Maker> object_steps() { return kMakers; }
 
 }  // namespace tripguard

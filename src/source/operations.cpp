@@ -55,7 +55,7 @@ Known Prover::contains(Seen container, Seen key) {
   if (members == nullptr || member == nullptr || PyRange_Check(members)) return {};
   const int found = PySequence_Contains(members, member);
   if (found >= 0) return Known::of(found != 0);
-  forgive_error();
+  clear_guard_error();
   return {};
 }
 

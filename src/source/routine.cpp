@@ -9,6 +9,13 @@
 #include "base/kind.h"
 
 namespace tripguard {
+
+struct Routines {
+  Ref translator;
+  std::unordered_map<PyObject*, Routine> known;
+  size_t next_sweep = 64;
+};
+
 namespace {
 
 constexpr std::array kOpNames = {
@@ -16,12 +23,6 @@ constexpr std::array kOpNames = {
     "call",         "item", "contains", "equal",    "identical", "truth", "negate",    "jump",
     "jump_if_true", "copy", "pop",      "text",     "raise",     "finish"};
 static_assert(kOpNames.size() == static_cast<size_t>(Instruction::Op::finish) + 1);
-
-struct Routines {
-  Ref translator;
-  std::unordered_map<PyObject*, Routine> known;
-  size_t next_sweep = 64;
-};
 
 bool is_alive(const Routine& routine) { return cpython::referent(routine.code.get()) != Py_None; }
 
@@ -35,13 +36,13 @@ Instruction parse(Arguments parts) {
 }  // namespace
 
 const Routine* find_routine(PyObject* code) {
-  const auto& known = immortal<Routines>().known;
+  const auto& known = state.routines->known;
   const auto found = known.find(code);
   return found != known.end() && is_alive(found->second) ? &found->second : nullptr;
 }
 
 void translate(PyObject* code) {
-  auto& routines = immortal<Routines>();
+  auto& routines = *state.routines;
   if (!routines.translator || find_routine(code) != nullptr) return;
   Routine routine;
   routine.translation = attempt(PyObject_CallOneArg(routines.translator.get(), code));
@@ -60,6 +61,6 @@ void translate(PyObject* code) {
   routines.known[code] = std::move(routine);
 }
 
-void set_translator(PyObject* translator) { immortal<Routines>().translator = Ref::borrow(translator); }
+void set_translator(PyObject* translator) { state.routines->translator = Ref::borrow(translator); }
 
 }  // namespace tripguard

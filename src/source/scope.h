@@ -11,20 +11,20 @@
 
 namespace tripguard {
 
-class Scope : Pinned {
+class Scope : NonMovable {
  public:
   // Over a dict of locals. The scope borrows whatever it is given.
   explicit Scope(PyObject* locals) : locals_(Ref::borrow(locals)) {}
   // Over a call that has no frame yet: one value for each parameter of `function`.
   Scope(PyObject* function, PyCodeObject* code, std::span<PyObject* const> parameters)
       : code_(code), closure_(Ref::borrow(PyFunction_GET_CLOSURE(function))), parameters_(parameters) {}
-  ~Scope() { mute(false); }
+  ~Scope() { set_torch_function_off(false); }
 
   // Borrowed, or null. `index` is the variable's place in the frame.
   [[nodiscard]] PyObject* local(PyObject* name, size_t index) const {
     if (code_ != nullptr) return index < parameters_.size() ? parameters_[index] : free_variable(index);
     PyObject* value = PyDict_GetItemWithError(locals_.get(), name);
-    if (value == nullptr) forgive_error();
+    if (value == nullptr) clear_guard_error();
     return value;
   }
   // Borrowed.
@@ -43,12 +43,12 @@ class Scope : Pinned {
   }
 
   // Guards on thread state see `__torch_function__` as it is. Everything else runs with it off.
-  void mute(bool muted) {
-    if (muted && !unmuted_) {
-      unmuted_ = thread_state::mute_torch_function();
-    } else if (!muted && unmuted_) {
-      thread_state::restore_torch_function(*unmuted_);
-      unmuted_.reset();
+  void set_torch_function_off(bool off) {
+    if (off && !prior_torch_function_) {
+      prior_torch_function_ = thread_state::disable_torch_function();
+    } else if (!off && prior_torch_function_) {
+      thread_state::restore_torch_function(*prior_torch_function_);
+      prior_torch_function_.reset();
     }
   }
 
@@ -60,7 +60,7 @@ class Scope : Pinned {
   Ref closure_;
   std::span<PyObject* const> parameters_;
   std::optional<thread_state::KeyFilter> key_filter_;
-  std::optional<int> unmuted_;
+  std::optional<int> prior_torch_function_;
 };
 
 }  // namespace tripguard

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <span>
 
 #include "base/kind.h"
 #include "source/scope.h"
@@ -13,7 +12,10 @@ namespace tripguard {
 // A step must be safe on an object of any type: no guard is promised to have run before it.
 class Step : public Kind {
  public:
-  static Rc<const Step> make(std::string_view name, PyObject* arguments);
+  static constexpr Family kFamily = Family::step;
+  static Rc<const Step> make(std::string_view name, PyObject* arguments) {
+    return Rc(static_cast<const Step*>(intern(kFamily, name, arguments).get()));
+  }
 
   // Null if there is no such value. May run Python.
   virtual Ref fetch(PyObject* parent, Scope& scope) const = 0;
@@ -31,16 +33,5 @@ class Step : public Kind {
     return std::nullopt;
   }
 };
-
-std::span<const Kind::Maker> object_steps();
-std::span<const Kind::Maker> container_steps();
-std::span<const Kind::Maker> tensor_steps();
-std::span<const Kind::Maker> library_steps();
-
-inline Rc<const Step> Step::make(std::string_view name, PyObject* arguments) {
-  const auto kind =
-      intern({object_steps(), container_steps(), tensor_steps(), library_steps()}, name, arguments);
-  return Rc(static_cast<const Step*>(kind.get()));
-}
 
 }  // namespace tripguard

@@ -93,7 +93,7 @@ class Storage : public Step {
   }
 };
 
-constexpr std::array kMakers = {
+const Registration kKinds{
     maker<Grad>("grad"),
     maker<Dimension<true>>("size"),
     maker<Dimension<false>>("stride"),
@@ -102,7 +102,5 @@ constexpr std::array kMakers = {
 };
 
 }  // namespace
-
-std::span<const Kind::Maker> tensor_steps() { return kMakers; }
 
 }  // namespace tripguard

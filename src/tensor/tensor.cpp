@@ -4,7 +4,7 @@ namespace tripguard {
 
 Ref read_publicly(PyObject* tensor, PyObject* property, PyObject* argument) {
   if (!is_tensor(tensor)) return {};
-  return attempt(PyObject_CallFunctionObjArgs(tensors.read, tensor, property, argument, nullptr));
+  return attempt(PyObject_CallFunctionObjArgs(state.tensors.read, tensor, property, argument, nullptr));
 }
 
 PyObject* TensorView::grad() const {

@@ -10,38 +10,8 @@
 
 namespace tripguard {
 
-// Byte offsets. The Python side proposes them, and proves them on probe tensors before they are used.
-struct TensorLayout {
-  size_t impl;  // in the Python object
-  // In TensorImpl:
-  size_t storage;
-  size_t autograd;
-  size_t python_object;
-  size_t rank;  // followed by five sizes and five strides, or by a pointer to more
-  size_t storage_offset;
-  size_t traits;  // dtype, device and flags
-  size_t keys;
-  uint64_t custom_traits;  // the flags that say that sizes, strides or the device are computed
-  // In AutogradMeta:
-  size_t grad;
-  size_t grad_fn;
-  size_t autograd_flags;  // requires_grad, retains_grad and is_view, a byte each
-  // In StorageImpl:
-  size_t data;
-  uint64_t undefined;  // the address of the TensorImpl that stands for no tensor
-};
-
-// What the engine knows of the PyTorch in this process. All null if there is none.
-struct TensorRuntime {
-  PyTypeObject* base = nullptr;
-  std::optional<TensorLayout> layout;
-  // Reads one property through the public API: read(tensor, name, *arguments).
-  PyObject* read = nullptr;
-};
-inline TensorRuntime tensors;
-
 inline bool is_tensor(PyObject* object) {
-  return tensors.base != nullptr && PyObject_TypeCheck(object, tensors.base) != 0;
+  return state.tensors.base != nullptr && PyObject_TypeCheck(object, state.tensors.base) != 0;
 }
 
 // Null if the read raises.
@@ -54,7 +24,7 @@ class TensorView {
   // False for an object that is no tensor, and when there is no proven layout.
   explicit TensorView(PyObject* object)
       : object_(object),
-        impl_(tensors.layout && is_tensor(object) ? pointer(object, layout().impl) : nullptr) {}
+        impl_(state.tensors.layout && is_tensor(object) ? pointer(object, layout().impl) : nullptr) {}
   explicit operator bool() const { return impl_ != nullptr; }
 
   // Whether the sizes, strides, offset and device below are the real ones.
@@ -90,7 +60,7 @@ class TensorView {
 
  private:
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every caller has a true view
-  static const TensorLayout& layout() { return *tensors.layout; }
+  static const TensorLayout& layout() { return *state.tensors.layout; }
   static const char* pointer(const void* base, size_t offset) {
     return *reinterpret_cast<const char* const*>(static_cast<const char*>(base) + offset);
   }

@@ -3,14 +3,9 @@
 
 #include <cstdint>
 
-namespace tripguard::thread_state {
+#include "base/torch_abi.h"
 
-// The thread's included and excluded dispatch keys as PyTorch stores them: each XOR its default.
-struct LocalKeys {
-  uint64_t included = 0;
-  uint64_t excluded = 0;
-  bool operator==(const LocalKeys&) const = default;
-};
+namespace tripguard::thread_state {
 
 // How the thread changes the dispatch keys that a tensor is seen with.
 struct KeyFilter {
@@ -20,14 +15,6 @@ struct KeyFilter {
   [[nodiscard]] uint64_t apply(uint64_t keys) const { return (keys | added) & kept; }
   // For a set of keys that the program holds as a value, and so may branch on.
   [[nodiscard]] uint64_t apply_to_set(uint64_t keys) const { return (keys | added) & kept_of_sets; }
-};
-
-struct KeyConstants {
-  uint64_t included;  // the calling thread's, now
-  uint64_t excluded;
-  uint64_t backends;  // the bits that exclusion leaves alone
-  uint64_t python;    // the bits that are hidden unless a dispatch mode is visible
-  uint64_t fake;      // the same, but only in a tensor's own keys
 };
 
 // Finds the symbols among the dependencies of a loaded library. Returns the first missing one, or null.
@@ -44,8 +31,8 @@ bool has_added_keys();
 void set_modes_visible(bool visible);
 
 // Turns `__torch_function__` off, and returns the state to restore.
-int mute_torch_function();
-void restore_torch_function(int state);
+int disable_torch_function();
+void restore_torch_function(int prior);
 int64_t function_mode_count();
 bool has_profiler_callbacks();
 

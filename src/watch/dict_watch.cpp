@@ -5,11 +5,15 @@
 #include <tuple>
 #include <unordered_map>
 
+#include "base/no_python.h"
+
 namespace tripguard {
 
 class Watcher {
  public:
   using Subscription = DictWatch::Subscription;
+
+  DictWatch::Listener listener = nullptr;
 
   [[nodiscard]] bool available() const { return id_ >= 0; }
   [[nodiscard]] size_t size() const { return lists_.size(); }
@@ -68,7 +72,8 @@ class Watcher {
 
   // Sets flags only: it never runs Python, drops a reference or raises.
   static int on_event(PyDict_WatchEvent event, PyObject* dict, PyObject* key, PyObject* /*value*/) noexcept {
-    auto& lists = immortal<Watcher>().lists_;
+    const NoPython claim("a dict watcher");
+    auto& lists = state.watcher->lists_;
     const auto list = lists.find(dict);
     if (list == lists.end()) return 0;
     for (Subscription* subscription = list->second; subscription != nullptr;
@@ -77,7 +82,7 @@ class Watcher {
       if (event == PyDict_EVENT_DEALLOCATED) subscription->previous = nullptr;
     }
     if (event == PyDict_EVENT_DEALLOCATED) lists.erase(list);
-    if (DictWatch::listener != nullptr) DictWatch::listener(change_of(event), dict, key);
+    if (state.watcher->listener != nullptr) state.watcher->listener(change_of(event), dict, key);
     return 0;
   }
 
@@ -111,18 +116,20 @@ DictWatch::DictWatch(std::vector<Interest> interests) : interests_(std::move(int
   }
   subscriptions_.shrink_to_fit();
   for (Subscription& subscription : subscriptions_) {
-    immortal<Watcher>().subscribe(interests_[subscription.begin].dict, subscription);
+    state.watcher->subscribe(interests_[subscription.begin].dict, subscription);
   }
 }
 
 DictWatch::~DictWatch() {
   for (const Subscription& subscription : subscriptions_) {
-    immortal<Watcher>().unsubscribe(interests_[subscription.begin].dict, subscription);
+    state.watcher->unsubscribe(interests_[subscription.begin].dict, subscription);
   }
 }
 
-bool DictWatch::available() { return immortal<Watcher>().available(); }
+void DictWatch::set_listener(Listener listener) { state.watcher->listener = listener; }
 
-size_t DictWatch::watched_dicts() { return immortal<Watcher>().size(); }
+bool DictWatch::available() { return state.watcher->available(); }
+
+size_t DictWatch::watched_dicts() { return state.watcher->size(); }
 
 }  // namespace tripguard

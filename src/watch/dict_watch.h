@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "base/counters.h"
 #include "base/ref.h"
 #include "base/shared.h"
+#include "base/state.h"
 
 namespace tripguard {
 
@@ -26,7 +26,7 @@ struct Interest {
 };
 
 // Listens for a fixed set of interests. It keeps no dict alive.
-class DictWatch : Pinned {
+class DictWatch : NonMovable {
  public:
   explicit DictWatch(std::vector<Interest> interests);
   ~DictWatch();
@@ -37,7 +37,8 @@ class DictWatch : Pinned {
 
   // Hears of each change to a watched dict, under the rules of a watcher: it runs no Python.
   enum class Change : uint8_t { value, key, all, freed };
-  static inline void (*listener)(Change change, PyObject* dict, PyObject* key) noexcept = nullptr;
+  using Listener = void (*)(Change change, PyObject* dict, PyObject* key) noexcept;
+  static void set_listener(Listener listener);
 
   // One way: once dirty, always dirty. Set before the dict changes.
   [[nodiscard]] bool dirty() const { return dirty_; }

@@ -8,7 +8,7 @@ namespace tripguard {
 namespace {
 
 // Hashing such a key, or comparing it with another, runs no Python and gives the same answer for ever.
-bool is_inert(PyObject* key) {
+bool is_plain_key(PyObject* key) {
   PyTypeObject* type = Py_TYPE(key);
   return is_constant(key) || (type->tp_richcompare == PyBaseObject_Type.tp_richcompare &&
                               type->tp_hash == PyBaseObject_Type.tp_hash && !cpython::is_heap_type(type));
@@ -25,7 +25,8 @@ PyObject* find_identical(PyObject* dict, PyObject* wanted) {
   return nullptr;
 }
 
-// A dict that has gained a key of another type could call `__eq__`. No witness expects this answer.
+// A lookup in a dict that has gained a key other than a str could call `__eq__`. Then this gives an object
+// that no witness has recorded, so the scan fails.
 PyObject* find_text(PyObject* dict, PyObject* key) {
   static PyObject unknown;
   return cpython::has_only_text_keys(dict) ? PyDict_GetItemWithError(dict, key) : &unknown;
@@ -43,9 +44,9 @@ uint32_t body_of(Seen seen) { return seen.anchored ? seen.level : seen.level + 1
 
 }  // namespace
 
-Evidence::Mark Evidence::begin(uint32_t origin, bool wary) {
+Evidence::Mark Evidence::begin(uint32_t origin, bool busy) {
   origin_ = origin;
-  wary_ = wary;
+  busy_ = busy;
   return {facts_.words.size(), facts_.blocks.size(), facts_.probes.size(), facts_.interests.size(),
           facts_.keys.size()};
 }
@@ -58,7 +59,9 @@ void Evidence::abandon(const Mark& mark) {
   facts_.keys.resize(mark[4]);
 }
 
-bool Evidence::ignored(Cause cause) { return ((switches.blind >> static_cast<unsigned>(cause)) & 1U) != 0; }
+bool Evidence::ignored(Cause cause) {
+  return ((state.switches.blind >> static_cast<unsigned>(cause)) & 1U) != 0;
+}
 
 void Evidence::poll(const void* word, uint32_t level, Cause cause, bool tag) {
   if (!ignored(cause)) facts_.words.push_back({word, read_word(word), level, {origin_, cause, tag}});
@@ -146,7 +149,7 @@ Seen Evidence::sequence_item(Seen sequence, Py_ssize_t index) {
 }
 
 bool Evidence::repeats_lookups() const {
-  return wary_ || (cpython::kHasDictWatchers && !DictWatch::available());
+  return busy_ || (cpython::kHasDictWatchers && !DictWatch::available());
 }
 
 uint32_t Evidence::watch(Seen dict, Interest::In in, Py_hash_t hash, Cause cause) {
@@ -162,7 +165,8 @@ uint32_t Evidence::watch(Seen dict, Interest::In in, Py_hash_t hash, Cause cause
   return body_of(dict) + 1;
 }
 
-// A dict with several owners may be the `__dict__` of one of them.
+// On 3.11, an attribute store can free the old value before it changes the version tag of the object's
+// `__dict__`. Any dict with several references could be some object's `__dict__`.
 bool Evidence::may_lag(PyObject* dict) const {
   return !cpython::kHasDictWatchers && (Py_REFCNT(dict) > 1 || lagging_dicts_.contains(dict));
 }
@@ -200,12 +204,12 @@ Py_ssize_t Evidence::dict_size(Seen dict) {
   return object->ma_used;
 }
 
-bool Evidence::has_inert_keys(PyObject* dict) {
+bool Evidence::has_plain_keys(PyObject* dict) {
   if (cpython::has_only_text_keys(dict)) return true;
-  const auto [known, added] = inert_dicts_.emplace(dict, true);
+  const auto [known, added] = plain_keyed_dicts_.emplace(dict, true);
   PyObject* key = nullptr;
   for (Py_ssize_t cursor = 0; added && known->second && PyDict_Next(dict, &cursor, &key, nullptr) != 0;) {
-    known->second = is_inert(key);
+    known->second = is_plain_key(key);
   }
   return known->second;
 }
@@ -216,7 +220,7 @@ std::optional<Seen> Evidence::dict_item(Seen dict, PyObject* key, Cause cause) {
     return probe({find_text, dict.object, key, nullptr}, body_of(dict), cause);
   }
   if (repeats) return std::nullopt;
-  if (is_inert(key) && has_inert_keys(dict.object)) {
+  if (is_plain_key(key) && has_plain_keys(dict.object)) {
     const Py_hash_t hash = PyObject_Hash(key);
     if (hash == -1) {
       PyErr_Clear();
@@ -284,7 +288,7 @@ std::optional<Seen> Evidence::type_lookup(Seen type, PyObject* name, PyObject* a
   // The tag vouches for the MRO and for what is absent from it. A value also rests on its dict, since
   // CPython may free the old value before it changes the tag.
   const bool mutable_type = cpython::is_heap_type(object);
-  const bool tagged = mutable_type && !wary_ && cpython::assign_version_tag(object);
+  const bool tagged = mutable_type && !busy_ && cpython::assign_version_tag(object);
   const uint32_t level = type.level + 1;
   if (tagged) {
     poll(&object->tp_version_tag, type.level, Cause::type, true);
@@ -298,7 +302,7 @@ std::optional<Seen> Evidence::type_lookup(Seen type, PyObject* name, PyObject* a
       continue;
     }
     PyObject* dict = cpython::type_dict(as_type(base));
-    if (!has_inert_keys(dict)) return std::nullopt;
+    if (!has_plain_keys(dict)) return std::nullopt;
     PyObject* value = PyDict_GetItemWithError(dict, name);
     if (!cpython::is_heap_type(as_type(base))) {
       if (value != nullptr) return own(Ref::borrow(value));

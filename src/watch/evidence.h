@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "base/cpython.h"
+#include "base/no_python.h"
 #include "watch/facts.h"
 
 namespace tripguard {
@@ -22,7 +23,7 @@ struct Seen {
 };
 
 // Nothing here runs Python code, so the objects cannot change while evidence is gathered.
-class Evidence : Pinned {
+class Evidence : NonMovable {
  public:
   struct Typed {
     Seen type;      // always anchored
@@ -30,9 +31,9 @@ class Evidence : Pinned {
   };
   using Mark = std::array<size_t, 5>;
 
-  // Names who relies on the next facts. One that is `wary` has been disturbed by writes that did not
-  // concern it, and repeats its lookups instead of trusting a watcher or a tag.
-  Mark begin(uint32_t origin, bool wary);
+  // Names the step or guard that relies on the next facts. A `busy` one reads a dict or class that is often
+  // written to under other keys, so it repeats its lookups instead of trusting a watcher or a version tag.
+  Mark begin(uint32_t origin, bool busy);
   // Forgets the facts since `mark`, when they led to nothing provable.
   void abandon(const Mark& mark);
   Facts take() { return std::move(facts_); }
@@ -91,16 +92,17 @@ class Evidence : Pinned {
   Seen probe(Probe probe, uint32_t level, Cause cause);
   // Returns the level at which the dict's values may be read.
   uint32_t watch(Seen dict, Interest::In in, Py_hash_t hash, Cause cause);
-  bool has_inert_keys(PyObject* dict);
+  bool has_plain_keys(PyObject* dict);
   void same_mro(Seen type);
 
   Facts facts_;
   uint32_t origin_ = 0;
-  bool wary_ = false;
-  std::unordered_map<PyObject*, bool> inert_dicts_;
+  bool busy_ = false;
+  std::unordered_map<PyObject*, bool> plain_keyed_dicts_;
   std::unordered_set<PyObject*> lagging_dicts_;
   std::unordered_map<PyObject*, PyObject*> weakrefs_;
   cpython::CollectorPause pause_;
+  NoPython claim_{"the recording of a witness"};
 };
 
 }  // namespace tripguard

@@ -10,8 +10,8 @@
 #include <cstring>
 #include <vector>
 
-#include "base/counters.h"
 #include "base/ref.h"
+#include "base/state.h"
 #include "watch/dict_watch.h"
 
 namespace tripguard {

@@ -19,13 +19,13 @@ bool is_plain(PyObject* key) {
 
 void Journal::follow(PyObject* dict) {
   if (!DictWatch::available() || pages_.contains(dict)) return;
-  DictWatch::listener = on_change;
+  DictWatch::set_listener(on_change);
   pages_[dict].watch =
       std::make_unique<DictWatch>(std::vector<Interest>{{dict, 0, 0, Interest::In::everything, Cause::dict}});
 }
 
 void Journal::clear() {
-  DictWatch::listener = nullptr;
+  DictWatch::set_listener(nullptr);
   pages_.clear();
   texts_.clear();
 }
@@ -36,8 +36,8 @@ Journal::Write Journal::last_write(PyObject* dict, PyObject* key) const {
   const Page& page = found->second;
   if (key == nullptr) return page.to_keys;
   const auto keyed = is_plain(key) ? page.by_key.find(PyObject_Hash(key)) : page.by_key.end();
-  return keyed != page.by_key.end() && keyed->second.serial > page.to_all.serial ? keyed->second
-                                                                                 : page.to_all;
+  const bool is_later = keyed != page.by_key.end() && keyed->second.serial > page.to_all.serial;
+  return is_later ? keyed->second : page.to_all;
 }
 
 void Journal::on_change(DictWatch::Change change, PyObject* dict, PyObject* key) noexcept {

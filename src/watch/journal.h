@@ -10,7 +10,7 @@
 
 namespace tripguard {
 
-class Journal : Pinned {
+class Journal : NonMovable {
  public:
   // The strings are those of a code object. They are kept for good, since a watcher may drop no reference.
   struct Write {
@@ -52,6 +52,6 @@ class Journal : Pinned {
   std::unordered_map<PyObject*, Page> pages_;
   std::unordered_map<PyObject*, Ref> texts_;
 };
-inline Journal& journal() { return immortal<Journal>(); }
+inline Journal& journal() { return *state.journal; }
 
 }  // namespace tripguard

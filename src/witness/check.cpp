@@ -5,19 +5,19 @@
 namespace tripguard {
 
 template <typename Clock>
-bool Check::run(const Tree& tree, Settlements& settlements, Clock& clock) {
+bool Check::run(const Tree& tree, RelationPlans& plans, Clock& clock) {
   walk_->clear();
   const Node& root = *tree.root;
-  scope_.mute(false);
+  scope_.set_torch_function_off(false);
   for (uint32_t i = 0; i < root.guards.size(); ++i) {
     if (!guard_holds(root, i, Py_None, 0, clock)) return false;
   }
-  scope_.mute(true);
+  scope_.set_torch_function_off(true);
   for (const Node::Edge& edge : root.edges) {
     if (!follow(edge, Py_None, 0, true, clock)) return false;
   }
-  settlement_ = settlements.find(tree, *walk_);
-  const auto broken = settlement_->broken_relation(*walk_);
+  plan_ = plans.find(tree, *walk_);
+  const auto broken = plan_->broken_relation(*walk_);
   clock.lap({Work::relations, 0, 0});
   if (broken) failure_ = {Failure::Of::relation, 0, *broken};
   return !broken;
@@ -48,7 +48,7 @@ bool Check::visit(const Node& node, PyObject* value, Position position, bool use
     Site::Visit visit = Site::visit(node, value, scope_, id_);
     if (visit.slow) [[unlikely]] {
       fast_ = false;
-      if (gauge_ != nullptr) gauge_->take_blame(node, position);
+      if (sampler_ != nullptr) sampler_->take_blame(node, position);
     }
     if (visit.witness) return fill_holes(std::move(visit.witness), position, clock);
     use_sites = visit.sites_below;
@@ -70,9 +70,10 @@ template <typename Clock>
 bool Check::fill_holes(Rc<Witness> verified, Position position, Clock& clock) {
   Witness& witness = *verified;
   walk_->hits.push_back({position, std::move(verified)});
-  if (witness.pinned_by != id_) {
-    witness.pinned_by = id_;
-    pins_->add_all(witness.pins);
+  if (witness.verified_by != id_) {
+    assert(witness.holds_uncounted());  // nothing may have run since the site verified it
+    witness.verified_by = id_;
+    held_->add_all(witness.needed);
   }
   clock.lap({Work::witness, position, 0});
   for (const Witness::Hole& hole : witness.holes) {
@@ -90,34 +91,34 @@ bool Check::fill_holes(Rc<Witness> verified, Position position, Clock& clock) {
   return true;
 }
 
-bool Check::passes(const Tree& tree, Settlements& settlements) {
+bool Check::passes(const Tree& tree, RelationPlans& plans) {
   NoClock clock;
-  return run(tree, settlements, clock);
+  return run(tree, plans, clock);
 }
 
-bool Check::passes(const Tree& tree, Settlements& settlements, Gauge& gauge) {
-  gauge_ = &gauge;
+bool Check::passes(const Tree& tree, RelationPlans& plans, Sampler& sampler) {
+  sampler_ = &sampler;
   bool verdict = false;
-  if (gauge.is_due()) {
+  if (sampler.is_due()) {
     Sample sample;
-    verdict = run(tree, settlements, sample);
-    sampling_overhead_ += gauge.add(sample, verdict && fast_);
+    verdict = run(tree, plans, sample);
+    sampling_overhead_ += sampler.add(sample, verdict && fast_);
   } else {
-    verdict = passes(tree, settlements);
+    verdict = passes(tree, plans);
   }
-  gauge_ = nullptr;
+  sampler_ = nullptr;
   return verdict;
 }
 
 Pool<Outputs>::Lease Check::outputs(const Conversion& conversion) {
   Pool<Outputs>::Lease outputs = Pool<Outputs>::lease();
-  settlement_->gather(*walk_, conversion, *outputs);
+  plan_->gather(*walk_, conversion, *outputs);
   return outputs;
 }
 
 std::vector<Ref> Check::raw_outputs() {
   Outputs outputs;
-  settlement_->gather(*walk_, {}, outputs);
+  plan_->gather(*walk_, {}, outputs);
   std::vector<Ref> values;
   values.reserve(outputs.values.size());
   for (PyObject* value : outputs.values) values.push_back(Ref::borrow(value));

@@ -1,10 +1,10 @@
 // The fast evaluator: live guards for what is new, and witnesses for the rest.
 #pragma once
 
+#include "base/pool.h"
 #include "guard/tree.h"
-#include "witness/gauge.h"
-#include "witness/holding.h"
-#include "witness/settlement.h"
+#include "witness/relation_plan.h"
+#include "witness/sampler.h"
 
 namespace tripguard {
 
@@ -12,13 +12,13 @@ namespace tripguard {
 //
 // Guards can run Python, which can do anything: so the check holds a reference to each object that it
 // will use, from the moment that a witness vouches for it.
-class Check : Pinned {
+class Check : NonMovable {
  public:
   explicit Check(Scope& scope) : scope_(scope) {}
 
-  bool passes(const Tree& tree, Settlements& settlements);
+  bool passes(const Tree& tree, RelationPlans& plans);
   // The same, for a profile.
-  bool passes(const Tree& tree, Settlements& settlements, Gauge& gauge);
+  bool passes(const Tree& tree, RelationPlans& plans, Sampler& sampler);
 
   // After a pass. They keep nothing else alive, since a graph may free what it has been given in a list.
   Pool<Outputs>::Lease outputs(const Conversion& conversion);
@@ -32,11 +32,11 @@ class Check : Pinned {
   [[nodiscard]] uint64_t sampling_overhead() const { return sampling_overhead_; }
   Scope& scope() { return scope_; }
   // Has every witness scanned again.
-  void forget_pins() { id_ = ++last_id; }
+  void forget_scans() { id_ = next_serial(); }
 
  private:
   template <typename Clock>
-  bool run(const Tree& tree, Settlements& settlements, Clock& clock);
+  bool run(const Tree& tree, RelationPlans& plans, Clock& clock);
   template <typename Clock>
   bool visit(const Node& node, PyObject* value, Position position, bool use_sites, Clock& clock);
   template <typename Clock>
@@ -46,14 +46,13 @@ class Check : Pinned {
   template <typename Clock>
   bool guard_holds(const Node& node, uint32_t index, PyObject* value, Position position, Clock& clock);
 
-  static inline uint64_t last_id = 0;
-  uint64_t id_ = ++last_id;
+  uint64_t id_ = next_serial();
   Scope& scope_;
-  Pool<Holding>::Lease pins_ = Pool<Holding>::lease();
+  Pool<OwnedRefs>::Lease held_ = Pool<OwnedRefs>::lease();
   Pool<Walk>::Lease walk_ = Pool<Walk>::lease();
-  Rc<Settlement> settlement_;
+  Rc<RelationPlan> plan_;
   Failure failure_;
-  Gauge* gauge_ = nullptr;
+  Sampler* sampler_ = nullptr;
   uint64_t sampling_overhead_ = 0;
   bool fast_ = true;
 };

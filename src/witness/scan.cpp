@@ -4,6 +4,8 @@
 #include <tuple>
 #include <unordered_set>
 
+#include "base/no_python.h"
+
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -57,7 +59,7 @@ bool blocks_hold_portably(const Pattern& pattern, const void* const* block, cons
 }
 // NOLINTEND(portability-simd-intrinsics)
 
-bool uses_avx2() { return __builtin_cpu_supports("avx2") && !switches.portable; }
+bool uses_avx2() { return __builtin_cpu_supports("avx2") && !state.switches.portable; }
 #endif
 
 bool blocks_hold(const Pattern& pattern, const void* const* block, const void* const* end) {
@@ -190,7 +192,7 @@ bool Scan::level_holds(const Level& from, const Level& to) const {
 }
 
 bool Scan::holds() const {
-  ++counters.scans;
+  const NoPython claim("the scan of a witness");
   Level from{};
   for (const Level& to : levels_) {
     if (!level_holds(from, to)) return false;
@@ -200,6 +202,7 @@ bool Scan::holds() const {
 }
 
 std::vector<Provenance> Scan::mismatches() const {
+  const NoPython claim("the scan of a witness");
   Level from{};
   auto to = levels_.begin();
   for (; to != levels_.end() && level_holds(from, *to); ++to) from = *to;
@@ -230,13 +233,6 @@ std::vector<Provenance> Scan::mismatches() const {
     if (keys.contains(reliance.key)) blamed.push_back(reliance.provenance);
   }
   return blamed;
-}
-
-const char* Scan::instruction_set() {
-#ifdef __x86_64__
-  if (uses_avx2()) return "avx2";
-#endif
-  return "portable";
 }
 
 }  // namespace tripguard

@@ -19,9 +19,6 @@ class Scan {
   // Who relied on the facts that fail at that level.
   [[nodiscard]] std::vector<Provenance> mismatches() const;
 
-  // The name of the block comparison that this processor gets.
-  static const char* instruction_set();
-
   struct Word {
     const void* address;
     uint64_t value;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "tensor/tensor.h"
-#include "witness/gauge.h"
+#include "witness/sampler.h"
 
 namespace tripguard {
 namespace {
@@ -13,9 +13,9 @@ constexpr uint64_t kArmingCost = 8;
 constexpr uint32_t kMostWasted = 8;
 // After this many new objects in a row, walking live is the site's steady state.
 constexpr uint64_t kAlwaysNew = 64;
-// Visits until a closed site opens, or until tempers are forgotten. Each time it is four times as long.
-constexpr uint64_t kRespite = 8192;
-constexpr uint32_t kMostSetbacks = 12;
+// Visits until a closed site opens, or until volatilities are forgotten. Each time it is four times as long.
+constexpr uint64_t kRetryAfter = 8192;
+constexpr uint32_t kMostRestarts = 12;
 
 // What evaluating this origin live would cost on each check.
 uint64_t live_cost(const Node& root, uint32_t origin) {
@@ -30,7 +30,7 @@ uint64_t live_cost(const Node& root, uint32_t origin) {
 
 }  // namespace
 
-bool Site::is_packaging(const Node& node, PyObject* value) {
+bool Site::is_temporary_container(const Node& node, PyObject* value) {
   constexpr size_t kFewParts = 8;
   if (node.edges.size() > kFewParts) return false;
   return PyTuple_CheckExact(value) || PyDict_CheckExact(value) || PyList_CheckExact(value) ||
@@ -40,16 +40,16 @@ bool Site::is_packaging(const Node& node, PyObject* value) {
 Site::Visit Site::visit(const Node& node, PyObject* value, Scope& scope, uint64_t check) {
   if (!node.memory) node.memory = std::make_unique<Site>();
   Site& site = static_cast<Site&>(*node.memory);
-  if (switches.stress) return site.arm(node, value, scope);
+  if (state.switches.stress) return site.arm(node, value, scope);
   if (++site.visits_ < site.closed_until_) return {};
-  if (site.visits_ >= site.forgive_at_) site.start_afresh();
+  if (site.visits_ >= site.retry_at_) site.start_afresh();
 
   Slot* slot = site.slots_.find(address_of(value));
-  if (slot == nullptr) return site.sight(value);
-  site.sightings_in_a_row_ = 0;
+  if (slot == nullptr) return site.note_new_object(value);
+  site.new_objects_in_a_row_ = 0;
   if (Witness* witness = slot->witness.get()) {
     if (!witness->fits(scope) && !witness->dirty()) return site.arm(node, value, scope);
-    if (witness->pinned_by == check || witness->holds()) {
+    if (witness->verified_by == check || witness->holds()) {
       ++witness->hits;
       return {slot->witness};
     }
@@ -59,7 +59,8 @@ Site::Visit Site::visit(const Node& node, PyObject* value, Scope& scope, uint64_
 
 Site::Slot& Site::slot_for(PyObject* value) {
   return slots_.at(address_of(value), [&](const Slot& slot, bool idle) {
-    // A witness that broke young is kept: its object may come back, and then there is something to learn.
+    // A witness that broke after few hits is kept: if its object comes back, it shows which facts to give up
+    // on.
     const bool spent = slot.witness && slot.witness->dirty() && slot.witness->hits > kArmingCost;
     if (!idle && !spent) return false;
     note_end(slot);
@@ -67,11 +68,12 @@ Site::Slot& Site::slot_for(PyObject* value) {
   });
 }
 
-Site::Visit Site::sight(PyObject* value) {
+Site::Visit Site::note_new_object(PyObject* value) {
   slot_for(value);
-  if (++sightings_in_a_row_ >= RecentMap<Slot>::kCapacity) wasted_ = kMostWasted;
-  // The first object may well be the only one. If it is not, its parts may still be the same ones.
-  const Visit visit{{}, sightings_in_a_row_ <= kAlwaysNew, ++sightings_ > 1};
+  if (++new_objects_in_a_row_ >= RecentMap<Slot>::kCapacity) wasted_ = kMostWasted;
+  // For the site's first object, no witness is armed further down, since this one will probably cover it all.
+  // Later objects may differ here and still share their parts.
+  const Visit visit{{}, new_objects_in_a_row_ <= kAlwaysNew, ++new_objects_ > 1};
   if (wasted_ >= kMostWasted) start_afresh();
   return visit;
 }
@@ -86,17 +88,17 @@ Site::Visit Site::arm(const Node& node, PyObject* value, Scope& scope) {
     return {{}, true};
   }
   // Recording can run Python, and so visit this site, before it reads anything for the last time.
-  Rc<Witness> witness = Witness::record(node, value, scope, Tempers(tempers_));
-  if (witness) slot_for(value) = {witness, era_};
+  Rc<Witness> witness = Witness::record(node, value, scope, Volatilities(volatilities_));
+  if (witness) slot_for(value) = {witness, generation_};
   return {std::move(witness), true, false};
 }
 
 void Site::learn_from(const Node& node, const Slot& broken) {
   std::vector<Provenance> blamed = broken.witness->blame();
-  if (!blamed.empty()) ++counters.invalidations[static_cast<size_t>(blamed.front().cause)];
-  Gauge::blame(node, blamed);
+  if (!blamed.empty()) ++state.counters.invalidations[static_cast<size_t>(blamed.front().cause)];
+  Sampler::blame(node, blamed);
   note_end(broken);
-  if (broken.era != era_) return;
+  if (broken.generation != generation_) return;
 
   std::ranges::sort(blamed, {}, [](const Provenance& it) { return std::pair(it.origin, it.tag); });
   blamed.erase(std::ranges::unique(blamed, {}, &Provenance::origin).begin(), blamed.end());
@@ -106,33 +108,33 @@ void Site::learn_from(const Node& node, const Slot& broken) {
   if (std::min<uint64_t>(cost, node.weight) * broken.witness->hits >= kArmingCost * node.weight) return;
 
   for (const Provenance& it : blamed) {
-    if (++strikes_[it.origin] < 2) continue;
-    strikes_.erase(it.origin);
-    Temper& temper = tempers_[it.origin];
-    temper = it.tag && temper == Temper::calm ? Temper::wary : Temper::live;
-    era_ = broken.era + 1;
+    if (++times_blamed_[it.origin] < 2) continue;
+    times_blamed_.erase(it.origin);
+    Volatility& volatility = volatilities_[it.origin];
+    volatility = it.tag && volatility == Volatility::stable ? Volatility::busy : Volatility::live;
+    generation_ = broken.generation + 1;
     wasted_ = 0;
-    if (forgive_at_ == UINT64_MAX) forgive_at_ = visits_ + ((kRespite * slots_.size()) << (2 * setbacks_));
+    if (retry_at_ == UINT64_MAX) retry_at_ = visits_ + ((kRetryAfter * slots_.size()) << (2 * restarts_));
   }
 }
 
 void Site::note_end(const Slot& slot) {
-  if (!slot.witness || slot.era != era_) return;
+  if (!slot.witness || slot.generation != generation_) return;
   wasted_ = slot.witness->hits < kArmingCost / 2 ? wasted_ + 1 : 0;
 }
 
 // A site that only wastes its witnesses closes for a while. One that has given up on some facts tries
 // them again, since what changed during warm-up may have settled.
 void Site::start_afresh() {
-  if (wasted_ >= kMostWasted) closed_until_ = visits_ + (kRespite << (2 * setbacks_));
-  setbacks_ = std::min(setbacks_ + 1, kMostSetbacks);
-  forgive_at_ = UINT64_MAX;
-  sightings_in_a_row_ = 0;
+  if (wasted_ >= kMostWasted) closed_until_ = visits_ + (kRetryAfter << (2 * restarts_));
+  restarts_ = std::min(restarts_ + 1, kMostRestarts);
+  retry_at_ = UINT64_MAX;
+  new_objects_in_a_row_ = 0;
   wasted_ = 0;
-  ++era_;
+  ++generation_;
   slots_.clear();
-  tempers_.clear();
-  strikes_.clear();
+  volatilities_.clear();
+  times_blamed_.clear();
 }
 
 }  // namespace tripguard

@@ -1,4 +1,5 @@
-// The witnesses that hang on one subtree, one for each object, and the policy for making them.
+// A site is a subtree that has witnesses, one for each object seen at its root. This file has the policy for
+// when to make a witness, and for what to leave live after witnesses keep breaking.
 #pragma once
 
 #include "base/recent_map.h"
@@ -16,23 +17,23 @@ class Site final : public Node::Memory {
 
   // False where walking live is as cheap, or where the object is most likely made for this one call.
   static bool suits(const Node& node, PyObject* value) {
-    return node.weight >= kLightest && !is_packaging(node, value);
+    return node.weight >= kLightest && !is_temporary_container(node, value);
   }
 
   // Looks for a witness, and arms one if this object has been here before. A witness that `check` has
-  // pinned is not scanned again.
+  // verified is not scanned again.
   static Visit visit(const Node& node, PyObject* value, Scope& scope, uint64_t check);
 
  private:
   static constexpr uint32_t kLightest = 10;
-  static bool is_packaging(const Node& node, PyObject* value);
+  static bool is_temporary_container(const Node& node, PyObject* value);
 
   struct Slot {
-    Rc<Witness> witness;  // null if the object has only been sighted
-    uint64_t era = 0;
+    Rc<Witness> witness;  // null if the object has been seen only once
+    uint64_t generation = 0;
   };
 
-  Visit sight(PyObject* value);
+  Visit note_new_object(PyObject* value);
   Visit arm(const Node& node, PyObject* value, Scope& scope);
   Slot& slot_for(PyObject* value);
   void learn_from(const Node& node, const Slot& broken);
@@ -42,14 +43,14 @@ class Site final : public Node::Memory {
   RecentMap<Slot> slots_;
   uint64_t visits_ = 0;
   uint64_t closed_until_ = 0;
-  uint64_t forgive_at_ = UINT64_MAX;
-  uint64_t era_ = 0;  // counts changes of temper
-  uint64_t sightings_ = 0;
-  uint64_t sightings_in_a_row_ = 0;
+  uint64_t retry_at_ = UINT64_MAX;
+  uint64_t generation_ = 0;  // rises when a volatility changes: older witnesses then teach nothing
+  uint64_t new_objects_ = 0;
+  uint64_t new_objects_in_a_row_ = 0;
   uint32_t wasted_ = 0;  // witnesses in a row that ended before they had paid for themselves
-  uint32_t setbacks_ = 0;
-  Tempers tempers_;
-  std::unordered_map<uint32_t, uint8_t> strikes_;
+  uint32_t restarts_ = 0;
+  Volatilities volatilities_;
+  std::unordered_map<uint32_t, uint8_t> times_blamed_;
 };
 
 }  // namespace tripguard

@@ -9,7 +9,7 @@ namespace {
 
 class Recording {
  public:
-  Recording(Scope& scope, const Tempers& tempers) : scope_(scope), tempers_(tempers) {}
+  Recording(Scope& scope, const Volatilities& volatilities) : scope_(scope), volatilities_(volatilities) {}
 
   bool record(const Node& node, PyObject* root) {
     parts_.root = root;
@@ -19,7 +19,7 @@ class Recording {
   std::vector<Ref> untranslated() { return std::move(evidence_.untranslated); }
 
   Rc<Witness> finish() {
-    ++counters.armings;
+    ++state.counters.armings;
     parts_.facts = evidence_.take();
     return make<Witness>(std::move(parts_));
   }
@@ -63,16 +63,16 @@ class Recording {
 
   template <typename Observe>
   bool observed(uint32_t origin, Observe observe) {
-    const auto known = tempers_.find(origin);
-    const Temper temper = known == tempers_.end() ? Temper::calm : known->second;
-    const Evidence::Mark mark = evidence_.begin(origin, temper == Temper::wary);
-    if (temper != Temper::live && observe()) return true;
+    const auto known = volatilities_.find(origin);
+    const Volatility volatility = known == volatilities_.end() ? Volatility::stable : known->second;
+    const Evidence::Mark mark = evidence_.begin(origin, volatility == Volatility::busy);
+    if (volatility != Volatility::live && observe()) return true;
     evidence_.abandon(mark);
     return false;
   }
 
   Scope& scope_;
-  const Tempers& tempers_;
+  const Volatilities& volatilities_;
   Evidence evidence_;
   Witness::Parts parts_;
 };
@@ -85,29 +85,29 @@ std::vector<T> distinct(std::vector<T> items, Key key) {
   return items;
 }
 
-// The root is among them because a check scans a witness once: no other object may take its address.
-std::vector<PyObject*> pins_of(PyObject* root, const std::vector<Witness::Hole>& holes,
-                               const std::vector<Witness::Kept>& kept) {
-  std::vector<PyObject*> pins{root};
+// The objects that a check must keep alive. The root is among them because a check scans a witness only once,
+// so no other object may take its address meanwhile.
+std::vector<PyObject*> needed_objects(PyObject* root, const std::vector<Witness::Hole>& holes,
+                                      const std::vector<Witness::Kept>& kept) {
+  std::vector<PyObject*> needed{root};
   for (const auto& hole : holes) {
-    pins.push_back(hole.object);
-    if (hole.function != nullptr) pins.push_back(hole.function);
+    needed.push_back(hole.object);
+    if (hole.function != nullptr) needed.push_back(hole.function);
   }
-  for (const auto& value : kept) pins.push_back(value.object);
-  return distinct(std::move(pins), address_of);
+  for (const auto& value : kept) needed.push_back(value.object);
+  return distinct(std::move(needed), address_of);
 }
-
-uint64_t last_serial = 0;
 
 }  // namespace
 
-Rc<Witness> Witness::record(const Node& node, PyObject* value, Scope& scope, const Tempers& tempers) {
+Rc<Witness> Witness::record(const Node& node, PyObject* value, Scope& scope,
+                            const Volatilities& volatilities) {
   // Each round can uncover the functions that those of the last round call.
   constexpr int kRounds = 6;
   for (int round = 1;; ++round) {
     std::vector<Ref> untranslated;
     {
-      Recording recording(scope, tempers);
+      Recording recording(scope, volatilities);
       if (!recording.record(node, value)) return {};
       untranslated = recording.untranslated();
       if (untranslated.empty() || round == kRounds) return recording.finish();
@@ -119,8 +119,8 @@ Rc<Witness> Witness::record(const Node& node, PyObject* value, Scope& scope, con
 Witness::Witness(Parts parts)
     : holes(std::move(parts.holes)),
       kept(std::move(parts.kept)),
-      pins(pins_of(parts.root, holes, kept)),
-      serial(++last_serial),
+      needed(needed_objects(parts.root, holes, kept)),
+      serial(next_serial()),
       watch_(std::move(parts.facts.interests)),
       scan_(parts.facts),
       keys_(std::move(parts.facts.keys)),

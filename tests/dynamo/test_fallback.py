@@ -10,8 +10,11 @@ from torch._dynamo.guards import GuardBuilder, GuardManager
 
 import tripguard
 from tripguard import _core
-from tripguard._dynamo import accessors, entries, leaves, tensors
 from tripguard._dynamo.hooks import manifest
+from tripguard._dynamo.lowering import accessors, leaves
+from tripguard._dynamo.runtime import entries
+from tripguard._engine import guards, steps
+from tripguard._torch import layout as tensors
 
 
 def agrees_before_and_after_changes(backend):
@@ -64,7 +67,7 @@ def test_an_unknown_accessor(stock, backend, fresh_warnings, monkeypatch):
 
 
 def test_a_guard_that_is_lowered_wrongly(stock, backend, fresh_warnings, monkeypatch):
-    monkeypatch.setitem(leaves.LEAVES, "add_type_match_guard", lambda leaf, _: leaf.require("is", id(None)))
+    monkeypatch.setitem(leaves.LEAVES, "add_type_match_guard", lambda leaf, _: leaf.require(guards.Is(0)))
     falls_back(backend, "fails on the frame that it was made for")
 
 
@@ -72,7 +75,7 @@ def test_a_tree_past_the_limits(stock, backend, fresh_warnings, monkeypatch):
     def too_deep(leaf, _address):
         place = leaf.place
         for _ in range(2001):
-            place = place.at("type")
+            place = place.at(steps.Type())
 
     monkeypatch.setitem(leaves.LEAVES, "add_type_match_guard", too_deep)
     falls_back(backend, "past the engine's limits")
@@ -137,7 +140,7 @@ def test_a_disagreement_with_stock_reaches_the_caller(enabled, backend, stance):
     compiled = torch.compile(model, backend=backend)
     warm(compiled, sample())
     (entry,) = entries.live_entries(Net.forward.__code__)
-    entries.takeover_of(entry.guard_manager).entry.set_oracle(lambda _locals: False)
+    entries.managed_entry(entry.guard_manager).entry.set_oracle(lambda _locals: False)
     with torch.compiler.set_stance(stance), pytest.raises(tripguard.VerificationError, match="own guards"):
         compiled(sample())
     assert backend.graphs == 1

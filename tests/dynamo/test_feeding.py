@@ -8,7 +8,7 @@ from dynamo_helpers import Net, Since, sample, warm
 from torch import nn
 from torch._dynamo import convert_frame
 
-from tripguard._dynamo import entries
+from tripguard._dynamo.runtime import entries
 
 
 def test_parameters_reach_the_graph_and_a_replaced_one_is_picked_up(enabled, backend):

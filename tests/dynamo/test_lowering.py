@@ -17,8 +17,9 @@ from torch._C._dynamo import guards as stock_guards
 from torch._dynamo import guards as dynamo_guards
 
 import tripguard
-from tripguard._dynamo import accessors, entries, leaves, relations
 from tripguard._dynamo.hooks import survey
+from tripguard._dynamo.lowering import accessors, leaves, relations
+from tripguard._dynamo.runtime import entries
 
 NAN = math.nan
 Pair = collections.namedtuple("Pair", "first second")
@@ -187,7 +188,7 @@ def test_guards_that_only_strictness_adds_are_marked(stock, strict):
     tripguard.enable(strict=strict)
     torch.compile(Net(), backend="eager")(sample())
     (entry,) = entries.live_entries(Net.forward.__code__)
-    built = entries.takeover_of(entry.guard_manager).built
+    built = entries.managed_entry(entry.guard_manager).built
     marked_text = [note.verbose_parts[0] for note in built.guard_notes if note.strict]
     assert any("_forward_hooks" in text for text in marked_text) == strict
     assert not any("gain == 2" in text or "check_tensor" in text for text in marked_text)
@@ -197,7 +198,7 @@ def test_guards_that_only_strictness_adds_are_marked(stock, strict):
 def python_calls(function, *arguments):
     """The names of the Python functions that one check of the function's only entry calls."""
     (entry,) = entries.live_entries(function.__code__)
-    check, calls = entries.takeover_of(entry.guard_manager).entry.check, []
+    check, calls = entries.managed_entry(entry.guard_manager).entry.check, []
     scope = dict(zip(function.__code__.co_varnames, arguments, strict=False))
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
     try:

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tripguard
 from integration.harness import python
-from tripguard._dynamo import feeding
+from tripguard._dynamo.runtime import feeding
 
 pytestmark = pytest.mark.filterwarnings("error:Tripguard failed")
 

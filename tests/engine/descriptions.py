@@ -7,7 +7,8 @@ import types
 import weakref
 
 from tripguard import _core
-from tripguard._core import Relation, Step
+from tripguard._core import Step
+from tripguard._engine import relations, steps
 from tripguard._engine.builder import TreeBuilder
 from tripguard._engine.expressions import apply
 
@@ -92,11 +93,11 @@ class Description:
         self.graphs, self.random = graphs, graphs.random
         self.paths = collections.defaultdict(list)
         self.expected_lists = []
-        self._named = []  # a guard that names an address is valid only while that object lives
+        self.named = []  # a guard that names an address is valid only while that object lives
         self._found = []
         self._budget = self.random.choice((6, 12, 24))
         builder = TreeBuilder()
-        self._describe(pad(builder.root.at("local", "x", 0)), root, ())
+        self._describe(pad(builder.root.at(steps.Local("x", 0))), root, ())
         outputs = self.random.sample(self._found, min(2, len(self._found)))
         self._relate(builder)
         self.tree = builder.build([place for place, _, _ in outputs]).tree
@@ -123,6 +124,7 @@ class Description:
         for arguments in self.guards(kind, value):
             if random.random() < 0.6 and (guard := _core.Guard(*arguments))(value):
                 place.guards[guard] = None
+        self.add_more(place, value)
         if random.random() < 0.05:
             widen(place)
         steps = self.steps.get(kind, ())
@@ -135,14 +137,17 @@ class Description:
                 self._budget -= 1
                 self._describe(place.follow(step), part, (*path, step))
 
+    def add_more(self, place, value):
+        """For subclasses."""
+
     def guards(self, kind, value):
         """Candidates. Those that fail are dropped."""
         random = self.random
         if random.random() < 0.4:
-            self._named.append(type(value))
+            self.named.append(type(value))
             yield "type", id(type(value))
         if kind in ("code", "class") or random.random() < 0.1:
-            self._named.append(value)
+            self.named.append(value)
             yield "is", id(value)
         if _core.is_constant(value):
             yield "equals", value
@@ -157,8 +162,8 @@ class Description:
             yield "dict_length", len(value)
             yield "dict_has", random.random() < 0.5, random.choice(KEYS)
             if random.random() < 0.2:
-                self._named.append(parts := list(itertools.chain(*dict.items(value))))
-                yield "dict_is", *map(id, parts)
+                self.named.append(parts := list(itertools.chain(*dict.items(value))))
+                yield "dict_is", tuple(map(id, parts))
                 yield "mapping_keys", tuple(dict.keys(value))
             if kind == "ordered":
                 yield "ordered", tuple(range(len(value)))
@@ -176,12 +181,13 @@ class Description:
         labels = [[id(it) for _, it, _ in chosen].index(id(value)) for _, value, _ in chosen]
         # A path that makes a new object each time would give no steady answer.
         if all(type(value) not in (int, str, types.MethodType) for _, value, _ in chosen):
-            builder.relate(None, places, lambda positions: Relation.apart(positions, labels, False))
+            builder.relate(None, places, relations.Apart(labels, False))
             if len(labels) > 1 and labels[1] == 0:
-                builder.relate(None, places[:2], Relation.same)
+                builder.relate(None, places[:2], relations.Same())
         numbers = [(place, value) for place, value, _ in self._found if type(value) in (int, float)]
         if numbers:
             (first, a), (second, b) = self.random.choices(numbers, k=2)
             total = apply(operator.add, ("operand", 0), ("operand", 1))
             program = apply(operator.eq, total, ("constant", a + b))
-            builder.relate(None, (first, second), lambda positions: Relation.expression(positions, program))
+            builder.relate(None, (first, second), relations.Expression(program))
+            builder.relate(None, [first], relations.Predicate(lambda it: it == a))

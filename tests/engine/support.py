@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 from tripguard import _core
+from tripguard._engine import guards, steps
 from tripguard._engine.builder import TreeBuilder
+from tripguard._engine.kinds import GuardKind, StepKind
 
 # How many mutations each property test makes in the long mode. Without it they are quick.
 LONG_STEPS = int(os.environ.get("TRIPGUARD_LONG", "0"))
@@ -40,15 +42,23 @@ def pad(place, unique=True):
     """Make a place heavy enough to be a site. A `unique` one shares no history with other trees."""
     place.guards.update(dict.fromkeys(_PADDING))
     if unique:
-        place.require(None, "is_not", next(_odd_numbers))  # no object has an odd address
+        place.require(None, guards.IsNot(next(_odd_numbers)))  # no object has an odd address
     return place
 
 
 def widen(place):
     """Make a site of a dict, list, tuple or tensor, which needs many parts to be one."""
     for number in range(9):
-        place.at("constant", number)
+        place.at(steps.Constant(number))
     return pad(place)
+
+
+def step_of(kind, *arguments):
+    return StepKind.table[kind](*arguments)
+
+
+def guard_of(kind, *arguments):
+    return GuardKind.table[kind](*arguments)
 
 
 class Counting:
@@ -69,13 +79,13 @@ class Subject:
 
     def __init__(self):
         self.builder = TreeBuilder()
-        self.x = pad(self.builder.root.at("local", "x", 0))
+        self.x = pad(self.builder.root.at(steps.Local("x", 0)))
         self.outputs = []
         self._entry = None
 
     @property
     def value(self):
-        return self.x.at("attribute", "value")
+        return self.x.at(steps.Attribute("value"))
 
     @property
     def entry(self):

@@ -5,14 +5,14 @@ from typing import ClassVar
 import torch
 
 from tripguard._core import Step
-from tripguard._dynamo import tensors
+from tripguard._torch import layout, tensors
 
 from .changes import CHANGES, assign, change
 from .descriptions import STEPS, Description
 from .graphs import Graphs
 from .trials import Trial
 
-assert tensors.connect().problem is None
+assert layout.connect().problem is None
 
 TENSOR_CHANGES = {}
 SHAPES = ((2, 2), (2, 2), (2, 3), (4,), (), (1, 1, 2, 1, 2), (1, 2, 1, 1, 1, 2))
@@ -23,7 +23,7 @@ class Subclass(torch.Tensor):
 
 
 def guard_for(tensor, sizes=(), strides=()):
-    return tensors.tensor_guard(tensor, type(tensor), tensors.raw_keys(tensor), list(sizes), list(strides))
+    return tensors.tensor_guard(tensor, type(tensor), tensors.raw_keys(tensor), sizes, strides).native()
 
 
 class TensorGraphs(Graphs):

@@ -8,6 +8,7 @@ import random
 import pytest
 
 from tripguard._core import Relation
+from tripguard._engine import steps
 from tripguard._engine.expressions import Lowering, UnknownExpression
 
 from .support import LONG_STEPS, SEED, Box, Subject
@@ -41,7 +42,11 @@ def lower(text):
 def subject_for(text):
     """`a` and `b` are witnessed, and `c` is live."""
     subject, program = Subject(), lower(text)
-    operands = [subject.value, subject.x.at("attribute", "other"), subject.builder.root.at("local", "c", 1)]
+    operands = [
+        subject.value,
+        subject.x.at(steps.Attribute("other")),
+        subject.builder.root.at(steps.Local("c", 1)),
+    ]
     subject.builder.relate(None, operands, lambda positions: Relation.expression(positions, program))
     return subject
 
@@ -94,7 +99,7 @@ def test_random_expressions():
 def test_an_expression_over_witnessed_numbers_is_settled_and_reopened():
     subject, box = Subject(), Box(6, 4.0)
     program = lower("a // 4 + b == 5")
-    operands = [subject.value, subject.x.at("attribute", "other")]
+    operands = [subject.value, subject.x.at(steps.Attribute("other"))]
     subject.builder.relate(None, operands, lambda positions: Relation.expression(positions, program))
     subject.arm(box)
     box.value = 8

@@ -8,8 +8,9 @@ import types
 import pytest
 
 from tripguard._core import Entry, Guard, Node, Relation, Tree
+from tripguard._engine import guards, steps
 
-from .support import Box, Plain, Subject
+from .support import Box, Plain, Subject, guard_of
 from .test_steps import advanced, kind_of
 
 MARK = Plain()
@@ -72,7 +73,13 @@ CASES = [
     (("set_has", True, 1), [{1}, frozenset({1})], [set(), [1]]),
     (("set_has", False, 1), [{2}, frozenset()], [{1}, frozenset({1})]),
     (("mapping_keys", ("a", "b")), [types.MappingProxyType(moved(b=1, a=2))], [moved(a=1, b=2), {}, 1]),
-    (("dict_is", id(None), id(MARK)), [{None: MARK}], [{None: Plain()}, {None: MARK, 1: 1}, {}, [None]]),
+    (("dict_is", (id(None), id(MARK))), [{None: MARK}], [{None: Plain()}, {None: MARK, 1: 1}, {}, [None]]),
+    (("empty", False), [[], {}, (), "", set(), collections.deque()], [None, [0], Shorter(), 0]),
+    (("empty", True), [None, []], [[0]]),
+    (("dict_keys", ("a", "b"), None), [{"a": 0, "b": 1}, moved(b=0, a=1)], [{"b": 0, "a": 1}, {"a": 0}, 1]),
+    (("dict_keys", ("a",), (1,)), [{"a": 1}], [{"a": 1.0}, moved(a=1)]),
+    (("keys_within", frozenset("ab")), [{}, {"b": 0}], [{"c": 0}, {1: 0}, ["a"]]),
+    (("members", frozenset({1})), [{1}, frozenset({1})], [{1.0}, {1, 2}, set(), [1]]),
     (("dict_stamp", len, 1), [{0: 0}], [{}, [0]]),
     (("ordered", (1, 0)), [moved(a=1, b=2)], [collections.OrderedDict(a=1, b=2), moved(a=1), {0: 0, 1: 1}]),
     (("tuple_iterator_length", 1), [advanced((0, 1))], [iter((0, 1)), iter([0])]),
@@ -85,8 +92,8 @@ CASES = [
     (("idle_or", {}.get, "a", bool), [None], []),
     (("idle_or", {"a": 1}.get, "a", bool), [], [None]),
     (("idle_or", {"a": 1}.get, "a", lambda _: True), [None], []),
-    (("function_modes", bool), [None], []),
-    (("function_modes", bool, id(Plain)), [], [None]),
+    (("function_modes", bool, ()), [None], []),
+    (("function_modes", bool, (id(Plain),)), [], [None]),
 ]
 
 
@@ -97,7 +104,7 @@ def test_guard(guard, passing, failing):
     for good in passing:
         for bad in failing or [good]:
             subject, box = Subject(), Box(good)
-            subject.value.require(None, *guard)
+            subject.value.require(None, guard_of(*guard))
             subject.arm(box)
             box.value = bad
             assert subject.check(box) == (bad is good)
@@ -106,7 +113,7 @@ def test_guard(guard, passing, failing):
 @pytest.mark.parametrize("guard", [guard for guard, _, _ in CASES], ids=kind_of)
 def test_guard_is_safe_on_any_object(guard):
     subject = Subject()
-    subject.value.require(None, *guard)
+    subject.value.require(None, guard_of(*guard))
     tree = subject.entry.tree
     for value in (None, 1, "a", (), [], {}, set(), int, Plain, MARK, Raising(), len, math, iter(())):
         scope = {"x": Box(value)}
@@ -123,7 +130,7 @@ def test_a_versioned_guard_asks_again_only_at_a_new_version():
 
 def test_a_scope_predicate_sees_the_locals():
     subject = Subject()
-    subject.builder.root.require(None, "scope_predicate", lambda scope: scope["y"])
+    subject.builder.root.require(None, guards.ScopePredicate(lambda scope: scope["y"]))
     subject.arm(MARK, y=True)
     assert not subject.check(MARK, y=False)
     assert not subject.check(MARK)
@@ -132,7 +139,11 @@ def test_a_scope_predicate_sees_the_locals():
 def related(make):
     """A relation between two witnessed values and the live local `y`."""
     subject = Subject()
-    operands = [subject.value, subject.x.at("attribute", "other"), subject.builder.root.at("local", "y", 1)]
+    operands = [
+        subject.value,
+        subject.x.at(steps.Attribute("other")),
+        subject.builder.root.at(steps.Local("y", 1)),
+    ]
     subject.builder.relate(None, operands, make)
     return subject
 
@@ -172,8 +183,8 @@ def test_a_predicate_over_witnessed_values_still_runs_on_each_check():
 
 def test_failures_name_the_place_and_the_value():
     subject = Subject()
-    subject.value.require(None, "equals", 1)
-    absent = subject.x.at("attribute", "absent")
+    subject.value.require(None, guards.Equals(1))
+    absent = subject.x.at(steps.Attribute("absent"))
     tree = subject.entry.tree
     assert tree.failures({"x": Box(2)}, True) == [
         ("step", absent.position, 0, []),

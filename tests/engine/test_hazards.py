@@ -10,10 +10,11 @@ import warnings
 import pytest
 
 from tripguard._core import Entry, Relation
+from tripguard._engine import guards, steps
 from tripguard._engine.expressions import apply
 
 from .graphs import Collider
-from .support import Box, Counting, Plain, Subject, pad, reborn, widen
+from .support import Box, Counting, Plain, Subject, guard_of, pad, reborn, step_of, widen
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ from .support import Box, Counting, Plain, Subject, pad, reborn, widen
 )
 def test_a_value_is_replaced_by_another_at_its_address(make, guard):
     subject, box = Subject(), Box(make(1))
-    subject.value.require(None, *guard)
+    subject.value.require(None, guard_of(*guard))
     subject.arm(box)
     address, box.value = id(box.value), None
     candidates = [make(2) for _ in range(100)]  # none gets the address if the witness owns the old value
@@ -41,7 +42,7 @@ def test_the_root_is_replaced_by_an_instance_of_another_class():
         __slots__ = Box.__slots__
 
     subject, box = Subject(), Box()
-    subject.x.require(None, "type", id(Box))
+    subject.x.require(None, guards.Type(id(Box)))
     subject.arm(box)
     address = id(box)
     del box
@@ -51,7 +52,7 @@ def test_the_root_is_replaced_by_an_instance_of_another_class():
 
 def test_a_class_is_replaced_by_another_at_its_address():
     subject, box = Subject(), Box(type("Old", (), {}))
-    subject.value.require(None, "type_lacks", "a")
+    subject.value.require(None, guards.TypeLacks("a"))
     subject.arm(box)
     gc.collect()
     address, box.value = id(box.value), None
@@ -76,7 +77,7 @@ def test_an_int_subclass_in_a_relation_is_replaced_at_its_address():
         pass
 
     subject, box = Subject(), Box(Number(1), 2)
-    operands = [subject.value, subject.x.at("attribute", "other")]
+    operands = [subject.value, subject.x.at(steps.Attribute("other"))]
     subject.builder.relate(None, operands, lambda positions: Relation.apart(positions, [0, 1], True))
     subject.arm(box)
     address, box.value = id(box.value), None
@@ -87,7 +88,9 @@ def test_an_int_subclass_in_a_relation_is_replaced_at_its_address():
 def test_two_temporaries_in_one_check_share_an_address():
     subject = Subject()
     for step in (("apply", lambda box: Box(box.value)), ("apply", lambda box: Box(box.other))):
-        pad(subject.x.at(*step), unique=False).at("attribute", "value").require(None, "equals", 1)
+        pad(subject.x.at(step_of(*step)), unique=False).at(steps.Attribute("value")).require(
+            None, guards.Equals(1)
+        )
     box = Box(1, 1)
     scope, entry = {"x": box}, subject.entry
     for count in range(40):
@@ -97,7 +100,7 @@ def test_two_temporaries_in_one_check_share_an_address():
 
 def test_an_expected_list_that_was_empty_grows():
     subject, expected, box = Subject(), [], Box([])
-    subject.value.require(None, "equals", expected)
+    subject.value.require(None, guards.Equals(expected))
     subject.arm(box)
     expected.append(1)
     assert not subject.check(box)
@@ -105,7 +108,7 @@ def test_an_expected_list_that_was_empty_grows():
 
 def test_a_part_of_an_expected_list_is_freed():
     subject, expected, box = Subject(), [[1] * 20_000], Box([[1] * 20_000])
-    subject.value.require(None, "equals", expected)
+    subject.value.require(None, guards.Equals(expected))
     subject.arm(box)
     expected[0] = None
     assert not subject.check(box)
@@ -121,7 +124,7 @@ def test_a_key_with_the_same_hash_changes_its_mind(wanted):
 
     fickle = Fickle("a", False)
     subject, box = Subject(), Box({fickle: 1, wanted: 2})
-    subject.value.at("dict_item", wanted).require(None, "equals", 2)
+    subject.value.at(steps.DictItem(wanted)).require(None, guards.Equals(2))
     subject.arm(box)
     fickle.equal = True
     assert not subject.check(box)
@@ -139,7 +142,7 @@ def test_a_class_in_a_custom_mro_gains_an_attribute(keeps_method):
     subject, box = Subject(), Box(Adopting("Adopted", (), {}))
     if not keeps_method:
         del Adopting.mro
-    subject.value.require(None, "type_lacks", "a")
+    subject.value.require(None, guards.TypeLacks("a"))
     subject.arm(box)
     Stranger.a = 1
     # CPython's own method cache can miss this change, so the plain evaluator is no judge here.
@@ -153,7 +156,7 @@ def test_an_instance_gains_an_attribute_that_its_siblings_have():
     kind = type("Own", (Plain,), {})
     kind(a=1, b=2)
     subject, holder = Subject(), kind(a=1)
-    subject.x.at("instance_dict").require(None, "dict_length", 1)
+    subject.x.at(steps.InstanceDict()).require(None, guards.DictLength(1))
     subject.arm(holder)
     holder.b = 2
     assert not subject.check(holder)
@@ -189,15 +192,15 @@ def test_the_finaliser_of_a_replaced_attribute_checks(route):
     holder.a = Finalised(lambda: verdicts.append(subject.entry.check({"x": root})))
     match route:
         case "instance":
-            subject.x.at("attribute", "a").require(None, "type", id(Finalised))
+            subject.x.at(steps.Attribute("a")).require(None, guards.Type(id(Finalised)))
         case "dict":
-            subject.value.at("dict_item", "a").require(None, "type", id(Finalised))
+            subject.value.at(steps.DictItem("a")).require(None, guards.Type(id(Finalised)))
         case "dict at the root":
-            widen(subject.x).at("dict_item", "a").require(None, "type", id(Finalised))
+            widen(subject.x).at(steps.DictItem("a")).require(None, guards.Type(id(Finalised)))
         case "dict by index":
-            subject.value.at("dict_value_at", 0).require(None, "type", id(Finalised))
+            subject.value.at(steps.DictValueAt(0)).require(None, guards.Type(id(Finalised)))
         case "whole dict":
-            subject.value.require(None, "dict_is", id("a"), id(holder.a))
+            subject.value.require(None, guards.DictIs((id("a"), id(holder.a))))
     subject.arm(root)
     store(holder, None)
     assert verdicts == [False]
@@ -206,7 +209,7 @@ def test_the_finaliser_of_a_replaced_attribute_checks(route):
 def test_a_witness_that_a_finaliser_arms_sees_later_changes():
     store, holder = specialised_store()
     subject = Subject()
-    subject.x.at("attribute", "a").require(None, "equals", 1)
+    subject.x.at(steps.Attribute("a")).require(None, guards.Equals(1))
     holder.a = Finalised(lambda: subject.arm(holder))
     store(holder, 1)
     assert subject.check(holder)
@@ -224,7 +227,7 @@ def test_the_finaliser_of_a_replaced_class_attribute_checks():
         seen.append(counted.invalidations)
 
     type(box.value).a = Finalised(check)
-    subject.value.at("attribute", "a").require(None, "is_not", id(None))
+    subject.value.at(steps.Attribute("a")).require(None, guards.IsNot(id(None)))
     subject.arm(box)
     type(box.value).a = None
     # CPython's own method cache may still give the old value to the finaliser, so its verdict is open.
@@ -234,9 +237,9 @@ def test_the_finaliser_of_a_replaced_class_attribute_checks():
 
 def test_a_live_guard_frees_what_later_holes_and_outputs_use():
     subject, box, sabotage = Subject(), Box(Plain(items=[1, 2])), []
-    subject.x.require(None, "predicate", lambda _: not sabotage or vars(box.value).clear() or True)
-    items = subject.value.at("attribute", "items")
-    items.require(None, "predicate", lambda found: found == [1, 2])
+    subject.x.require(None, guards.Predicate(lambda _: not sabotage or vars(box.value).clear() or True))
+    items = subject.value.at(steps.Attribute("items"))
+    items.require(None, guards.Predicate(lambda found: found == [1, 2]))
     subject.outputs = [items]
     subject.arm(box)
     sabotage.append(True)
@@ -253,8 +256,8 @@ def test_a_live_guard_checks_again_and_replaces_the_witness():
             verdicts.append(Entry(subject.entry.tree).check({"x": box}))
         return True
 
-    subject.x.require(None, "predicate", reenter)
-    subject.value.at("attribute", "a").require(None, "equals", 1)
+    subject.x.require(None, guards.Predicate(reenter))
+    subject.value.at(steps.Attribute("a")).require(None, guards.Equals(1))
     subject.arm(box)
     pending += [Plain(a=2), Plain(a=1)]
     assert subject.entry.check({"x": box})
@@ -264,8 +267,8 @@ def test_a_live_guard_checks_again_and_replaces_the_witness():
 
 def test_a_live_guard_retires_the_entry():
     subject, retiring = Subject(), []
-    subject.x.require(None, "predicate", lambda _: not retiring or subject.entry.retire() or True)
-    subject.value.require(None, "predicate", bool)
+    subject.x.require(None, guards.Predicate(lambda _: not retiring or subject.entry.retire() or True))
+    subject.value.require(None, guards.Predicate(bool))
     subject.arm(box := Box(1))
     retiring.append(True)
     assert not subject.entry.check({"x": box})
@@ -278,7 +281,7 @@ def test_an_ordered_dict_is_replaced_by_one_with_an_equal_counter():
         return made
 
     subject, box = Subject(), Box(moved("a"))
-    subject.value.require(None, "ordered", (1, 2, 0))
+    subject.value.require(None, guards.Ordered((1, 2, 0)))
     subject.arm(box)
     address, box.value = id(box.value), None
     box.value = reborn(address, lambda: moved("b"))
@@ -288,7 +291,7 @@ def test_an_ordered_dict_is_replaced_by_one_with_an_equal_counter():
 @pytest.mark.skipif(not hasattr(types.CodeType, "co_lnotab"), reason="this Python has no such field")
 def test_a_getter_that_warns_stays_live():
     subject, box = Subject(), Box(_store.__code__)
-    subject.value.at("attribute", "co_lnotab")
+    subject.value.at(steps.Attribute("co_lnotab"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         subject.arm(box)

@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from tripguard._core import Node, Relation, Step
+from tripguard._engine import guards, steps
 
-from .support import Box, Counting, Plain, Subject, run_python
+from .support import Box, Counting, Plain, Subject, run_python, step_of
 
 
 def chain(kind, depth):
@@ -16,10 +17,10 @@ def chain(kind, depth):
     last, place = first, subject.x
     for _ in range(depth):
         last.value = kind()
-        last, place = last.value, place.at("attribute", "value")
-        place.require(None, "type", id(kind))
+        last, place = last.value, place.at(steps.Attribute("value"))
+        place.require(None, guards.Type(id(kind)))
     last.value = 1
-    place.at("attribute", "value").require(None, "equals", 1)
+    place.at(steps.Attribute("value")).require(None, guards.Equals(1))
     return subject, first, last
 
 
@@ -44,8 +45,8 @@ def test_a_deep_source_of_live_steps_works():
     subject, box = Subject(), Box(1)
     place = subject.x
     for _ in range(1000):
-        place = place.at("apply", lambda it: it)
-    place.at("attribute", "value").require(None, "equals", 1)
+        place = place.at(steps.Apply(lambda it: it))
+    place.at(steps.Attribute("value")).require(None, guards.Equals(1))
     assert all(subject.check(box) for _ in range(4))
     box.value = 2
     assert not subject.check(box)
@@ -70,12 +71,12 @@ def test_100_000_guards(container, step):
     keys = range(size) if container is list else [f"key{index}" for index in range(size)]
     items = [Box(index) for index in range(size)]
     subject, box = Subject(), Box(items if container is list else dict(zip(keys, items, strict=True)))
-    places = [subject.value.at(step, key) for key in keys]
+    places = [subject.value.at(step_of(step, key)) for key in keys]
     for index, place in enumerate(places):
-        place.require(None, "type", id(Box))
-        place.require(None, "lacks_attribute", "absent")
-        place.at("attribute", "value").require(None, "equals", index)
-        place.require(None, "is_not", id(None))
+        place.require(None, guards.Type(id(Box)))
+        place.require(None, guards.LacksAttribute("absent"))
+        place.at(steps.Attribute("value")).require(None, guards.Equals(index))
+        place.require(None, guards.IsNot(id(None)))
     subject.builder.relate(None, places, lambda positions: Relation.apart(positions, range(size), False))
     counted = Counting()
     subject.arm(box)

@@ -8,6 +8,7 @@ import weakref
 import pytest
 
 from tripguard import _core
+from tripguard._engine import guards, steps
 from tripguard._engine.builder import TreeBuilder
 
 from .support import Box, Counting, Plain, Subject, pad
@@ -16,7 +17,7 @@ from .support import Box, Counting, Plain, Subject, pad
 def heavy(subject):
     """Add so much that is stable that arming again costs more than any one live guard."""
     for index in range(50):
-        subject.x.at("constant", index).require(None, "equals", index)
+        subject.x.at(steps.Constant(index)).require(None, guards.Equals(index))
     return subject
 
 
@@ -32,7 +33,7 @@ def steady_state(subject, x, disturb):
 
 def test_a_witness_is_armed_on_the_second_hit_and_answers_the_third():
     subject, holder = Subject(), Plain(a=1)
-    subject.x.at("attribute", "a").require(None, "equals", 1)
+    subject.x.at(steps.Attribute("a")).require(None, guards.Equals(1))
     seen = []
     for _ in range(4):
         counted = Counting()
@@ -43,7 +44,7 @@ def test_a_witness_is_armed_on_the_second_hit_and_answers_the_third():
 
 def test_a_light_subtree_is_walked_live():
     builder = TreeBuilder()
-    builder.root.at("local", "x", 0).at("attribute", "a").require(None, "equals", 1)
+    builder.root.at(steps.Local("x", 0)).at(steps.Attribute("a")).require(None, guards.Equals(1))
     entry, scope, counted = _core.Entry(builder.build().tree), {"x": Plain(a=1)}, Counting()
     assert all(entry.check(scope) for _ in range(5))
     assert (counted.armings, counted.fast_checks) == (0, 5)
@@ -52,7 +53,7 @@ def test_a_light_subtree_is_walked_live():
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="a version tag changes with every key")
 def test_an_unrelated_key_invalidates_nothing():
     subject, holder = Subject(), Plain(a={"k": 1})
-    subject.x.at("attribute", "a").at("dict_item", "k").require(None, "equals", 1)
+    subject.x.at(steps.Attribute("a")).at(steps.DictItem("k")).require(None, guards.Equals(1))
     subject.arm(holder)
     counted = Counting()
     for count in range(20):
@@ -72,8 +73,8 @@ def test_an_unrelated_key_invalidates_nothing():
 )
 def test_an_invalidation_is_counted_by_cause_and_costs_one_slow_check(cause, disturb):
     subject, box = Subject(), Box(type("Own", (Plain,), {})(a=1))
-    subject.value.at("attribute", "a")
-    subject.x.at("attribute", "other")
+    subject.value.at(steps.Attribute("a"))
+    subject.x.at(steps.Attribute("other"))
     subject.arm(box)
     counted = Counting()
     disturb(box)
@@ -83,8 +84,8 @@ def test_an_invalidation_is_counted_by_cause_and_costs_one_slow_check(cause, dis
 
 def test_a_busy_dict_ends_up_on_the_fast_path():
     subject, table = heavy(Subject()), {"k": Plain(a=1)}
-    subject.value.require(None, "dict_length", 1)
-    subject.value.at("dict_item", "k").at("attribute", "a").require(None, "equals", 1)
+    subject.value.require(None, guards.DictLength(1))
+    subject.value.at(steps.DictItem("k")).at(steps.Attribute("a")).require(None, guards.Equals(1))
     box = Box(table)
     counted = steady_state(subject, box, lambda _: table.update(k=table.pop("k")))
     assert (counted.armings, counted.fast_checks) == (0, 200)
@@ -95,7 +96,7 @@ def test_a_busy_dict_ends_up_on_the_fast_path():
 def test_a_busy_class_ends_up_on_the_fast_path():
     base = type("Base", (), {"a": 1})
     subject, holder = heavy(Subject()), type("Busy", (base,), {})()
-    subject.x.at("attribute", "a").require(None, "equals", 1)
+    subject.x.at(steps.Attribute("a")).require(None, guards.Equals(1))
     counted = steady_state(subject, holder, lambda count: setattr(base, "count", count))
     assert (counted.armings, counted.fast_checks) == (0, 200)
     type(holder).a = 2
@@ -108,7 +109,7 @@ def test_a_class_that_has_run_out_of_tags_is_still_witnessed():
         kind.count = count
         assert kind.count == count
     subject, holder = Subject(), kind()
-    subject.x.at("attribute", "a").require(None, "equals", 1)
+    subject.x.at(steps.Attribute("a")).require(None, guards.Equals(1))
     assert subject.arm(holder).python_calls(holder) == []
     kind.a = 2
     assert not subject.check(holder)
@@ -117,7 +118,7 @@ def test_a_class_that_has_run_out_of_tags_is_still_witnessed():
 @pytest.mark.parametrize("holder", [Plain(), Box()], ids=["dict", "slot"])
 def test_a_changing_value_ends_up_on_the_fast_path(holder):
     subject = heavy(Subject())
-    subject.value.require(None, "type", id(int))
+    subject.value.require(None, guards.Type(id(int)))
     counted = steady_state(subject, holder, lambda count: setattr(holder, "value", count))
     assert (counted.armings, counted.fast_checks) == (0, 200)
     holder.value = 1.0
@@ -129,7 +130,7 @@ def test_a_value_that_has_settled_is_witnessed_again():
         a = property(lambda self: self.value)
 
     subject, holder = heavy(Subject()), Counted()
-    subject.x.at("attribute", "a").require(None, "type", id(int))
+    subject.x.at(steps.Attribute("a")).require(None, guards.Type(id(int)))
     steady_state(subject, holder, lambda count: setattr(holder, "value", count))
     assert subject.python_calls(holder) == ["<lambda>"]
     assert all(subject.entry.check({"x": holder}) for _ in range(10_000))
@@ -138,7 +139,7 @@ def test_a_value_that_has_settled_is_witnessed_again():
 
 def test_each_layer_has_its_own_witness():
     subject, layers = Subject(), [Plain(a=1) for _ in range(36)]
-    subject.x.at("attribute", "a").require(None, "equals", 1)
+    subject.x.at(steps.Attribute("a")).require(None, guards.Equals(1))
     counted = Counting()
     assert all(subject.check(layer) for layer in layers * 5)
     assert (counted.armings, counted.fast_checks) == (36, 3 * 36)
@@ -150,10 +151,10 @@ def test_each_layer_has_its_own_witness():
 def test_entries_share_a_witness_and_one_lookup_scans_it_once():
     def entry_for(number):
         builder = TreeBuilder()
-        pad(builder.root.at("local", "x", 0), unique=False).at("attribute", "shared").require(
-            None, "equals", 1
+        pad(builder.root.at(steps.Local("x", 0)), unique=False).at(steps.Attribute("shared")).require(
+            None, guards.Equals(1)
         )
-        y = builder.root.at("local", "y", 1)
+        y = builder.root.at(steps.Local("y", 1))
         builder.relate(None, [y], lambda places: _core.Relation.predicate(places, number.__eq__))
         return _core.Entry(builder.build().tree)
 
@@ -172,7 +173,7 @@ def test_entries_share_a_witness_and_one_lookup_scans_it_once():
 @pytest.mark.parametrize("hits", [1, 3, 12])
 def test_fresh_objects_take_bounded_memory(kept, hits):
     subject, recent = Subject(), collections.deque(maxlen=kept)
-    subject.x.at("attribute", "a").require(None, "equals", 1)
+    subject.x.at(steps.Attribute("a")).require(None, guards.Equals(1))
     entry, counted, most = subject.entry, Counting(), 0
     for count in range(60_000 // hits):
         recent.append(scope := {"x": Plain(a=1)})
@@ -187,7 +188,7 @@ def test_fresh_objects_take_bounded_memory(kept, hits):
 
 def test_stable_parts_of_fresh_objects_are_witnessed():
     subject, model, wrappers = Subject(), Plain(a=1), []
-    pad(subject.value).at("attribute", "a").require(None, "equals", 1)
+    pad(subject.value).at(steps.Attribute("a")).require(None, guards.Equals(1))
     for count in range(200):
         if count == 100:
             counted = Counting()
@@ -213,14 +214,19 @@ def test_no_user_object_is_kept_alive():
         return owner
 
     subject, owner = Subject(), make()
-    parts, function = subject.x.at("attribute", "parts"), subject.x.at("attribute", "function")
+    parts, function = subject.x.at(steps.Attribute("parts")), subject.x.at(steps.Attribute("function"))
     subject.outputs = [
-        *(subject.x, subject.x.at("type"), function, function.at("defaults").at("tuple_item", 0)),
-        *(subject.x.at("attribute", name) for name in ("shared", "getter")),
-        *(parts.at("tuple_item", 0), parts.at("tuple_item", 1).at("list_item", 0)),
-        *(parts.at("tuple_item", 2).at(kind, 0) for kind in ("dict_key_at", "dict_value_at")),
+        *(
+            subject.x,
+            subject.x.at(steps.Type()),
+            function,
+            function.at(steps.Defaults()).at(steps.TupleItem(0)),
+        ),
+        *(subject.x.at(steps.Attribute(name)) for name in ("shared", "getter")),
+        *(parts.at(steps.TupleItem(0)), parts.at(steps.TupleItem(1)).at(steps.ListItem(0))),
+        *(parts.at(steps.TupleItem(2)).at(kind(0)) for kind in (steps.DictKeyAt, steps.DictValueAt)),
     ]
-    function.require(None, "predicate", callable)
+    function.require(None, guards.Predicate(callable))
     subject.builder.relate(None, subject.outputs[:2], lambda it: _core.Relation.predicate(it, isinstance))
     subject.arm(owner)
     references = [weakref.ref(it) for it in subject.entry.outputs({"x": owner})]
@@ -233,7 +239,7 @@ def test_no_user_object_is_kept_alive():
 def test_dropping_an_entry_frees_all_that_the_engine_made():
     gc.collect()
     counted, subject, holder = Counting(), Subject(), Plain(unusual={"k": 1})
-    subject.x.at("attribute", "unusual").at("dict_item", "k").require(None, "equals", 1)
+    subject.x.at(steps.Attribute("unusual")).at(steps.DictItem("k")).require(None, guards.Equals(1))
     subject.arm(holder)
     assert counted.alive["witnesses"] == 1
     del subject
@@ -243,7 +249,7 @@ def test_dropping_an_entry_frees_all_that_the_engine_made():
 def test_dropping_one_witness_does_not_blind_another_on_the_same_dict():
     holder, subjects = Plain(a=1), [Subject() for _ in range(3)]
     for subject in subjects:
-        subject.x.at("attribute", "a").require(None, "equals", 1)
+        subject.x.at(steps.Attribute("a")).require(None, guards.Equals(1))
         subject.arm(holder)
     del subject, subjects[2], subjects[0]
     holder.a = 2

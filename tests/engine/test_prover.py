@@ -10,6 +10,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from tripguard._core import Entry
+from tripguard._engine import guards, steps
 
 from .graphs import fall_back
 from .support import LONG_STEPS, SEED, Box, Plain, Subject
@@ -55,7 +56,7 @@ def make(captured):
 
 def subject_for(holder):
     subject = Subject()
-    subject.outputs = [subject.x.at("attribute", "result")]
+    subject.outputs = [subject.x.at(steps.Attribute("result"))]
     return subject.arm(holder)
 
 
@@ -134,7 +135,7 @@ def test_the_result_is_pythons(body):
 def test_what_raises_never_passes(body):
     holder, _ = holder_with(body)
     subject = Subject()
-    subject.x.at("attribute", "result")
+    subject.x.at(steps.Attribute("result"))
     assert not any(Entry(subject.entry.tree).check({"x": holder}) for _ in range(4))
 
 
@@ -159,7 +160,7 @@ def test_another_super_is_called_without_arguments():
     holder, scope = holder_with("return super().getter")
     scope["super"] = lambda kind, instance: super(kind, instance)
     subject = Subject()
-    subject.x.at("attribute", "result")
+    subject.x.at(steps.Attribute("result"))
     assert not any(Entry(subject.entry.tree).check({"x": holder}) for _ in range(4))
 
 
@@ -167,7 +168,7 @@ def test_absence_is_proven_through_a_fallback():
     holder = type("Hooked", (), {"__getattr__": fall_back})()
     holder.store = {}
     subject = Subject()
-    subject.x.require(None, "lacks_attribute", "a")
+    subject.x.require(None, guards.LacksAttribute("a"))
     assert subject.arm(holder).python_calls(holder) == []
     holder.store["a"] = None
     assert not subject.check(holder)
@@ -177,7 +178,7 @@ def test_a_module_fallback_is_followed():
     module, table = types.ModuleType("lazy"), {"a": 1}
     module.__getattr__ = lambda name: table[name]
     subject, box = Subject(), Box(module)
-    subject.value.at("attribute", "a").require(None, "equals", 1)
+    subject.value.at(steps.Attribute("a")).require(None, guards.Equals(1))
     assert subject.arm(box).python_calls(box) == []
     table["a"] = 2
     assert not subject.check(box)
@@ -192,8 +193,8 @@ class Redirecting(Base):
 
 def bound_parts(name):
     subject = Subject()
-    method = subject.x.at("attribute", name)
-    subject.outputs = [method.at("attribute", "__func__"), method.at("attribute", "__self__")]
+    method = subject.x.at(steps.Attribute(name))
+    subject.outputs = [method.at(steps.Attribute("__func__")), method.at(steps.Attribute("__self__"))]
     return subject
 
 
@@ -230,7 +231,7 @@ def test_a_descriptor_in_python_stays_live():
 
     holder, subject = Cached(), Subject()
     holder.source = 1
-    subject.x.at("attribute", "a").require(None, "equals", 1)
+    subject.x.at(steps.Attribute("a")).require(None, guards.Equals(1))
     subject.arm(holder)
     holder.source = 2
     del holder.a
@@ -259,7 +260,7 @@ _VALUES = st.sampled_from([0, 1, None, "a", "k", (), (0,), [], [0], {}, {"k": No
 def test_random_getters(test, result, changes):
     holder, _ = holder_with(f"local = 9\nif {test}:\n    return {result}\nreturn local")
     subject = Subject()
-    subject.outputs = [subject.x.at("attribute", "result")]
+    subject.outputs = [subject.x.at(steps.Attribute("result"))]
     for name, value in [("a", 1), *changes]:
         setattr(holder, name, value)
         try:

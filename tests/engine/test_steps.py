@@ -9,8 +9,9 @@ import pytest
 
 import tripguard._engine  # noqa: F401
 from tripguard._core import Entry, Step
+from tripguard._engine import guards, steps
 
-from .support import Box, Plain, Subject
+from .support import Box, Plain, Subject, step_of
 
 MARK = Plain()
 
@@ -139,7 +140,7 @@ def kind_of(value):
 def test_step_gives(step, parent, expected):
     assert Step(*step)(parent) is expected
     subject, box = Subject(), Box(parent)
-    subject.outputs = [subject.value.at(*step)]
+    subject.outputs = [subject.value.at(step_of(*step))]
     subject.arm(box)
     assert subject.entry.outputs({"x": box})[0] is expected
 
@@ -149,7 +150,7 @@ def test_step_leads_nowhere(step, parent):
     with pytest.raises(LookupError):
         Step(*step)(parent)
     subject, box = Subject(), Box(parent)
-    subject.value.at(*step)
+    subject.value.at(step_of(*step))
     tree = subject.entry.tree
     assert not any(Entry(tree).check({"x": box}) for _ in range(3))
 
@@ -157,7 +158,7 @@ def test_step_leads_nowhere(step, parent):
 @pytest.mark.parametrize("step", [step for step, *_ in WITNESSED + LIVE + NOWHERE], ids=kind_of)
 def test_step_is_safe_on_any_object(step):
     subject = Subject()
-    subject.value.at(*step)
+    subject.value.at(step_of(*step))
     tree = subject.entry.tree
     for parent in (None, 1, "a", (), [], {}, set(), int, Child, Child(), Box(), function, sys, iter(())):
         scope = {"x": Box(parent)}
@@ -169,13 +170,13 @@ def test_step_is_safe_on_any_object(step):
 def test_the_dict_of_a_class_is_its_real_one(kind, owner):
     assert Step(kind)(owner) == dict(vars(owner))
     subject = Subject()
-    subject.value.at(kind).require(None, "dict_length", len(vars(owner)))
+    subject.value.at(step_of(kind)).require(None, guards.DictLength(len(vars(owner))))
     subject.arm(Box(owner))
 
 
 def test_steps_out_of_the_scope():
     subject = Subject()
-    subject.outputs = [subject.builder.root.at("local", "y", 1), subject.builder.root.at("locals")]
+    subject.outputs = [subject.builder.root.at(steps.Local("y", 1)), subject.builder.root.at(steps.Locals())]
     scope = {"x": 0, "y": MARK}
     assert subject.entry.outputs(scope) == [MARK, scope]
     assert not subject.check(0)

@@ -11,19 +11,20 @@ from pathlib import Path
 
 import pytest
 
+from tripguard._engine import steps
 from tripguard._engine.builder import TreeBuilder
 
 torch = pytest.importorskip("torch")
 
 from tripguard import _core  # noqa: E402
 from tripguard._core import Guard, Step  # noqa: E402
-from tripguard._dynamo import tensors  # noqa: E402
+from tripguard._torch import layout  # noqa: E402
 
 from .support import LONG_STEPS, Box, Counting, Subject, assert_noticed_when_blind  # noqa: E402
 from .tensor_trials import TENSOR_CHANGES, Subclass, TensorTrial, guard_for  # noqa: E402
 from .trials import run_machine, run_steps  # noqa: E402
 
-LAYOUT = tensors.connect().layout
+LAYOUT = layout.connect().layout
 
 
 @pytest.fixture(params=["in place", "public API"])
@@ -31,7 +32,7 @@ def either_way(request):
     if request.param == "public API":
         _core.set_tensor_layout(None)
     yield
-    assert tensors._prove(LAYOUT)
+    assert layout._prove(LAYOUT)
 
 
 def test_tensor_state_machine():
@@ -131,7 +132,7 @@ def test_function_modes():
         def __torch_function__(self, function, _types, arguments=(), keywords=None):
             return function(*arguments, **keywords or {})
 
-    idle, in_mode = (Guard("function_modes", torch._C._get_function_stack_at, *it) for it in ([], [id(Mode)]))
+    idle, in_mode = (Guard("function_modes", torch._C._get_function_stack_at, it) for it in ((), (id(Mode),)))
     assert (idle(None), in_mode(None)) == (True, False)
     with Mode():
         assert (idle(None), in_mode(None)) == (False, True)
@@ -211,7 +212,7 @@ def test_a_relation_by_layout_agrees_with_its_function(separate_is_enough):
         return generator.choice((buffer[row, ::step], buffer[:, column], buffer[row : row + 2], buffer[:0]))
 
     builder, test = TreeBuilder(), lambda *views: asked.append(None) or are_disjoint(*views)
-    places = [builder.root.at("local", name, 0) for name in "abc"]
+    places = [builder.root.at(steps.Local(name, 0)) for name in "abc"]
     builder.relate(None, places, lambda at: _core.Relation.by_layout(at, test, separate_is_enough))
     entry = _core.Entry(builder.build().tree)
     for _ in range(1000):

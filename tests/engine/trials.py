@@ -137,12 +137,15 @@ def run_machine(trial_class, examples):
         run_state_machine_as_test(seed(SEED)(Machine), settings=options)
 
 
-def run_steps(trial_class, steps):
-    """The same rules without Hypothesis, whose bookkeeping costs several times as much as a step."""
+def run_steps(trial_class, steps, until=lambda: True):
+    """The same rules without Hypothesis, whose bookkeeping costs several times as much as a step.
+
+    It goes on for up to 50 times as many steps while `until()` is false.
+    """
     tally, names = collections.Counter(), sorted(trial_class.changes)
     number = SEED << 32
     with no_surprise_collections():
-        while tally["steps"] < steps:
+        while tally["steps"] < steps * (1 if until() else 50):
             number += 1
             try:
                 trial = trial_class(number, tally)

@@ -28,9 +28,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tripguard
 from tripguard import _core
 from tripguard._cli import worker
-from tripguard._dynamo import entries
 from tripguard._dynamo.hooks import manifest, survey
 from tripguard._dynamo.hooks.patches import Patches, name_of, target_of
+from tripguard._dynamo.runtime import entries
 
 fired = set()
 PROGRAMS = []

@@ -10,7 +10,8 @@ import torch
 
 import tripguard
 from integration.harness import python
-from tripguard._dynamo import auditing, observers, plugin
+from tripguard import _plugin
+from tripguard._diagnostics import auditing, observers
 from tripguard._dynamo.hooks import features, survey
 from tripguard._dynamo.hooks.patches import name_of, target_of
 
@@ -20,7 +21,7 @@ PACKAGE = Path(tripguard.__file__).parent
 def test_this_pytorch_matches_every_row(stock):
     assert survey.Survey.take().problems == {}
     tripguard.enable()
-    assert [it for it in features.FEATURES if plugin.attachment().why_off(it)] == []
+    assert [it for it in features.FEATURES if _plugin.attachment().why_off(it)] == []
 
 
 def test_each_row_serves_a_feature():

@@ -10,13 +10,14 @@ from torch._dynamo.variables.misc import SuperVariable
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
 import tripguard
+from tripguard import _plugin
 from tripguard._cli import main
-from tripguard._dynamo import auditing, observers, plugin, profiling
+from tripguard._diagnostics import auditing, observers, profiling
 from tripguard._dynamo.hooks import features, manifest, survey
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import name_of, target_of
 from tripguard._dynamo.hooks.rows import Signature
-from tripguard._dynamo.strict import classes, lookups, module_hooks, randomness
+from tripguard._dynamo.strict.rules import classes, lookups, module_hooks, randomness
 
 X = torch.ones(2)
 
@@ -73,7 +74,7 @@ def sees_a_new_method():
 
 
 def off():
-    return {it for it in features.FEATURES if plugin.attachment().why_off(it)}
+    return {it for it in features.FEATURES if _plugin.attachment().why_off(it)}
 
 
 def test_a_hook_that_is_gone_costs_one_protection(altered):
@@ -167,8 +168,8 @@ def fail(*args, **kwargs):
     raise ZeroDivisionError("a bug")
 
 
-def fail_on_its_own_frame(site, *args):
-    site.require(lambda value: False, "False")
+def fail_on_its_own_frame(cursor, *args):
+    cursor.require(lambda value: False, "False")
 
 
 @pytest.mark.parametrize(
@@ -177,7 +178,7 @@ def fail_on_its_own_frame(site, *args):
         (lookups, "object_relies_on", fail, "class attributes"),  # before Dynamo's function
         (lookups, "_class_attribute_found", fail, "class attributes"),  # after it
         (randomness, "traces_strictly", fail, "random generators"),  # in its place
-        (classes, "_guards", fail, "changes to classes"),
+        (classes, "make_guards", fail, "changes to classes"),
         (classes, "_require_bases", fail, "changes to classes"),
         (classes, "_require_bases", fail_on_its_own_frame, "changes to classes"),
     ],
@@ -207,7 +208,7 @@ def test_a_report_that_fails_steps_aside(altered):
 
 
 def test_stock_keeps_its_own_hook_guards_if_ours_fail(altered):
-    altered.setattr(module_hooks, "_guards", fail)
+    altered.setattr(module_hooks, "make_guards", fail)
     tripguard.enable()
     with one_warning("module hooks"):
         assert sees_a_hook()

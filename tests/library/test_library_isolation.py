@@ -59,10 +59,10 @@ def test_it_is_right_without_a_proven_layout():
     run(f"""
 import sys, pytest, torch
 from tripguard import _core
-from tripguard._dynamo import tensors
-for layout in tensors.LAYOUTS:
-    layout["rank"] += 16
-tensors.connect()
+from tripguard._torch import layout
+for offsets in layout.LAYOUTS:
+    offsets["rank"] += 16
+layout.connect()
 assert _core.inspect_tensor(torch.zeros(1)) is None
 sys.exit(pytest.main([*{files}, "-q", "-x", "-p", "no:cacheprovider", "-k", "not language_model"]))
 """)

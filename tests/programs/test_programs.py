@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("torch")
 
-from tripguard._dynamo import strict_misses
+from tripguard._dynamo.variants import strict_misses
 
 from .generator import Program, Step, generate
 from .player import faults

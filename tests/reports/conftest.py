@@ -7,7 +7,7 @@ from tripguard import _core
 @pytest.fixture
 def observe(stock):
     """Adds an observer for the length of a test, and enables Tripguard."""
-    from tripguard._dynamo import observers
+    from tripguard._diagnostics import observers
 
     def add(observer):
         observers.add(observer)

@@ -16,7 +16,7 @@ X = torch.ones(2, 2)
 
 @pytest.fixture
 def auditor(observe):
-    from tripguard._dynamo.auditing import Auditor
+    from tripguard._diagnostics.auditing import Auditor
 
     return observe(Auditor(lambda: None))
 

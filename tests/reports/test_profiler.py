@@ -22,7 +22,7 @@ AWKWARD = "</script><script>document.title='run'</script>[bold]\x1b"
 
 @pytest.fixture
 def profiler(observe):
-    from tripguard._dynamo.profiling import Profiler
+    from tripguard._diagnostics.profiling import Profiler
 
     return observe(Profiler(time.time(), lambda: None))
 

@@ -24,7 +24,7 @@ def _enable() -> tuple[Any, str]:
             tripguard.enable()
         except (ImportError, OSError) as error:
             return None, str(error)
-    plugin = sys.modules.get("tripguard._dynamo.plugin")
+    plugin = sys.modules.get("tripguard._plugin")
     said = [str(it.message) for it in caught if it.category is tripguard.TripguardWarning]
     disabled = f"TRIPGUARD_DISABLE is set to {os.environ.get('TRIPGUARD_DISABLE')!r}"
     return plugin and plugin.attachment(), next(iter(said), disabled)

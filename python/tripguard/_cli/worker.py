@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import json
 import multiprocessing.util
 import os
@@ -32,7 +31,6 @@ def start_at_first_compile() -> None:
     patches = Patches("startup")
 
     def starting(original: Any) -> Any:
-        @functools.wraps(original)
         def initialise(*arguments: Any, **keywords: Any) -> None:
             start()
             if target_of(manifest.CONTEXT_MADE) is initialise:
@@ -53,15 +51,15 @@ def start() -> None:
             return
         job = _waiting.pop()
         # A program that has called enable() itself keeps its settings.
-        if "tripguard._dynamo.plugin" not in sys.modules:
+        if "tripguard._plugin" not in sys.modules:
             tripguard.enable(strict=job.strict, trace_changes=job.trace_changes and job.task == "run")
-        if job.task != "run" and "tripguard._dynamo.plugin" in sys.modules:
+        if job.task != "run" and "tripguard._plugin" in sys.modules:
             _Reporter(job).start()
 
 
 class _Reporter:
     def __init__(self, job: Job) -> None:
-        from tripguard._dynamo import auditing, profiling
+        from tripguard._diagnostics import auditing, profiling
 
         self._job = job
         self._rank: int | None = None
@@ -75,7 +73,7 @@ class _Reporter:
         )
 
     def start(self) -> None:
-        from tripguard._dynamo import observers, writers
+        from tripguard._diagnostics import observers, writers
 
         writers.set_wanted("job", self._job.trace_changes)
         observers.add(self._observer)
@@ -120,7 +118,7 @@ class _Reporter:
     def _finish(self) -> None:
         import torch
 
-        from tripguard._dynamo import observers
+        from tripguard._diagnostics import observers
 
         # A data loader's worker has nothing to add to what its parent will say.
         if self._is_finished or self._checks_at_fork == _core.counters()["checks"]:

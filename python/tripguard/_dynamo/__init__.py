@@ -1,1 +1,1 @@
-"""The only code that names the private API of PyTorch."""
+"""The glue to Dynamo. `compiles` follows a miss through the parts, and is the place to start reading."""

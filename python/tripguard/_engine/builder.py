@@ -3,10 +3,11 @@
 import array
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from tripguard import _core
+from tripguard._engine.kinds import GuardKind, RelationKind, StepKind
 
 Note = TypeVar("Note")
 
@@ -30,11 +31,20 @@ class Place(Generic[Note]):
             child = self.children[step] = Place()
         return child
 
-    def at(self, kind: str, *arguments: object) -> "Place[Note]":
-        return self.follow(_core.Step(kind, *arguments))
+    def at(self, *steps: StepKind) -> "Place[Note]":
+        return functools.reduce(Place.follow, map(StepKind.native, steps), self)
 
-    def require(self, note: Note, kind: str, *arguments: object) -> None:
-        self.guards.setdefault(_core.Guard(kind, *arguments), note)
+    def require(self, note: Note, guard: GuardKind) -> None:
+        self.guards.setdefault(guard.native(), note)
+
+
+class Failure(NamedTuple):
+    what: Literal["step", "guard", "relation"]
+    position: int
+    number: int
+    """Among the node's guards, or among the relations."""
+    values: list[Any]
+    """The value that failed a guard, or a relation's operands."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,30 +55,42 @@ class Built(Generic[Note]):
     guard_notes: list[Note]
     first_note: Sequence[int]
     relation_notes: list[Note]
-    relation_makers: list[Callable[[list[int]], _core.Relation]]
+    relation_kinds: list[RelationKind]
+
+    def failures(self, variables: dict[str, Any], *, exhaustive: bool = True) -> list[Failure]:
+        return [Failure(*it) for it in self.tree.failures(variables, exhaustive)]
+
+    def node(self, position: int) -> _core.Node:
+        return self.tree.path(position)[-1][1] if position else self.tree.root
 
     def note(self, position: int, index: int) -> Note:
         return self.guard_notes[self.first_note[position] + index]
 
     def notes_below(self, position: int) -> list[Note]:
         """The notes of all guards on this value and on its parts."""
-        size = self.tree.path(position)[-1][1].size if position else self.tree.root.size
-        return self.guard_notes[self.first_note[position] : self.first_note[position + size]]
+        end = position + self.node(position).size
+        return self.guard_notes[self.first_note[position] : self.first_note[end]]
 
-    def part(self, what: str, position: int, index: int) -> _core.Tree:
-        """A tree of just the step, guard or relation that a failure names."""
+    def notes_of(self, failure: Failure) -> list[Note]:
+        """The note of what failed or, for a value that is gone, those of all guards that needed it."""
+        if failure.what == "step":
+            return self.notes_below(failure.position)
+        return [self.note(*failure[1:3]) if failure.what == "guard" else self.relation_notes[failure.number]]
+
+    def part(self, failure: Failure) -> _core.Tree:
+        """A tree of just the step, guard or relation that failed."""
         builder: TreeBuilder[None] = TreeBuilder()
 
         def place_at(position: int) -> Place[None]:
-            steps = (step for step, _ in self.tree.path(position))
-            return functools.reduce(Place.follow, steps, builder.root)
+            path = (step for step, _ in self.tree.path(position))
+            return functools.reduce(Place.follow, path, builder.root)
 
+        what, position, index, _ = failure
         if what == "relation":
-            operands = map(place_at, self.tree.relations[index].operands)
-            builder.relate(None, operands, self.relation_makers[index])
+            operands = self.tree.relations[index].operands
+            builder.relate(None, map(place_at, operands), self.relation_kinds[index])
         elif what == "guard":
-            node = self.tree.path(position)[-1][1] if position else self.tree.root
-            place_at(position).guards[node.guards[index]] = None
+            place_at(position).guards[self.node(position).guards[index]] = None
         else:
             place_at(position)
         return builder.build().tree
@@ -77,13 +99,10 @@ class Built(Generic[Note]):
 class TreeBuilder(Generic[Note]):
     def __init__(self) -> None:
         self.root: Place[Note] = Place()
-        self._relations: list[tuple[Note, list[Place[Note]], Callable[[list[int]], _core.Relation]]] = []
+        self._relations: list[tuple[Note, list[Place[Note]], RelationKind]] = []
 
-    def relate(
-        self, note: Note, operands: Iterable[Place[Note]], make: Callable[[list[int]], _core.Relation]
-    ) -> None:
-        """Add the relation that `make` gives for the operands' positions."""
-        self._relations.append((note, list(operands), make))
+    def relate(self, note: Note, operands: Iterable[Place[Note]], relation: RelationKind) -> None:
+        self._relations.append((note, list(operands), relation))
 
     def build(self, outputs: Sequence[Place[Note]] = ()) -> Built[Note]:
         """Raises OverflowError if the tree is too deep or too large."""
@@ -113,5 +132,5 @@ class TreeBuilder(Generic[Note]):
 
         relations = [make([it.position for it in operands]) for _, operands, make in self._relations]
         tree = _core.Tree(self.root.node, relations, [place.position for place in outputs])
-        makers = [make for _, _, make in self._relations]
-        return Built(tree, notes, first_note, [note for note, _, _ in self._relations], makers)
+        kinds = [kind for _, _, kind in self._relations]
+        return Built(tree, notes, first_note, [note for note, _, _ in self._relations], kinds)

@@ -6,32 +6,32 @@ import math
 import operator
 import types
 from collections.abc import Callable, Mapping
+from typing import Any
 
 Program = tuple[object, ...]
 
-# The engine's name for each function that it can compute itself.
-_BINARY: dict[object, str] = {
-    operator.add: "add",
-    operator.sub: "subtract",
-    operator.mul: "multiply",
-    operator.floordiv: "floor_divide",
-    operator.mod: "modulo",
-    operator.truediv: "divide",
-    operator.pow: "power",
-    operator.and_: "bit_and",
-    operator.or_: "bit_or",
-    operator.xor: "bit_xor",
-    operator.lshift: "shift_left",
-    operator.rshift: "shift_right",
-    operator.lt: "less",
-    operator.le: "at_most",
-    operator.eq: "equal",
-    operator.ne: "unequal",
-    operator.gt: "greater",
-    operator.ge: "at_least",
-    min: "minimum",
-    max: "maximum",
+# The function that each binary operator stands for, and the engine's name for it.
+_OPERATORS: dict[type[ast.AST], tuple[Callable[..., object], str]] = {
+    ast.Add: (operator.add, "add"),
+    ast.Sub: (operator.sub, "subtract"),
+    ast.Mult: (operator.mul, "multiply"),
+    ast.FloorDiv: (operator.floordiv, "floor_divide"),
+    ast.Mod: (operator.mod, "modulo"),
+    ast.Div: (operator.truediv, "divide"),
+    ast.Pow: (operator.pow, "power"),
+    ast.BitAnd: (operator.and_, "bit_and"),
+    ast.BitOr: (operator.or_, "bit_or"),
+    ast.BitXor: (operator.xor, "bit_xor"),
+    ast.LShift: (operator.lshift, "shift_left"),
+    ast.RShift: (operator.rshift, "shift_right"),
+    ast.Lt: (operator.lt, "less"),
+    ast.LtE: (operator.le, "at_most"),
+    ast.Eq: (operator.eq, "equal"),
+    ast.NotEq: (operator.ne, "unequal"),
+    ast.Gt: (operator.gt, "greater"),
+    ast.GtE: (operator.ge, "at_least"),
 }
+_BINARY: dict[Any, str] = {**dict(_OPERATORS.values()), min: "minimum", max: "maximum"}
 _UNARY: dict[object, str] = {
     operator.neg: "negative",
     operator.not_: "negate",
@@ -44,30 +44,8 @@ _UNARY: dict[object, str] = {
     round: "round",
     math.isnan: "is_nan",
 }
-_SYNTAX: dict[type[ast.AST], Callable[..., object]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Div: operator.truediv,
-    ast.Pow: operator.pow,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.BitXor: operator.xor,
-    ast.LShift: operator.lshift,
-    ast.RShift: operator.rshift,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Invert: operator.invert,
-    ast.Not: operator.not_,
-}
+_SYNTAX = {syntax: function for syntax, (function, _) in _OPERATORS.items()}
+_SYNTAX |= {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.inv, ast.Not: operator.not_}
 
 
 class UnknownExpression(Exception):

@@ -3,19 +3,16 @@
 import importlib
 import sys
 
-_HOMES = {
-    "Cache": "cache",
-    "Difference": "changes",
-    "Guards": "guards",
-    "Origin": "sources",
-    "Pin": "pins",
-    "ShapeEnv": "shapes",
-    "Source": "sources",
-    "Specialized": "specializing",
-    "Symbolic": "shapes",
-    "pin": "pins",
-    "specialize": "specializing",
+_NAMES = {
+    "cache": ["Cache"],
+    "changes": ["Difference"],
+    "guards": ["Guards"],
+    "pins": ["Pin", "pin"],
+    "shapes": ["ShapeEnv", "Symbolic"],
+    "sources": ["Origin", "Source"],
+    "specializing": ["Specialized", "specialize"],
 }
+_HOMES = {name: home for home, names in _NAMES.items() for name in names}
 
 
 def load(name: str) -> object:

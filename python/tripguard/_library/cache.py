@@ -8,7 +8,7 @@ from tripguard import _core
 from tripguard._library.changes import Difference
 from tripguard._library.guards import Guards
 from tripguard._library.requirements import Requirements
-from tripguard._library.sources import Scope
+from tripguard._library.sources import Scope, checked, checked_scope
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -38,9 +38,7 @@ class Cache(Generic[T]):
     """
 
     def __init__(self, limit: int = 8) -> None:
-        if type(limit) is not int:
-            raise TypeError(f"the limit must be int, not {type(limit).__qualname__}")
-        if limit < 1:
+        if checked(limit, int, "the limit") < 1:
             raise ValueError(f"the limit must be at least 1, not {limit}")
         self._limit = limit
         self._entries = _core.Cache()
@@ -78,8 +76,7 @@ class Cache(Generic[T]):
 
     def why_miss(self, locals: Scope) -> list[list[Difference]]:
         """For each entry, the most recently used first, how this scope fails its guards."""
-        if not isinstance(locals, dict):
-            raise TypeError(f"the locals must be a dict, not {type(locals).__qualname__}")
+        checked_scope(locals, "locals")
         return [slot.needs.changes(locals) for slot in self._in_order()]
 
     def clear(self) -> None:

@@ -1,51 +1,16 @@
-"""Turns the engine's failures into changes: a path, with its old and its new value."""
+"""Gives the library's failing guards as `Difference`s, which hold the old and the new object."""
 
-import reprlib
-import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, final
 
-from tripguard import _core
-from tripguard._engine.builder import Built
-from tripguard._library import pytorch
-
-_BRIEF = reprlib.Repr()
-_BRIEF.maxstring = _BRIEF.maxother = 120
-_BRIEF.maxtuple = _BRIEF.maxlist = 12
-
-
-class Described(str):
-    """Stands for a value that was not kept."""
-
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return f"<{self!s}>"
-
-
-ABSENT = Described("absent")
-PRESENT = Described("present")
-
-
-def describe(value: object) -> object:
-    """The value if it is a constant, and else a description. Runs none of the value's code."""
-    kind = type(value)
-    if _core.is_constant(value) or kind is Described:
-        return value
-    if kind in (types.FunctionType, types.BuiltinFunctionType) or issubclass(kind, type):
-        noun = "class" if issubclass(kind, type) else "function"
-        return Described(f"{noun} {value.__qualname__} at {id(value):#x}")  # type: ignore[attr-defined]
-    return Described(f"{kind.__qualname__} at {id(value):#x}")
-
-
-def _show(value: object) -> str:
-    # The repr of a module runs to pages, and that of a tensor waits for its device.
-    if pytorch.is_tensor(value):
-        found = dict(pytorch.required().metadata(value))
-        return f"<{describe(value)!s}: {found['dtype']} {found['shape']}>"
-    plain = isinstance(value, type) or not (pytorch.is_module(value) or pytorch.is_array(value))
-    return _BRIEF.repr(value if plain else describe(value))
+from tripguard._engine import steps
+from tripguard._engine.builder import Built, Failure, Place
+from tripguard._engine.kinds import ABSENT, UNKNOWN, Described, ObjectAt, StepKind
+from tripguard._explain import failures
+from tripguard._explain.spelling import spell
+from tripguard._explain.values import describe, summary
+from tripguard._torch import pytorch
 
 
 @final
@@ -57,7 +22,8 @@ class Difference(NamedTuple):
     new: Any
 
     def __str__(self) -> str:
-        return f"{self.path or '<root>'}: {_show(self.old)} -> {_show(self.new)}"
+        old, new = (summary(it, 6, detailed=True) for it in (self.old, self.new))
+        return f"{self.path or '<root>'}: {old} -> {new}"
 
 
 def weakly(value: object, callback: Callable[[Any], object] | None = None) -> "weakref.ref[Any] | None":
@@ -67,7 +33,7 @@ def weakly(value: object, callback: Callable[[Any], object] | None = None) -> "w
     return weakref.ref(value, callback)
 
 
-class Former:
+class WeakValue:
     """An object that a change can name, without being kept alive for that."""
 
     __slots__ = ("_description", "_reference")
@@ -81,24 +47,42 @@ class Former:
         return self._description if alive is None else alive
 
 
-def join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
-
-
 class Note(NamedTuple):
-    """Explains a guard: `differ(path, old, *values)` gives the changes, of which there may be none."""
+    """What it takes to explain a guard, beyond the table of kinds."""
 
     path: str
-    old: Any
+    old: Any = UNKNOWN
+    """The value as it was, for a guard that knows only its address, or nothing of it."""
     differ: Callable[..., Iterable[Difference]] | None = None
-    # The value is another one altogether, so what fails below it is no news.
+    """`differ(path, old, *values)` gives the differences in place of the table."""
     covers: bool = False
+    """The value is another one altogether, so failures below it are not listed."""
+    keys_are_names: bool = False
 
-    def changes(self, *values: object) -> Iterable[Difference]:
-        old = self.old.recall() if type(self.old) is Former else self.old
-        if self.differ is not None and values:
-            return self.differ(self.path, old, *values)
-        return [Difference(self.path, old, values[0] if values else ABSENT)]
+    def recall(self) -> object:
+        return self.old.recall() if type(self.old) is WeakValue else self.old
+
+    def below(self, step: StepKind) -> str:
+        is_name = self.keys_are_names and isinstance(step, steps.Item)
+        return spell(self.path, steps.Attribute(str(vars(step)["key"])) if is_name else step)
+
+
+Spot = Place[Note]
+
+
+def as_a_whole(path: str, old: object, value: object) -> list[Difference]:
+    return [Difference(path, old, value)]
+
+
+def _differences(built: Built[Note], failure: Failure, note: Note) -> Iterable[Difference]:
+    values = failure.values if failure.what == "relation" else failure.values or [None]
+    if note.differ is not None:
+        return note.differ(note.path, note.recall(), *values)
+    found = [
+        Difference(path, note.recall() if type(it.old) is ObjectAt else it.old, it.new)
+        for path, it in failures.mismatches(built, failure, note.path, note.below)
+    ]
+    return found if found or note.old is UNKNOWN else as_a_whole(note.path, note.recall(), values[0])
 
 
 def explain(built: Built[Note], subjects: Mapping[int, Note], locals: dict[str, Any]) -> list[Difference]:
@@ -106,19 +90,18 @@ def explain(built: Built[Note], subjects: Mapping[int, Note], locals: dict[str, 
     found: list[Difference] = []
     unexplained: list[Difference] = []
     covered = range(0)
-    for of, position, index, values in built.tree.failures(locals, True):
-        if of == "relation":
-            found += built.relation_notes[index].changes(*values)
-        elif position in covered:
+    for failure in built.failures(locals):
+        what, position, _, values = failure
+        if what != "relation" and position in covered:
             continue
-        elif of == "step":
-            found += subjects[position].changes()
-        else:
-            note, value = built.note(position, index), values[0] if values else None
-            found += note.changes(value)
-            unexplained.append(Difference(note.path, Described("other contents"), value))
-            if note.covers:
-                covered = range(position, position + built.tree.path(position)[-1][1].size)
+        if what == "step":
+            found.append(Difference(subjects[position].path, subjects[position].recall(), ABSENT))
+            continue
+        (note,) = built.notes_of(failure)
+        found += _differences(built, failure, note)
+        unexplained.append(Difference(note.path, Described("other contents"), next(iter(values), None)))
+        if note.covers:
+            covered = range(position, position + built.node(position).size)
     return found or unexplained
 
 
@@ -128,23 +111,3 @@ def distinct(changes: Iterable[Difference]) -> list[Difference]:
     for change in changes:
         by_path.setdefault(change.path, change)
     return list(by_path.values())
-
-
-def is_same(value: object, constant: object) -> bool:
-    return _core.is_constant(value) and _core.Guard("exact", constant)(value)
-
-
-def of_fields(read: Callable[[Any], Iterable[tuple[str, object]]]) -> Callable[..., Iterable[Difference]]:
-    """For a note whose `old` is what `read` gave: names, each with a constant."""
-
-    def differ(path: str, old: Iterable[tuple[str, object]], value: object) -> Iterator[Difference]:
-        try:
-            now = dict(read(value))
-        except Exception:
-            yield Difference(path, Described(", ".join(f"{name}={it}" for name, it in old)), value)
-            return
-        for name, before in old:
-            if not is_same(now.get(name, ABSENT), before):
-                yield Difference(join(path, name), before, now.get(name, ABSENT))
-
-    return differ

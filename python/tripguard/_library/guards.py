@@ -9,17 +9,22 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, final
 
 from tripguard import _core
-from tripguard._library import changes, contents, layouts, parser, pytorch, routes, shapes, values
-from tripguard._library.changes import ABSENT, PRESENT, Described, Difference, Note
-from tripguard._library.contents import Spot
+from tripguard._engine import guards, relations, steps
+from tripguard._engine.kinds import Described, RelationKind
+from tripguard._engine.objects import SameFields
+from tripguard._explain.spelling import spell
+from tripguard._explain.values import describe
+from tripguard._library import arrays, parser, routes, shapes, values
+from tripguard._library.changes import Difference, Note, Spot
 from tripguard._library.requirements import Requirements
 from tripguard._library.shapes import ShapeEnv, Symbolic
-from tripguard._library.sources import Scope, Source
+from tripguard._library.sources import Scope, Source, checked_scope
+from tripguard._torch import pytorch
 
 P = ParamSpec("P")
 Where = Source | str
 
-_EMPTY = _core.Guard("empty", False)
+_EMPTY = guards.Empty(False).native()
 
 
 def _adds(method: Callable[Concatenate["Guards", P], None]) -> Callable[Concatenate["Guards", P], "Guards"]:
@@ -39,12 +44,6 @@ def _false(path: str, _old: object, *_values: object) -> list[Difference]:
     return [Difference(path, True, False)]
 
 
-def _checked_scope(scope: object, what: str) -> Scope:
-    if not isinstance(scope, dict):
-        raise TypeError(f"the {what} must be a dict, not {type(scope).__qualname__}")
-    return scope
-
-
 @final
 class Guards:
     """Each method requires that something stays as it is in the example, and returns the guards.
@@ -54,8 +53,8 @@ class Guards:
 
     def __init__(self, locals: Scope, globals: Scope | None = None) -> None:
         """`locals` is the example. Each check takes its own locals, and reads this very dict of globals."""
-        self._locals = dict(_checked_scope(locals, "locals"))
-        self._globals = _checked_scope({} if globals is None else globals, "globals")
+        self._locals = dict(checked_scope(locals, "locals"))
+        self._globals = checked_scope({} if globals is None else globals, "globals")
         self._start({})
 
     def _start(self, slots: Mapping[str, int]) -> Self:
@@ -66,11 +65,11 @@ class Guards:
     def holds(self, locals: Scope) -> bool:
         """Whether each guard holds in this scope."""
         entry = self._check.entry or self._check.renew()
-        return entry is not None and entry.check(_checked_scope(locals, "locals"))
+        return entry is not None and entry.check(checked_scope(locals, "locals"))
 
     def changes(self, locals: Scope) -> list[Difference]:
         """How this scope differs from the example, as far as the guards go. Empty if they hold."""
-        return self._needs.changes(_checked_scope(locals, "locals"))
+        return self._needs.changes(checked_scope(locals, "locals"))
 
     def _source(self, where: Where) -> Source:
         return parser.as_source(where, self._locals)
@@ -84,7 +83,7 @@ class Guards:
         return self._needs.place(source, example), source.name, example
 
     def _derive(self, place: Spot, route: routes.Route, path: str, expected: object) -> None:
-        self._needs.follow(place, route, path, expected).require(Note(path, expected), "exact", expected)
+        self._needs.follow(place, route, path, expected).require(Note(path, expected), guards.Exact(expected))
 
     @_adds
     def type(self, source: Where) -> None:
@@ -111,14 +110,13 @@ class Guards:
         place, path, example = self._find(source)
         if not isinstance(example, collections.abc.Sized):
             raise TypeError(f"{path} has no length: it is {type(example).__qualname__}")
-        note = Note(f"len({path})", len(example), values.of_len)
         if type(example) in values.PLAIN_DICTS:
             values.require_type(self._needs, place, path, example)
-            place.require(note, "dict_length", len(example))
+            place.require(Note(path), guards.DictLength(len(example)))
         elif type(example) in (list, tuple):
-            place.require(note, "length", len(example))
+            place.require(Note(path), guards.Length(len(example)))
         else:
-            self._derive(place, [("apply", (len,))], note.path, len(example))
+            self._derive(place, [steps.Apply(len)], f"len({path})", len(example))
 
     @_adds
     def keys(self, source: Where) -> None:
@@ -136,13 +134,11 @@ class Guards:
             raise TypeError(f"{path} is no container: it is {type(example).__qualname__}")
         by_source = isinstance(key, Source)
         present = (self._fetch(key) if isinstance(key, Source) else key) in example
-        claim = f"{key if by_source else repr(changes.describe(key))} in {path}"
+        claim = f"{key if by_source else repr(describe(key))} in {path}"
         if _core.is_constant(key) and type(example) in (*values.PLAIN_DICTS, set, frozenset):
             values.require_type(self._needs, place, path, example)
-            kind = "dict_has" if isinstance(example, dict) else "set_has"
-            place.require(
-                Note(claim, present, lambda *_: [Difference(claim, present, not present)]), kind, present, key
-            )
+            guard = (guards.DictHas if isinstance(example, dict) else guards.SetHas)(present, key)
+            place.require(Note(claim, present, lambda *_: [Difference(claim, present, not present)]), guard)
         else:
             self._derive(place, routes.combine(operator.contains, key, self._needs), claim, present)
 
@@ -150,12 +146,11 @@ class Guards:
     def has_attr(self, source: Where, name: str) -> None:
         """`hasattr(value, name)` is as it was: true or false."""
         attribute = self._source(source).attr(name)
-        place, _, example = self._find(source)
+        place, path, example = self._find(source)
         if hasattr(example, name):
             self._needs.place(attribute)
         else:
-            note = Note(attribute.name, ABSENT, lambda path, old, _: [Difference(path, old, PRESENT)])
-            place.require(note, "lacks_attribute", name)
+            place.require(Note(path), guards.LacksAttribute(name))
 
     @_adds
     def empty(self, source: Where) -> None:
@@ -163,7 +158,7 @@ class Guards:
         place, path, example = self._find(source)
         if not _EMPTY(example):
             raise ValueError(f"{path} is not an empty container")
-        place.guards.setdefault(_EMPTY, Note(path, Described("empty")))
+        place.guards.setdefault(_EMPTY, Note(path))
 
     @_adds
     def tensor(self, source: Where, *, dynamic: Iterable[int] = ()) -> None:
@@ -183,7 +178,7 @@ class Guards:
         else:
             fields = dict(pytorch.required().metadata(example))
             sizes, strides = fields["shape"], fields["stride()"]
-        follows = layouts.dependent_strides(sizes, strides, free) if free and strides else {}
+        follows = arrays.dependent_strides(sizes, strides, free) if free and strides else {}
         size: Callable[[int], Source] = found.attr("shape").__getitem__ if is_array else found.size
         stride: Callable[[int], Source] = found.attr("strides").__getitem__ if is_array else found.stride
         if is_array:
@@ -194,7 +189,7 @@ class Guards:
             for part in (found.attr("dtype"), *fixed):
                 self.value(part)
         else:
-            layouts.require_metadata(place, path, example, free, follows)
+            place.require(Note(path), pytorch.required().metadata_guard(example, free, follows))
         for outer, inner in follows.items():
             parts = {"outer": stride(outer), "inner": stride(inner), "size": size(inner)}
             bound = {name: (it.name, self._needs.place(it)) for name, it in parts.items()}
@@ -205,9 +200,11 @@ class Guards:
         """A tensor or NumPy array starts at the same address, whichever object it is."""
         place, path, example = self._find(source)
         if pytorch.is_array(example):
-            route: routes.Route = [("apply", (layouts.array_pointer,))]
-            self._derive(place, route, f"{path}.ctypes.data", layouts.array_pointer(example))
-        elif not pytorch.is_tensor(example) or not layouts.require_pointer(place, path, example):
+            route: routes.Route = [steps.Apply(arrays.array_pointer)]
+            self._derive(place, route, f"{path}.ctypes.data", arrays.array_pointer(example))
+        elif pytorch.is_tensor(example) and (guard := pytorch.required().pointer_guard(example)):
+            place.require(Note(path), guard)
+        else:
             raise TypeError(f"{path} is no tensor or array with memory of its own")
 
     @_adds
@@ -220,40 +217,40 @@ class Guards:
         adapter, needs = pytorch.required(), self._needs
         home = adapter.GLOBAL_HOOKS_HOME
         for name in adapter.GLOBAL_HOOKS:
-            route: routes.Route = [("constant", (vars(home),)), ("dict_item", (name,))]
+            route: routes.Route = [steps.Constant(vars(home)), steps.DictItem(name)]
             self._hook_dict(needs.builder.root, route, f"{home.__name__}.{name}", getattr(home, name))
         pending: list[tuple[Spot, str, Any, tuple[int, ...]]] = [(place, path, example, ())]
         for place, path, module, ancestors in pending:
             for name in adapter.MODULE_HOOKS:
-                self._hook_dict(place, [("attribute", (name,))], f"{path}.{name}", getattr(module, name))
+                self._hook_dict(place, [steps.Attribute(name)], f"{path}.{name}", getattr(module, name))
             if not recurse or id(module) in ancestors:
                 continue
             at, children = f"{path}._modules", module._modules
-            registry = needs.follow(place, [("attribute", ("_modules",))], at)
+            registry = needs.follow(place, [steps.Attribute("_modules")], at)
             values.Exact(needs).keys(registry, at, children)
             for name, child in children.items():
-                below = needs.follow(registry, [("item", (name,))], f"{at}[{name!r}]")
+                below = needs.follow(registry, [steps.Item(name)], f"{at}[{name!r}]")
                 if child is None:
-                    below.require(Note(f"{at}[{name!r}]", None), "exact", None)
+                    below.require(Note(f"{at}[{name!r}]", None), guards.Exact(None))
                 else:
                     pending.append((below, f"{at}[{name!r}]", child, (*ancestors, id(module))))
 
     def _hook_dict(self, parent: Spot, route: routes.Route, path: str, hooks: Any) -> None:
         place = self._needs.follow(parent, route, path)
         if _EMPTY(hooks):
-            place.guards.setdefault(_EMPTY, Note(path, Described("empty")))
+            place.guards.setdefault(_EMPTY, Note(path))
             return
         values.Exact(self._needs).keys(place, path, hooks)
         for key, hook in hooks.items():
-            at = contents.item_path(path, key)
+            at = spell(path, steps.Item(key))
             values.require_identity(
-                self._needs, self._needs.follow(place, [("item", (key,))], at, hook), at, hook
+                self._needs, self._needs.follow(place, [steps.Item(key)], at, hook), at, hook
             )
 
-    def _relate(self, name: str, sources: tuple[Where, ...], make: Callable[[list[int]], Any]) -> None:
+    def _relate(self, name: str, sources: tuple[Where, ...], relation: RelationKind) -> None:
         found = [self._find(it) for it in sources]
         claim = f"{name}({', '.join(path for _, path, _ in found)})"
-        self._needs.builder.relate(Note(claim, True, _false), [place for place, _, _ in found], make)
+        self._needs.builder.relate(Note(claim, True, _false), [place for place, _, _ in found], relation)
 
     def _addresses(self, sources: tuple[Where, ...]) -> set[int]:
         if len(sources) < 2:
@@ -265,7 +262,7 @@ class Guards:
         """The values are all one object, whichever that is."""
         if len(self._addresses(sources)) != 1:
             raise ValueError(f"{', '.join(map(str, sources))} are not one object in the example")
-        self._relate("same", sources, _core.Relation.same)
+        self._relate("same", sources, relations.Same())
 
     @_adds
     def distinct(self, *sources: Where, storage: bool = False) -> None:
@@ -275,18 +272,18 @@ class Guards:
             addresses = {self._storage(self._source(it)) for it in sources}
         if len(addresses) != len(sources):
             raise ValueError(f"{', '.join(map(str, sources))} are not distinct in the example")
-        self._relate("distinct", sources, lambda at: _core.Relation.apart(at, labels, False))
+        self._relate("distinct", sources, relations.Apart(labels, False))
         if storage:
             found = [self._find(it) for it in sources]
             self._needs.builder.relate(
                 Note(f"distinct storage({', '.join(path for _, path, _ in found)})", True, _false),
-                [self._needs.follow(place, [("storage", ())], path) for place, path, _ in found],
-                lambda at: _core.Relation.apart(at, labels, True),
+                [self._needs.follow(place, [steps.Storage()], path) for place, path, _ in found],
+                relations.Apart(labels, True),
             )
 
     def _storage(self, source: Source) -> int:
         tensor = self._fetch(source)
-        if not pytorch.is_tensor(tensor) or not (address := _core.Step("storage")(tensor)):
+        if not pytorch.is_tensor(tensor) or not (address := steps.Storage().native()(tensor)):
             raise TypeError(f"{source} is no tensor with a storage")
         return int(address)
 
@@ -295,15 +292,15 @@ class Guards:
         """PyTorch's grad, inference and autocast modes, defaults and mode stacks are as they are now."""
         needs, adapter = self._needs, pytorch.adapter()
         if adapter is None:
-            route: routes.Route = [("constant", (_has_torch,)), ("call", ())]
+            route: routes.Route = [steps.Constant(_has_torch), steps.Call()]
             self._derive(needs.builder.root, route, "PyTorch is imported", False)
             return
         settings, readers, classes = adapter.thread_state_guards()
         note = Note("", adapter.thread_state(), _of_thread_state)
-        needs.builder.root.guards.setdefault(settings, note)
+        needs.builder.root.require(note, settings)
         for read, expected in readers.items():
-            place = needs.follow(needs.builder.root, [("constant", (read,)), ("call", ())], "thread_state")
-            place.require(note, "exact", expected)
+            place = needs.follow(needs.builder.root, [steps.Constant(read), steps.Call()], "thread_state")
+            place.require(note, guards.Exact(expected))
         for kind in classes:
             needs.rely_on("a mode's class", kind)
 
@@ -316,7 +313,7 @@ class Guards:
         if not function(*(self._fetch(self._source(it)) for it in sources)):
             raise ValueError(f"the predicate {name} is false for the example")
         call = self._needs.callable(function)
-        self._relate(name, sources, lambda at: _core.Relation.predicate(at, call))
+        self._relate(name, sources, relations.Predicate(call))
 
     @_adds
     def shapes(self, env: ShapeEnv, bindings: Mapping[Symbolic, Where] | None = None) -> None:
@@ -357,7 +354,7 @@ def _has_torch() -> bool:
     return sys.modules.get("torch") is not None
 
 
-def _of_thread_state(_path: str, old: object, _value: object) -> list[Difference]:
-    differ = changes.of_fields(lambda _: pytorch.required().thread_state())
+def _of_thread_state(_path: str, old: Any, _value: object) -> list[Difference]:
+    changed = SameFields(lambda _: pytorch.required().thread_state(), old).mismatches(None)
     other = Difference("thread_state", Described("a backend's setting"), Described("another"))
-    return list(differ("thread_state", old, None)) or [other]
+    return [Difference(f"thread_state.{it.cause}", it.old, it.new) for it in changed] or [other]

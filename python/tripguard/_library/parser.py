@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Callable, Container
 from typing import Any, NoReturn
 
+from tripguard._engine import steps
 from tripguard._library import keys
-from tripguard._library.sources import GENERATOR_STATE, RANDOM_VALUE, Source
+from tripguard._library.sources import GENERATOR_STATE, RANDOM_VALUE, Source, checked
 
 Hop = Callable[[Source], Source]
 
@@ -44,9 +45,7 @@ def syntax_tree(text: str) -> ast.expr:
 
 def parse(name: str, local_names: Container[str] = ()) -> Source:
     """A bare name in `local_names` stands for that local."""
-    if type(name) is not str:
-        raise TypeError(f"a source's name must be str, not {type(name).__qualname__}")
-    if not name:
+    if not checked(name, str, "a source's name"):
         return Source.shape_env()
     try:
         return _Reader(name, local_names).source(syntax_tree(name))
@@ -122,7 +121,7 @@ class _Reader:
             case ast.Call(ast.Attribute(base, "storage_offset"), [], []):
                 return base, node, Source.storage_offset
             case ast.Call(ast.Subscript(ast.Name("G")) as base, [], []):
-                return base, node, lambda it: it._then("referent")
+                return base, node, lambda it: it._then(steps.Referent)
             case ast.Call(ast.Name("type"), [base], []):
                 return base, node, Source.type
             case ast.Call(ast.Name("super"), [after, base], []):

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, final
 
 from tripguard import _core
+from tripguard._engine.kinds import Described
+from tripguard._explain.spelling import join
 from tripguard._library import changes
-from tripguard._library.changes import Described, Difference
-from tripguard._library.insides import Insides
+from tripguard._library.changes import Difference
+from tripguard._library.object_guards import ObjectGuards
 from tripguard._library.walk import Walk
 
 _GONE = Described("freed")
@@ -27,7 +29,7 @@ def _on_death(
 def _roots(value: object, path: str = "") -> list[tuple[str, object]]:
     """A tuple or a bound method is made for the occasion and cannot change, so its parts stand for it."""
     if type(value) is types.MethodType:
-        return [(changes.join(path, name), getattr(value, name)) for name in ("__self__", "__func__")]
+        return [(join(path, name), getattr(value, name)) for name in ("__self__", "__func__")]
     if type(value) is tuple and value and not path:
         return [root for index, it in enumerate(value) for root in _roots(it, f"[{index}]")]
     return [(path, value)]
@@ -47,7 +49,7 @@ class Pin:
         self._lost: list[Difference] = []
         roots = _roots(value)
         walk = Walk(functools.partial(_on_death, self._entries, self._lost))
-        self._stages = walk.run(roots, Insides(walk, names))
+        self._stages = walk.run(roots, ObjectGuards(walk, names))
         self._held, self._paths = walk.held, walk.paths
         self._entries.extend(_core.Entry(stage.built.tree) for stage in self._stages)
         self._roots: dict[str, Callable[[], object]] = {

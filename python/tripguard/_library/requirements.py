@@ -10,10 +10,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from tripguard import _core
+from tripguard._engine import steps
 from tripguard._engine.builder import Built, TreeBuilder
+from tripguard._engine.kinds import PRESENT, Described
+from tripguard._explain.values import describe
 from tripguard._library import changes, routes
-from tripguard._library.changes import PRESENT, Described, Difference, Former, Note
-from tripguard._library.contents import Spot
+from tripguard._library.changes import Difference, Note, Spot, WeakValue
 from tripguard._library.sources import Scope, Source
 
 
@@ -49,16 +51,16 @@ class Requirements:
         self._built: tuple[Built[Note], dict[int, Note]] | None = None
 
     def local(self, name: str) -> routes.Route:
-        return [("local", (name, self._slots.get(name, 2**31)))]
+        return [steps.Local(name, self._slots.get(name, 2**31))]
 
     def global_(self, name: str) -> routes.Route:
-        return [*self.held(self._globals), ("dict_item", (name,))]
+        return [*self.held(self._globals), steps.DictItem(name)]
 
     def held(self, value: object) -> routes.Route:
         if _core.is_constant(value):
-            return [("constant", (value,))]
+            return [steps.Constant(value)]
         box = self._boxes.setdefault(id(value), _Box(value))
-        return [("constant", (weakref.ref(box),)), ("referent", ()), ("attribute", ("value",))]
+        return [steps.Constant(weakref.ref(box)), steps.Referent(), steps.Attribute("value")]
 
     def callable(self, function: Callable[..., object], *arguments: object) -> Any:
         bound = functools.partial(function, *arguments)
@@ -67,22 +69,22 @@ class Requirements:
 
     def rely_on(self, path: str, value: object) -> None:
         """A guard compares this object's address, so the guards end with it, or else keep it alive."""
-        callback = functools.partial(_on_death, weakref.ref(self), path, changes.describe(value))
+        callback = functools.partial(_on_death, weakref.ref(self), path, describe(value))
         self._held.append(changes.weakly(value, callback) or (value,))
 
     def follow(self, place: Spot, route: routes.Route, path: str, example: object = PRESENT) -> Spot:
-        for kind, arguments in route:
-            place = place.at(kind, *arguments)
+        for step in route:
+            place = place.at(step)
             self._subjects.setdefault(place, Note(path, PRESENT))
         if example is not PRESENT:
-            self._subjects[place] = Note(path, Former(example))
+            self._subjects[place] = Note(path, WeakValue(example))
         return place
 
     def place(self, source: Source, example: object = PRESENT) -> Spot:
         place, name = self.builder.root, ""
         for hop in source._hops:
             name = hop.spell(name)
-            place = self.follow(place, routes.steps(hop, self), name)
+            place = self.follow(place, routes.lower(hop, self), name)
         return self.follow(place, [], name, example)
 
     def announce(self) -> None:

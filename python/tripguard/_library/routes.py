@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from tripguard import _core
-from tripguard._library import pytorch
-from tripguard._library.sources import Hop, Scope, Source
+from tripguard._engine import steps
+from tripguard._engine.kinds import StepKind
+from tripguard._library.sources import Hop, Scope, Source, checked_scope
+from tripguard._torch import pytorch
 
-# Each step is a kind and its arguments.
-Route = list[tuple[str, tuple[object, ...]]]
+Route = list[StepKind]
 
 
 class Starts(Protocol):
@@ -43,70 +44,66 @@ def _deterministic_algorithms() -> bool:
 def combine(function: Callable[[Any, Any], object], operand: object, starts: Starts) -> Route:
     """The step to `function(parent, operand)`."""
     way = route(operand, starts) if isinstance(operand, Source) else starts.held(operand)
-    return [("combine", (function, *way))]
+    return [steps.Combine(function, tuple((it.name, tuple(vars(it).values())) for it in way))]
 
 
-def steps(hop: Hop, starts: Starts) -> Route:
+def lower(hop: Hop, starts: Starts) -> Route:
     kind, argument = hop
     match kind:
-        case "local":
+        case steps.Local:
             return starts.local(argument)
         case "random_value":
             return starts.local(hop.spell(""))
         case "global" | "constant":
             return starts.global_(argument)
         case "generator_state":
-            return [("constant", (argument,)), ("apply", (_generator_state,))]
+            return [steps.Constant(argument), steps.Apply(_generator_state)]
         case "deterministic_algorithms":
-            return [("constant", (_deterministic_algorithms,)), ("call", ())]
-        case "shape_env":
-            raise LookupError("the shape environment has no value")
-        case "item" if not _core.is_constant(argument):
+            return [steps.Constant(_deterministic_algorithms), steps.Call()]
+        case steps.Item if not _core.is_constant(argument):
             return combine(operator.getitem, argument, starts)
         case "ordered_item" if not _core.is_constant(argument):
             return combine(_ordered_item, argument, starts)
         case "ordered_item":
-            return [("dict_item", (argument,))]
+            return [steps.DictItem(argument)]
         case "super":
             return combine(_super, argument, starts)
         case "negate":
-            return [("apply", (operator.neg,))]
-        case "size" | "stride" | "storage_offset":
+            return [steps.Apply(operator.neg)]
+        case str():
+            raise LookupError("the shape environment has no value")
+        case steps.Size | steps.Stride | steps.StorageOffset:
             pytorch.adapter()  # which tells the engine what a tensor is
-    return [(kind, () if kind in ("type", "referent", "storage_offset") else (argument,))]
+    return [kind(*[argument][: len(kind.types)])]
 
 
 def route(source: Source, starts: Starts) -> Route:
-    return [step for hop in source._hops for step in steps(hop, starts)]
+    return [step for hop in source._hops for step in lower(hop, starts)]
 
 
 class _Dicts:
     """Starts for steps that are called on their own, with no scope."""
 
     def __init__(self, locals: Scope, globals: Scope) -> None:
-        for what, scope in (("locals", locals), ("globals", globals)):
-            if not isinstance(scope, dict):
-                raise TypeError(f"the {what} must be a dict, not {type(scope).__qualname__}")
-        self._locals = locals
-        self._globals = globals
+        self._locals, self._globals = checked_scope(locals, "locals"), checked_scope(globals, "globals")
 
     def local(self, name: str) -> Route:
-        return [*self.held(self._locals), ("dict_item", (name,))]
+        return [*self.held(self._locals), steps.DictItem(name)]
 
     def global_(self, name: str) -> Route:
-        return [*self.held(self._globals), ("dict_item", (name,))]
+        return [*self.held(self._globals), steps.DictItem(name)]
 
     def held(self, value: object) -> Route:
-        return [("constant", (value,))]
+        return [steps.Constant(value)]
 
 
 def fetch(source: Source, locals: Scope, globals: Scope) -> Any:
     starts, value, name = _Dicts(locals, globals), None, ""
     for hop in source._hops:
         name = hop.spell(name)
-        for kind, arguments in steps(hop, starts):
+        for step in lower(hop, starts):
             try:
-                value = _core.Step(kind, *arguments)(value)
+                value = step.native()(value)
             except LookupError:
                 within = "" if name == source.name else f", so neither has {source.name}"
                 raise LookupError(f"{name} has no value in this scope{within}") from None

@@ -5,15 +5,15 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn, final
+from typing import Any, final
 
-from tripguard import _core
+from tripguard._engine import relations
 from tripguard._engine.expressions import Lowering, Program, UnknownExpression
+from tripguard._engine.kinds import Described
 from tripguard._library import keys, parser
-from tripguard._library.changes import Described, Difference, Note
-from tripguard._library.contents import Spot
+from tripguard._library.changes import Difference, Note, Spot
 from tripguard._library.requirements import Requirements
-from tripguard._library.sources import Source
+from tripguard._library.sources import Source, checked
 from tripguard._library.values import require_type
 
 Number = int | float
@@ -63,7 +63,7 @@ def _binary(op: ast.operator | ast.cmpop, function: Any, *, reflected: bool = Fa
     return method
 
 
-def _both(op: ast.operator, function: Any) -> tuple[Any, Any]:
+def _both(op: ast.operator, function: Any) -> "tuple[_Operator, _Operator]":
     return _binary(op, function), _binary(op, function, reflected=True)
 
 
@@ -96,30 +96,6 @@ class Symbolic:
     def __hash__(self) -> int:
         return id(self)
 
-    __add__: _Operator
-    __radd__: _Operator
-    __sub__: _Operator
-    __rsub__: _Operator
-    __mul__: _Operator
-    __rmul__: _Operator
-    __floordiv__: _Operator
-    __rfloordiv__: _Operator
-    __truediv__: _Operator
-    __rtruediv__: _Operator
-    __mod__: _Operator
-    __rmod__: _Operator
-    __pow__: _Operator
-    __rpow__: _Operator
-    __and__: _Operator
-    __rand__: _Operator
-    __or__: _Operator
-    __ror__: _Operator
-    __xor__: _Operator
-    __rxor__: _Operator
-    __lshift__: _Operator
-    __rlshift__: _Operator
-    __rshift__: _Operator
-    __rrshift__: _Operator
     __add__, __radd__ = _both(ast.Add(), operator.add)
     __sub__, __rsub__ = _both(ast.Sub(), operator.sub)
     __mul__, __rmul__ = _both(ast.Mult(), operator.mul)
@@ -204,11 +180,6 @@ def _of_shapes(text: str, bound: list[tuple[str, str]], *values: object) -> list
     return [Difference(text, True, Described(f"False, where {where}") if where else False)]
 
 
-def _refuse(symbols: list[str], guard: str) -> NoReturn:
-    noun = "symbol" if len(symbols) == 1 else "symbols"
-    raise ValueError(f"nothing binds the {noun} {', '.join(symbols)}, which the guard {guard} needs")
-
-
 # For each bound symbol, the name of its source and the place of its value.
 Bound = dict[str, tuple[str, Spot]]
 
@@ -219,7 +190,7 @@ def relate(needs: Requirements, node: ast.expr, bound: Bound) -> None:
     needs.builder.relate(
         Note(ast.unparse(node), [(name, bound[name][0]) for name in symbols], _of_shapes),
         [bound[name][1] for name in symbols],
-        lambda positions: _core.Relation.expression(positions, program),
+        relations.Expression(program),
     )
 
 
@@ -253,7 +224,11 @@ class ShapeEnv:
         if name is None:
             count = len(self._symbols)
             name = next(it for i in range(count, 2 * count + 1) if (it := f"s{i}") not in self._symbols)
-        elif not keys.is_plain_name(_text(name)) or name in _FUNCTIONS or name in self._symbols:
+        elif (
+            not keys.is_plain_name(checked(name, str, "a symbol's name"))
+            or name in _FUNCTIONS
+            or name in self._symbols
+        ):
             raise ValueError(f"{name!r} is taken, or cannot be the name of a symbol")
         self._sources[name] = list(sources)
         made = self._symbols[name] = Symbolic._make(self, ast.Name(name), example)
@@ -272,8 +247,7 @@ class ShapeEnv:
         text, symbols = ast.unparse(node), _symbols_in(node)
         if text in self._guards:
             return
-        if unknown := [it for it in symbols if it not in self._symbols]:
-            _refuse(unknown, text)
+        _check_bound(node, self._symbols)
         if not self._fits_examples(node, symbols):
             raise ValueError(f"the guard {text} is false for the examples")
         uses = [(needs, use) for needs, its in self._users.items() for use in its]
@@ -372,15 +346,10 @@ class Use:
             relate(needs, parser.syntax_tree(f"{name} == {twin}"), {name: first, twin: other})
 
 
-def _text(value: object) -> str:
-    if type(value) is not str:
-        raise TypeError(f"a symbol's name must be str, not {type(value).__qualname__}")
-    return value
-
-
 def _check_bound(node: ast.expr, bound: Mapping[str, object]) -> None:
     if unbound := [name for name in _symbols_in(node) if name not in bound]:
-        _refuse(unbound, ast.unparse(node))
+        names = f"symbol{'s' * (len(unbound) > 1)} {', '.join(unbound)}"
+        raise ValueError(f"nothing binds the {names}, which the guard {ast.unparse(node)} needs")
 
 
 def holds(node: ast.expr, values: Mapping[str, object]) -> bool:

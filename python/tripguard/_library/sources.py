@@ -1,10 +1,14 @@
 """Sources: how a value is reached from a scope."""
 
+import builtins
 import dataclasses
 import enum
 import re
 from typing import Any, ClassVar, NamedTuple, final
 
+from tripguard._engine import steps
+from tripguard._engine.kinds import StepKind
+from tripguard._explain.spelling import fill
 from tripguard._library import keys
 
 Scope = dict[str, Any]
@@ -14,23 +18,14 @@ GENERATOR_STATE = re.compile(r"generator_state_([a-z]+)(?:_(0|[1-9][0-9]{0,17}))
 # A name with one of these at its root would be read as something else.
 _RESERVED = re.compile(r"L|G|Ellipsis|__.*|random_value_.*|generator_state_.*")
 
-# Dynamo's spelling of each step. The first field is the name so far, and the second the argument.
+# Dynamo's spelling of the hops that are not in the table of kinds: the name so far, and then the argument.
 _SPELLINGS = {
-    "local": "L[{1}]",
     "global": "G[{1}]",
     "deterministic_algorithms": "___are_deterministic_algorithms_enabled()",
     "shape_env": "",
-    "referent": "{0}()",
-    "attribute": "getattr({0}, {1})",
-    "item": "{0}[{1}]",
     "ordered_item": "___odict_getitem({0}, {1})",
-    "tuple_iterator_item": "___tuple_iterator_getitem({0}, {1})",
-    "type": "type({0})",
     "super": "super({1}, {0})",
     "negate": "{0}.__neg__()",
-    "size": "{0}.size()[{1}]",
-    "stride": "{0}.stride()[{1}]",
-    "storage_offset": "{0}.storage_offset()",
 }
 
 
@@ -45,30 +40,38 @@ class Origin(enum.Enum):
 
 
 class Hop(NamedTuple):
-    kind: str
+    """One part of a source: a kind of step, or a name for what takes several of the engine's steps."""
+
+    kind: type[StepKind] | str
     argument: Any = None
 
     def spell(self, base: str) -> str:
         kind, argument = self
-        if kind == "constant":
-            return str(argument)
+        text = argument.name if isinstance(argument, Source) else keys.spell(argument)
+        if kind is steps.Attribute and not keys.is_plain_name(argument):
+            return f"getattr({base}, {text})"
+        if not isinstance(kind, str):
+            step = kind(*[argument, 0][: len(kind.types)])
+            return fill(kind.dynamo_spelling or kind.spelling, base, step, lambda _: text)
         if kind in ("random_value", "generator_state"):
             return f"{kind}_{argument}".replace(":", "_")
-        if kind == "attribute" and keys.is_plain_name(argument):
-            return f"{base}.{argument}"
-        return _SPELLINGS[kind].format(
-            base, argument.name if isinstance(argument, Source) else keys.spell(argument)
-        )
+        return str(argument) if kind == "constant" else _SPELLINGS[kind].format(base, text)
 
 
-def _checked(value: Any, kind: type, what: str) -> Any:
+def checked(value: Any, kind: type, what: str) -> Any:
     if type(value) is not kind:
         raise TypeError(f"{what} must be {kind.__name__}, not {type(value).__qualname__}")
     return value
 
 
+def checked_scope(scope: object, what: str) -> Scope:
+    if not isinstance(scope, dict):
+        raise TypeError(f"the {what} must be a dict, not {type(scope).__qualname__}")
+    return scope
+
+
 def _count(value: int, what: str) -> int:
-    if not 0 <= _checked(value, int, what) < 10**18:
+    if not 0 <= checked(value, int, what) < 10**18:
         raise ValueError(f"{what} must be from 0 to 10**18, not {value}")
     return value
 
@@ -100,22 +103,22 @@ class Source:
     @staticmethod
     def local(name: str) -> "Source":
         """`L['name']`"""
-        return _root(Origin.LOCAL, Hop("local", _checked(name, str, "a local's name")))
+        return _root(Origin.LOCAL, Hop(steps.Local, checked(name, str, "a local's name")))
 
     @staticmethod
     def global_(name: str) -> "Source":
         """`G['name']`"""
-        return _root(Origin.GLOBAL, Hop("global", _checked(name, str, "a global's name")))
+        return _root(Origin.GLOBAL, Hop("global", checked(name, str, "a global's name")))
 
     @staticmethod
     def weak_global(name: str) -> "Source":
         """`G['name']()`: the object behind a global weak reference, or None once it has died."""
-        return Source.global_(name)._then("referent")
+        return Source.global_(name)._then(steps.Referent)
 
     @staticmethod
     def constant(name: str) -> "Source":
         """`name`: a value that the tracer has put among the globals."""
-        if not keys.is_plain_name(_checked(name, str, "a constant's name")) or _RESERVED.fullmatch(name):
+        if not keys.is_plain_name(checked(name, str, "a constant's name")) or _RESERVED.fullmatch(name):
             raise ValueError(f"{name!r} cannot be the name of a constant")
         return _root(Origin.CONSTANT, Hop("constant", name))
 
@@ -127,7 +130,7 @@ class Source:
     @staticmethod
     def generator_state(device: str = "cpu") -> "Source":
         """`generator_state_cpu`: the state of PyTorch's default generator for a device, as bytes."""
-        if not re.fullmatch(r"[a-z]+(:(0|[1-9][0-9]{0,3}))?", _checked(device, str, "a device")):
+        if not re.fullmatch(r"[a-z]+(:(0|[1-9][0-9]{0,3}))?", checked(device, str, "a device")):
             raise ValueError(f"{device!r} is no device, such as 'cpu' or 'cuda:0'")
         return _root(Origin.RANDOM_VALUE, Hop("generator_state", device))
 
@@ -150,12 +153,12 @@ class Source:
 
     def attr(self, name: str) -> "Source":
         """`self.name`"""
-        return self._then("attribute", _checked(name, str, "an attribute's name"))
+        return self._then(steps.Attribute, checked(name, str, "an attribute's name"))
 
     def parameter(self, name: str) -> "Source":
         """`self.name`, for a parameter or buffer of a module. The name may be dotted: `layers.0.weight`."""
         source = self.module()
-        for part in _checked(name, str, "a parameter's name").split("."):
+        for part in checked(name, str, "a parameter's name").split("."):
             if not part:
                 raise ValueError(f"{name!r} is not the name of a parameter or buffer")
             source = source.attr(part)
@@ -163,7 +166,7 @@ class Source:
 
     def __getitem__(self, key: object) -> "Source":
         """`self[key]`, by a constant, slice, enum member, class or Source."""
-        return self._then("item", key)
+        return self._then(steps.Item, key)
 
     def ordered_item(self, key: object) -> "Source":
         """`OrderedDict.__getitem__(self, key)`, whatever a subclass does."""
@@ -171,40 +174,40 @@ class Source:
 
     def tuple_iterator_item(self, index: int) -> "Source":
         """The item that a tuple's iterator would give after `index` others. It does not advance."""
-        return self._then("tuple_iterator_item", _count(index, "an iterator's index"))
+        return self._then(steps.TupleIteratorItem, _count(index, "an iterator's index"))
 
     def default(self, key: int | str) -> "Source":
         """A function's default argument: by its index in `__defaults__`, or by name if it is keyword-only."""
         if type(key) is str:
             return self.attr("__kwdefaults__")[key]
-        return self.attr("__defaults__")[_checked(key, int, "a default's index")]
+        return self.attr("__defaults__")[checked(key, int, "a default's index")]
 
     def cell(self, index: int) -> "Source":
         """The contents of one of a function's closure cells."""
-        return self.attr("__closure__")[_checked(index, int, "a cell's index")].attr("cell_contents")
+        return self.attr("__closure__")[checked(index, int, "a cell's index")].attr("cell_contents")
 
     def type(self) -> "Source":
         """`type(self)`"""
-        return self._then("type")
+        return self._then(steps.Type)
 
     def super(self, after: "Source") -> "Source":
         """`super(after, self)`"""
-        return self._then("super", _checked(after, Source, "the class"))
+        return self._then("super", checked(after, Source, "the class"))
 
     def __neg__(self) -> "Source":
         return self._then("negate")
 
     def size(self, dimension: int) -> "Source":
         """`self.size()[dimension]`, of a tensor."""
-        return self._then("size", _dimension(dimension))
+        return self._then(steps.Size, _dimension(dimension))
 
     def stride(self, dimension: int) -> "Source":
         """`self.stride()[dimension]`, of a tensor."""
-        return self._then("stride", _dimension(dimension))
+        return self._then(steps.Stride, _dimension(dimension))
 
     def storage_offset(self) -> "Source":
         """`self.storage_offset()`, of a tensor."""
-        return self._then("storage_offset")
+        return self._then(steps.StorageOffset)
 
     def module(self, *, fsdp: bool = False) -> "Source":
         """The same path, marked as leading to a module. Each source made from it keeps the mark."""
@@ -216,7 +219,7 @@ class Source:
 
         return fetch(self, {} if locals is None else locals, {} if globals is None else globals)
 
-    def _then(self, kind: str, argument: object = None) -> "Source":
+    def _then(self, kind: "builtins.type[StepKind] | str", argument: object = None) -> "Source":
         if not self.name or (isinstance(argument, Source) and not argument.name):
             raise ValueError("the shape environment has no value")
         hop = Hop(kind, argument)
@@ -224,7 +227,7 @@ class Source:
 
 
 def _dimension(value: int) -> int:
-    if abs(_checked(value, int, "a dimension")) >= 2**31:
+    if abs(checked(value, int, "a dimension")) >= 2**31:
         raise ValueError(f"no tensor has a dimension {value}")
     return value
 

@@ -4,37 +4,47 @@ import collections
 import copy
 import dataclasses
 import enum
+import itertools
 import numbers
 import types
 from typing import Any
 
 from tripguard import _core
-from tripguard._library import contents, pytorch
-from tripguard._library.changes import Difference, Former, Note
-from tripguard._library.contents import Spot
+from tripguard._engine import guards, steps
+from tripguard._engine.kinds import ABSENT, StepKind
+from tripguard._engine.objects import is_mutable, is_same, real_keys
+from tripguard._explain.spelling import spell
+from tripguard._library.changes import Difference, Note, Spot, WeakValue
 from tripguard._library.requirements import Requirements
+from tripguard._torch import pytorch
 
 # Their own methods say all that there is to say of them.
 PLAIN_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
-_IMMUTABLE_TYPE = 1 << 8
 # A guard for each item earns a list its own witness, but takes time to build.
 _LONGEST_WITNESSED = 10_000
 
 
-def is_mutable_class(kind: type) -> bool:
-    return not kind.__flags__ & _IMMUTABLE_TYPE
+def are_constants(values: Any) -> bool:
+    return all(map(_core.is_constant, values))
 
 
-def _of_class(path: str, old: object, value: object) -> list[Difference]:
-    return [Difference(f"type({path})", old, type(value))]
+def require_constant_list(place: Spot, path: str, items: list[Any]) -> None:
+    place.require(Note(path, tuple(items), _of_list), guards.Exact(list(items)))
+
+
+def _of_list(path: str, old: tuple[Any, ...], value: Any) -> list[Difference]:
+    if type(value) is not list:
+        return [Difference(path, list(old), value)]
+    pairs = enumerate(itertools.zip_longest(old, value, fillvalue=ABSENT))
+    return [Difference(f"{path}[{i}]", before, now) for i, (before, now) in pairs if not is_same(now, before)]
 
 
 def require_type(needs: Requirements, place: Spot, path: str, example: object) -> None:
     kind = type(example)
     needs.rely_on(f"type({path})", kind)
-    place.require(Note(path, Former(kind), _of_class, covers=True), "type", id(kind))
+    place.require(Note(path, WeakValue(kind), covers=True), guards.Type(id(kind)))
     # The other guards may take the class for granted, and a wrong class explains all else.
-    first = _core.Guard("type", id(kind))
+    first = guards.Type(id(kind)).native()
     place.guards = {first: place.guards[first], **place.guards}
 
 
@@ -44,10 +54,10 @@ def require_identity(needs: Requirements, place: Spot, path: str, example: Any) 
         require_type(needs, place, path, example)
         for name in ("__func__", "__self__"):
             part, at = getattr(example, name), f"{path}.{name}"
-            require_identity(needs, needs.follow(place, [("attribute", (name,))], at, part), at, part)
+            require_identity(needs, needs.follow(place, [steps.Attribute(name)], at, part), at, part)
     else:
         needs.rely_on(path, example)
-        place.require(Note(path, Former(example), covers=True), "is", id(example))
+        place.require(Note(path, WeakValue(example), covers=True), guards.Is(id(example)))
 
 
 def _equals(expected: object, value: object) -> bool:
@@ -64,7 +74,7 @@ class Exact:
     def value(self, place: Spot, path: str, example: Any, *, is_key: bool = False) -> None:
         kind: Any = type(example)
         if _core.is_constant(example):
-            place.require(Note(path, example), "exact", example)
+            place.require(Note(path, example), guards.Exact(example))
         elif pytorch.is_tensor(example) or pytorch.is_array(example):
             if not is_key:
                 raise TypeError(f"{path} is a tensor or an array: guard it with tensor() or data_ptr()")
@@ -80,42 +90,42 @@ class Exact:
             self._open.remove(id(example))
 
     def keys(self, place: Spot, path: str, example: Any) -> None:
-        if type(example) in PLAIN_DICTS and contents.are_constants(example):
+        if type(example) in PLAIN_DICTS and are_constants(example):
             require_type(self._needs, place, path, example)
-            keys = contents.real_keys(example)
+            keys = real_keys(example)
             note = Note(f"{path}.keys()", keys, lambda at, old, now: [Difference(at, old, tuple(now))])
-            place.require(note, "dict_keys", keys)
+            place.require(note, guards.DictKeys(keys, None))
         else:
-            self._part(place, ("apply", (_keys,)), f"{path}.keys()", _keys(example), True)
+            self._part(place, steps.Apply(_keys), f"{path}.keys()", _keys(example), True)
 
-    def _part(self, place: Spot, step: tuple[str, Any], path: str, example: object, is_key: bool) -> None:
+    def _part(self, place: Spot, step: StepKind, path: str, example: object, is_key: bool) -> None:
         self.value(self._needs.follow(place, [step], path, example), path, example, is_key=is_key)
 
     def _parts(self, place: Spot, path: str, example: Any, is_key: bool) -> None:
         kind = type(example)
-        if kind is list and len(example) > _LONGEST_WITNESSED and contents.are_constants(example):
-            contents.require_constant_list(place, path, example)
+        if kind is list and len(example) > _LONGEST_WITNESSED and are_constants(example):
+            require_constant_list(place, path, example)
         elif issubclass(kind, list | tuple):
-            place.require(Note(f"len({path})", len(example), of_len), "length", len(example))
-            step = "list_item" if issubclass(kind, list) else "tuple_item"
+            place.require(Note(path), guards.Length(len(example)))
+            step = steps.ListItem if issubclass(kind, list) else steps.TupleItem
             for index, item in enumerate(example):
-                self._part(place, (step, (index,)), f"{path}[{index}]", item, is_key)
+                self._part(place, step(index), f"{path}[{index}]", item, is_key)
         elif issubclass(kind, dict):
             self.keys(place, path, example)
             for index, (key, item) in enumerate(dict.items(example)):
-                step_to = ("dict_item", (key,)) if _core.is_constant(key) else ("dict_value_at", (index,))
-                self._part(place, step_to, contents.item_path(path, key), item, is_key)
-            if issubclass(kind, collections.OrderedDict) and not contents.are_constants(example):
-                self._part(place, ("apply", (_stored_keys,)), f"{path}.keys()", _stored_keys(example), True)
-        elif issubclass(kind, set | frozenset) and contents.are_constants(example):
-            contents.require_members(place, path, example)
+                step_to = steps.DictItem(key) if _core.is_constant(key) else steps.DictValueAt(index)
+                self._part(place, step_to, spell(path, steps.Item(key)), item, is_key)
+            if issubclass(kind, collections.OrderedDict) and not are_constants(example):
+                self._part(place, steps.Apply(_stored_keys), f"{path}.keys()", _stored_keys(example), True)
+        elif issubclass(kind, set | frozenset) and are_constants(example):
+            place.require(Note(path), guards.Members(frozenset(example)))
         elif issubclass(kind, set | frozenset | collections.deque):
-            self._part(place, ("apply", (tuple,)), f"tuple({path})", tuple(example), is_key)
+            self._part(place, steps.Apply(tuple), f"tuple({path})", tuple(example), is_key)
         elif dataclasses.is_dataclass(kind):
             for name in (field.name for field in dataclasses.fields(kind) if hasattr(example, field.name)):
-                self._part(place, ("attribute", (name,)), f"{path}.{name}", getattr(example, name), is_key)
+                self._part(place, steps.Attribute(name), f"{path}.{name}", getattr(example, name), is_key)
         elif kind is types.SimpleNamespace:
-            self._part(place, ("instance_dict", ()), f"vars({path})", vars(example), is_key)
+            self._part(place, steps.InstanceDict(), f"vars({path})", vars(example), is_key)
         else:
             self._by_equality(place, path, example)
 
@@ -128,13 +138,13 @@ class Exact:
         if not comparable:
             raise TypeError(f"{path} is not equal to a copy of itself: guard its parts, or its identity()")
         note = Note(path, expected)
-        if is_mutable_class(type(example)) or type(example).__hash__ is None:
-            place.require(note, "predicate", self._needs.callable(_equals, expected))
+        if is_mutable(type(example)) or type(example).__hash__ is None:
+            place.require(note, guards.Predicate(self._needs.callable(_equals, expected)))
         else:  # such as a NumPy dtype, which is compared without a call to Python
-            place.require(note, "equals", example)
+            place.require(note, guards.Equals(example))
         # A NumPy float or a Decimal can equal one of another sign or precision.
         if issubclass(type(example), numbers.Number):
-            self._part(place, ("apply", (repr,)), f"repr({path})", repr(example), False)
+            self._part(place, steps.Apply(repr), f"repr({path})", repr(example), False)
 
 
 def _keys(mapping: Any) -> tuple[object, ...]:
@@ -143,10 +153,3 @@ def _keys(mapping: Any) -> tuple[object, ...]:
 
 def _stored_keys(mapping: Any) -> tuple[object, ...]:
     return tuple(dict.keys(mapping))
-
-
-def of_len(path: str, old: int, value: Any) -> list[Difference]:
-    try:
-        return [Difference(path, old, len(value) if len(value) != old else value)]
-    except Exception:
-        return [Difference(path, old, value)]

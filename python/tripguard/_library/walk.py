@@ -9,11 +9,15 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tripguard import _core
+from tripguard._engine import guards, steps
 from tripguard._engine.builder import Built, TreeBuilder
-from tripguard._library import changes, pytorch
-from tripguard._library.changes import PRESENT, Difference, Former, Note
-from tripguard._library.contents import Spot
+from tripguard._engine.kinds import PRESENT, Described, StepKind
+from tripguard._explain.spelling import join, spell
+from tripguard._explain.values import describe
+from tripguard._library import changes
+from tripguard._library.changes import Difference, Note, Spot, WeakValue
 from tripguard._library.paths import Abbreviations
+from tripguard._torch import pytorch
 
 # A tree's depth is limited, so a longer chain of objects goes on in another tree.
 _DEEPEST = 400
@@ -40,10 +44,10 @@ class Part(NamedTuple):
     depth: int
 
 
-def _of_class(path: str, old: tuple[Former, Former, int], value: object) -> list[Difference]:
+def _of_class(path: str, old: tuple[WeakValue, WeakValue, int], value: object) -> list[Difference]:
     former, kind, address = old
     if id(value) == address and former.recall() is value:
-        return [Difference(changes.join(path, "__class__"), kind.recall(), type(value))]
+        return [Difference(join(path, "__class__"), kind.recall(), type(value))]
     return [Difference(path, former.recall(), value)]
 
 
@@ -59,9 +63,8 @@ class Walk:
         self._postponed: list[Part] = []
         self._first: dict[int, Part] = {}
         self._relied_on: dict[int, object] = {}
-        self._classes: dict[int, Former] = {}
+        self._classes: dict[int, WeakValue] = {}
         self._done: set[object] = set()
-        self._step = functools.cache(_core.Step)
 
     def run(self, roots: Iterable[tuple[str, object]], open_up: Callable[[Part], None]) -> list[Stage]:
         """`open_up` guards the inside of one object."""
@@ -71,7 +74,7 @@ class Walk:
             self._builder, self._subjects, self._postponed = TreeBuilder(), {}, []
             for index, (path, value, is_met) in enumerate(starts):
                 root = Part(None, self._builder.root, "", 0)
-                part = self.step(root, ("local", str(index), 0), path, value)
+                part = self.step(root, steps.Local(str(index), 0), value, path)
                 if is_met:
                     self._pending.append(part)
                 else:
@@ -97,18 +100,16 @@ class Walk:
         self._done.add(task)
         return is_new
 
-    def step(self, parent: Part, step: Any, path: str, value: object = PRESENT) -> Part:
-        """`step` is the engine's, or its kind and arguments. It is guarded only to lead somewhere."""
-        if type(step) is tuple:
-            step = self._step(*step) if type(step[-1]) is str else _core.Step(*step)
-        place = parent.place.follow(step)
+    def step(self, parent: Part, step: StepKind, value: object = PRESENT, path: str | None = None) -> Part:
+        """Guards only that the step leads somewhere. By default the path has the step's own spelling."""
+        place, path = parent.place.at(step), spell(parent.path, step) if path is None else path
         if place not in self._subjects:
-            old = value if value is PRESENT or _core.is_constant(value) else Former(value)
+            old = value if value is PRESENT or _core.is_constant(value) else WeakValue(value)
             self._subjects[place] = Note(path, old)
         return Part(value, place, path, parent.depth + 1)
 
     def note(self, part: Part) -> Note:
-        return self._subjects.get(part.place) or Note(part.path, Former(part.value))
+        return self._subjects.get(part.place) or Note(part.path, WeakValue(part.value))
 
     def visit(self, part: Part) -> None:
         """Guard the value and, in its turn, all inside it."""
@@ -123,15 +124,15 @@ class Walk:
             return
         kind = type(value)
         if id(kind) not in self._classes:
-            self._classes[id(kind)] = Former(kind)
-            self.rely_on(kind, changes.join(part.path, "__class__"))
+            self._classes[id(kind)] = WeakValue(kind)
+            self.rely_on(kind, join(part.path, "__class__"))
         old = (self.note(part).old, self._classes[id(kind)], id(value))
-        part.place.require(Note(part.path, old, _of_class, covers=True), "type", id(kind))
+        part.place.require(Note(part.path, old, _of_class, covers=True), guards.Type(id(kind)))
         if kind not in _BY_CONTENTS:
             self.identify(part)
         self._pending.append(part)
 
-    def glance(self, part: Part) -> None:
+    def identify_only(self, part: Part) -> None:
         """Guard which value it is, and nothing inside it."""
         if not self._is_constant(part):
             self.identify(part)
@@ -139,19 +140,19 @@ class Walk:
     def _is_constant(self, part: Part) -> bool:
         if not _core.is_constant(part.value):
             return False
-        part.place.require(self.note(part), "exact", part.value)
+        part.place.require(self.note(part), guards.Exact(part.value))
         return True
 
     def identify(self, part: Part) -> None:
         self.rely_on(part.value, part.path)
-        part.place.require(Note(part.path, Former(part.value), covers=True), "is", id(part.value))
+        part.place.require(Note(part.path, WeakValue(part.value), covers=True), guards.Is(id(part.value)))
 
     def rely_on(self, value: object, path: str) -> None:
         """Make sure that no other object can pass for this one by coming to live at its address."""
         if id(value) in self._relied_on:
             return
         self._relied_on[id(value)] = value
-        change = Difference(path, changes.describe(value), changes.Described("another object"))
+        change = Difference(path, describe(value), Described("another object"))
         reference = changes.weakly(value, functools.partial(self._on_death, change))
         if reference is not None:
             self.held.append(reference)

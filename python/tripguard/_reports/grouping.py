@@ -43,14 +43,7 @@ def grouped(changes: Iterable[Change]) -> tuple[tuple[Change, ...], int]:
     folded = []
     for members in list(groups.values())[:MOST_CHANGES]:
         first, sources = next(iter(members.values())), list(members)
-        folded.append(
-            dataclasses.replace(
-                first,
-                source=common_source(sources),
-                strict=all(member.strict for member in members.values()),
-                advice=ADVICE.get(first.kind, ""),
-                count=len(sources),
-                sources=tuple(sources[:MOST_SOURCES]),
-            )
-        )
+        strict, advice = all(it.strict for it in members.values()), ADVICE.get(first.kind, "")
+        whole = dataclasses.replace(first, source=common_source(sources), strict=strict, advice=advice)
+        folded.append(dataclasses.replace(whole, count=len(sources), sources=tuple(sources[:MOST_SOURCES])))
     return tuple(folded), len(groups) - len(folded)

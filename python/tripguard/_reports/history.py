@@ -3,11 +3,9 @@
 import collections
 import contextlib
 import dataclasses
-import sys
 import threading
 from collections.abc import Iterator
 
-from tripguard import _switch
 from tripguard._reports.records import Explanation, Recompile, RecompileError
 
 LENGTH = 64
@@ -78,17 +76,3 @@ def explain(last: int = 10) -> Explanation:
     with _lock:
         chosen = list(_recent)[-last:]
     return Explanation([recompile for _, recompile in chosen], earlier=chosen[0][0] if chosen else 0)
-
-
-@contextlib.contextmanager
-def no_recompiles() -> Iterator[None]:
-    """Raise `RecompileError`, with the explanation, instead of compiling a function again.
-
-    A function's first compile is allowed. The ban covers every thread. It also works as a decorator.
-    """
-    if (worker := sys.modules.get("tripguard._cli.worker")) is not None:
-        worker.start()  # `tripguard run` waits for the first `torch.compile`, which may be inside the block
-    if not _switch.is_wanted():
-        raise RuntimeError("no_recompiles() sees nothing until you call tripguard.enable()")
-    with banning():
-        yield

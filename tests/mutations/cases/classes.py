@@ -1,4 +1,4 @@
-"""Classes."""
+"""ObjectNames."""
 
 import enum
 import typing
@@ -109,7 +109,7 @@ def class_property_hides_attribute():
     return Net(), call, setter(Net, "gain", property(lambda self: 3))
 
 
-def family():
+def group():
     class Base:
         gain = 2
 
@@ -129,14 +129,14 @@ def family():
 @case
 def class_method_overridden():
     """A subclass gains a method that it used to inherit."""
-    _, middle, _ = family()
+    _, middle, _ = group()
     return Holder(middle(), applied), call, setter(middle, "apply", lambda self, x: x - 1)
 
 
 @case
 def class_override_deleted():
     """An override is deleted."""
-    *_, child = family()
+    *_, child = group()
     return Holder(child(), applied), call, lambda: delattr(child, "apply")
 
 
@@ -147,7 +147,7 @@ def class_override_with_other_closure():
     def method(gain):
         return lambda self, x: x * gain
 
-    base, middle, _ = family()
+    base, middle, _ = group()
     base.apply = method(2)
     return Holder(middle(), applied), call, setter(middle, "apply", method(3))
 
@@ -155,14 +155,14 @@ def class_override_with_other_closure():
 @case
 def class_super_target_added():
     """A class in the middle gains the method that super() used to find above it."""
-    _, middle, child = family()
+    _, middle, child = group()
     return Holder(child(), applied), call, setter(middle, "apply", lambda self, x: x - 1)
 
 
 @case
 def class_bases_replaced():
     """A class is given another base."""
-    _, middle, _ = family()
+    _, middle, _ = group()
     return (
         Holder(middle(), applied),
         call,
@@ -173,7 +173,7 @@ def class_bases_replaced():
 @case
 def class_bases_change_isinstance():
     """A class stops being a subclass of the one that isinstance asks about."""
-    base, middle, _ = family()
+    base, middle, _ = group()
     m = Holder(middle(), lambda x, s: x + isinstance(s, base))
     return m, call, setter(middle, "__bases__", (type("Other", (), {}),))
 
@@ -188,7 +188,7 @@ def class_classmethod_replaced():
 @case
 def class_classmethod_overridden():
     """A subclass gains a class method that is called on the class."""
-    base, middle, _ = family()
+    base, middle, _ = group()
     base.apply = classmethod(lambda cls, x: x * 2)
     return Holder(middle, applied), call, setter(middle, "apply", classmethod(lambda cls, x: x - 1))
 
@@ -196,7 +196,7 @@ def class_classmethod_overridden():
 @case
 def class_staticmethod_overridden():
     """A subclass gains a static method."""
-    base, middle, _ = family()
+    base, middle, _ = group()
     base.apply = staticmethod(lambda x: x * 2)
     return Holder(middle(), applied), call, setter(middle, "apply", staticmethod(lambda x: x - 1))
 
@@ -316,7 +316,7 @@ def class_getattribute_added():
 @case
 def class_in_closure_exchanged():
     """A closure variable that holds a class is given another."""
-    base, middle, wanted = family()
+    base, middle, wanted = group()
     state = middle()
 
     def mutate():

@@ -5,12 +5,7 @@ import typing
 
 import torch
 
-from ..models import (
-    Config,
-    Holder,
-    call,
-    setter,
-)
+from ..models import Config, Holder, call, setter
 from ..registry import case, harmless
 
 

@@ -1,13 +1,10 @@
 """Attaches each feature whose rows match, and keeps the reason for each that stays off."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from tripguard._dynamo.hooks.features import FEATURES
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.hooks.survey import Survey
-
-Result = TypeVar("Result")
 
 
 class Attachment:
@@ -37,17 +34,16 @@ class Attachment:
     def turn_off(self, feature: str, reason: str) -> None:
         self._reasons[feature] = reason
 
-    def attach(self, feature: str, install: Callable[[Patches], Result]) -> Result | None:
-        """Give what `install` returns. If the feature is off, or `install` fails, nothing is changed."""
+    def attach(self, feature: str, install: Callable[[Patches], object]) -> None:
+        """If the feature is off, or `install` fails, nothing is changed."""
         if not self.is_on(feature):
-            return None
+            return
         self._attached.append(patches := Patches(feature))
         try:
-            return install(patches)
+            install(patches)
         except Exception as error:  # PyTorch lacks something that we only import or call
             patches.undo()
             self.turn_off(feature, f"{type(error).__name__}: {error}")
-            return None
 
     def detach(self) -> None:
         while self._attached:

@@ -113,17 +113,8 @@ BUILDER_METHODS = (
 )
 
 # These build nothing: the first copies a tree, and a dict's manager has the others only to refuse them.
-_INERT = {(_ROOT, "clone_manager")} | {
-    (_DICT, f"{name}_manager")
-    for name in (
-        "lambda",
-        "getitem",
-        "dict_getitem",
-        "globals_dict",
-        "tuple_iterator_getitem",
-        "global_weakref",
-    )
-}
+_REFUSED = ("lambda", "getitem", "dict_getitem", "globals_dict", "tuple_iterator_getitem", "global_weakref")
+_INERT = {(_ROOT, "clone_manager"), *((_DICT, f"{name}_manager") for name in _REFUSED)}
 
 
 def unlisted_methods(release: int) -> Iterator[Hook]:

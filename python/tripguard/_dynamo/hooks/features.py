@@ -10,42 +10,44 @@ class Feature(NamedTuple):
     """Other features, which come earlier in the table."""
     in_stock_since: int | None = None
     """The release from which PyTorch guards this itself, and our rule is off."""
+    guards: tuple[str, ...] = ()
+    """The kinds of strict guard that a rule adds, as logs and `relax` name them."""
 
 
-def _rule(title: str, *needs: str, in_stock_since: int | None = None) -> Feature:
-    return Feature("protection", title, ("assembly", *needs), in_stock_since)
+def _rule(title: str, *needs: str, guards: str = "", in_stock_since: int | None = None) -> Feature:
+    return Feature("protection", title, ("assembly", *needs), in_stock_since, tuple(guards.split()))
 
 
-# Each of these has a module of the same name in `strict`.
+# Each of these has a module of the same name in `strict/rules`.
 RULES = {
     "settings": _rule("the guards that PyTorch skips for speed"),
-    "module_hooks": _rule("module hooks"),
-    "classes": _rule("changes to classes"),
+    "module_hooks": _rule("module hooks", guards="EMPTY_NN_MODULE_HOOKS_DICT GLOBAL_MODULE_HOOKS"),
+    "classes": _rule("changes to classes", guards="CLASS_BASES CLASS_LOOKUP"),
     "lookups": _rule("class attributes", "classes"),
     "shared_sources": _rule("equal attributes of unrelated classes", in_stock_since=15),
-    "names": _rule("the names of classes and functions", "classes", in_stock_since=12),
+    "names": _rule("the names of classes and functions", "classes", in_stock_since=12, guards="EXACT_VALUE"),
     "operators": _rule("special methods", "classes"),
     "inheritance": _rule("super()", "classes"),
     "autograd_functions": _rule("autograd functions", "classes"),
     "tensor_methods": _rule("tensor methods", "classes"),
-    "functions": _rule("functions and classes held in variables"),
-    "absent_attributes": _rule("new attributes"),
-    "absent_keys": _rule("new dict keys"),
-    "shadowed_builtins": _rule("globals that hide builtins"),
-    "instance_checks": _rule("isinstance and issubclass"),
-    "values": _rule("values that compare equal"),
-    "texts": _rule("objects that are turned into text", in_stock_since=14),
-    "moved_keys": _rule("the order of an OrderedDict"),
-    "ordering": _rule("the order of a copied dict"),
+    "functions": _rule("functions and classes held in variables", guards="CALLABLE_MATCH"),
+    "absent_attributes": _rule("new attributes", guards="ABSENT_ATTRIBUTE"),
+    "absent_keys": _rule("new dict keys", guards="ABSENT_KEY"),
+    "shadowed_builtins": _rule("globals that hide builtins", guards="SHADOWED_BUILTIN"),
+    "instance_checks": _rule("isinstance and issubclass", guards="INSTANCE_CHECK"),
+    "values": _rule("values that compare equal", guards="EXACT_VALUE"),
+    "texts": _rule("objects that are turned into text", in_stock_since=14, guards="EXACT_VALUE"),
+    "moved_keys": _rule("the order of an OrderedDict", guards="DICT_ORDER"),
+    "ordering": _rule("the order of a copied dict", guards="DICT_ORDER"),
     "whole_dicts": _rule("dicts that are unpacked, copied or printed", "absent_keys", "ordering"),
     "casts": _rule("dicts that pass through typing.cast"),
-    "environment": _rule("environment variables"),
-    "torch_state": _rule("process groups and autocast dtypes"),
-    "identity": _rule("objects that become one, or two"),
-    "tensor_metadata": _rule("tensors matched by identity"),
-    "tensor_properties": _rule("what code reads of a tensor's history and storage"),
+    "environment": _rule("environment variables", guards="ENVIRONMENT"),
+    "torch_state": _rule("process groups and autocast dtypes", guards="TORCH_STATE"),
+    "identity": _rule("objects that become one, or two", guards="DISTINCT_OBJECTS SAME_OBJECT"),
+    "tensor_metadata": _rule("tensors matched by identity", guards="TENSOR_METADATA"),
+    "tensor_properties": _rule("what code reads of a tensor's history and storage", guards="TENSOR_METADATA"),
     "former_views": _rule("recompiling for converted views"),
-    "storage": _rule("inputs that share storage"),
+    "storage": _rule("inputs that share storage", guards="SEPARATE_STORAGE"),
     "randomness": _rule("random generators"),
     "nested_regions": _rule("layers that share a nested region"),
 }
@@ -68,5 +70,5 @@ FEATURES = {
     "wrapper_module_call": Feature("shortcut", "the native call of a compiled module", ("module_call",)),
     "feed": Feature("shortcut", "graph inputs from the check", ("engine",)),
     "disable_wrapper": Feature("shortcut", "the native call of a graph", ("feed",)),
-    "savings": Feature("shortcut", "quicker guard building"),
+    "build_speedups": Feature("shortcut", "quicker guard building"),
 }

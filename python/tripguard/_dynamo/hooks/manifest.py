@@ -17,6 +17,7 @@ _BUILTIN = ".variables.builtin:BuiltinVariable"
 _DICT = ".variables.dicts:ConstDictVariable"
 _ATTRIBUTES = ".variables.dicts:SideEffectsProxyDict"  # what stands for an object's `__dict__`
 _VARIABLE_BUILDER = ".variables.builder:VariableBuilder"
+_GUARDS = ".guards:CheckFunctionManager"
 _FRAME_HOOKS = "torch._C._dynamo.eval_frame"
 
 _CALL = "call_function(self, tx, args, kwargs)"
@@ -41,16 +42,10 @@ OBJECT_MRO_LOOKUP = Hook(_OBJECT, {12: "lookup_class_mro_attr(self, name)"}, "lo
 OBJECT_BASE_METHOD = Hook(_OBJECT, "_maybe_get_baseclass_method(self, name)", "lookups", inherited_since=11)
 OBJECT_STATIC_LOOKUP = Hook(_OBJECT, "_getattr_static(self, name)", "lookups")
 OBJECT_GETATTR_LOOKUP = Hook(_OBJECT, "_check_for_getattr(self)", "lookups")
-OBJECT_HASH = Hook(
-    _OBJECT,
-    {10: "get_python_hash(self)", 13: "hash_impl(self, tx)", 16: "tp_hash_impl(self, tx)"},
-    "operators identity",
-)
-OBJECT_COMPARE = Hook(
-    _OBJECT,
-    {13: "richcompare_impl(self, tx, other, op)", 14: "tp_richcompare_impl(self, tx, other, op)"},
-    "operators identity",
-)
+_HASH = {10: "get_python_hash(self)", 13: "hash_impl(self, tx)", 16: "tp_hash_impl(self, tx)"}
+OBJECT_HASH = Hook(_OBJECT, _HASH, "operators identity")
+_COMPARE = {13: "richcompare_impl(self, tx, other, op)", 14: "tp_richcompare_impl(self, tx, other, op)"}
+OBJECT_COMPARE = Hook(_OBJECT, _COMPARE, "operators identity")
 OBJECT_REPR = Hook(_OBJECT, {13: "repr_impl(self, tx)", 14: "tp_repr_impl(self, tx)"}, "operators")
 OBJECT_STR = Hook(_OBJECT, {14: "tp_str_impl(self, tx)"}, "operators")
 _BY_MRO = "get_source_by_walking_mro(self, tx, name)"
@@ -170,10 +165,8 @@ SKIPPED_GUARDS = (
 )
 
 # Building guards. `builder.py` has the methods of the guard managers.
-GUARDS_BUILT = Hook(
-    ".guards:CheckFunctionManager", "__init__(self, f_code, output_graph, ...)", "assembly misses savings"
-)
-GUARDS_SORTED = Hook(".guards:CheckFunctionManager", "build_guards(self, sorted_guards, ...)", "assembly")
+GUARDS_BUILT = Hook(_GUARDS, "__init__(self, f_code, output_graph, ...)", "assembly misses build_speedups")
+GUARDS_SORTED = Hook(_GUARDS, "build_guards(self, sorted_guards, ...)", "assembly")
 BUILDER_MADE = Hook(".guards:GuardBuilder", "__init__(self, f_code, ...)", "recording")
 GUARD_CREATED = Hook("torch._guards:Guard", "create(self, builder)", "recording")
 GUARD_FROM_TEXT = Hook(
@@ -181,21 +174,15 @@ GUARD_FROM_TEXT = Hook(
     "add_python_lambda_leaf_guard_to_root(self, code_parts, verbose_code_parts, closure_vars, ...)",
     "recording",
 )
-SOURCE_EVALUATED = Hook("torch._guards", Builtin("eval"), "savings")
-FILE_SHORTENED = Hook("torch.utils._traceback", "shorten_filename(fn, base)", "savings")
-CURRENT_ANNOTATION = Hook(
-    "torch.fx.traceback",
-    {16: Digest("_get_current_annotation", "2d6d36120337")},
-    "annotations",
-    patched=False,
-)
+SOURCE_EVALUATED = Hook("torch._guards", Builtin("eval"), "build_speedups")
+FILE_SHORTENED = Hook("torch.utils._traceback", "shorten_filename(fn, base)", "build_speedups")
 
 # The cache.
 MISS = Hook(".convert_frame:CatchErrorsWrapper", "__call__(self, frame, cache_entry, frame_state)", "misses")
 ENTRY_RETURNED = Hook(".convert_frame", "wrap_guarded_code(guarded_code)", "misses")
 # PyTorch's C++ assigns this once it has made a cache entry, and has read the root of its guards.
 ENTRY_MADE = Hook(".guards:GuardManagerWrapper", {10: Field("cache_entry"), 16: Field("code_ref")}, "engine")
-ENTRY_INVALIDATED = Hook(".guards:CheckFunctionManager", "invalidate(self, obj_str)", "recording")
+ENTRY_INVALIDATED = Hook(_GUARDS, "invalidate(self, obj_str)", "recording")
 CODE_RESET = tuple(Hook(it, Name("reset_code"), "recording") for it in ("torch._dynamo", ".eval_frame"))
 RESET = Hook("torch._dynamo", "reset()", "engine")
 CACHES_RESET = Hook("torch._dynamo", "reset_code_caches()", "misses engine")
@@ -224,56 +211,37 @@ CONTEXT_MADE = Hook(".eval_frame:OptimizeContext", "__init__(self, ...)", "start
 FUNCTION_COMPILED = Hook(".eval_frame:_TorchDynamoContext", "__call__(self, fn)", "engine")
 
 
-def _reproduced(
-    owner: str, name: str, digests: dict[int, str], needed_by: str, patched: bool = False
-) -> Hook:
-    return Hook(owner, {since: Digest(name, it) for since, it in digests.items()}, needed_by, patched=patched)
+def _reproduced(place: str, needed_by: str, digests: str, patched: bool = False) -> Hook:
+    """`place` is an owner and a name. Each digest follows the release from which it holds."""
+    (owner, name), pairs = place.split(), (it.split(":") for it in digests.split())
+    return Hook(owner, {int(since): Digest(name, it) for since, it in pairs}, needed_by, patched=patched)
 
 
 COMPILE_WRAPPER = _reproduced(
-    ".eval_frame:_TorchDynamoContext",
-    "__call__.compile_wrapper",
-    {
-        10: "3907d0d2924e",
-        11: "df624208418e",
-        12: "f42fe28de975",
-        13: "e566fff1b1f8",
-        14: "238108abb736",
-        15: "a4c23f89242a",
-        16: "a40d8ea28db5",
-    },
+    ".eval_frame:_TorchDynamoContext __call__.compile_wrapper",
     "compile_wrapper",
+    "10:3907d0d2924e 11:df624208418e 12:f42fe28de975 13:e566fff1b1f8 14:238108abb736 15:a4c23f89242a "
+    "16:a40d8ea28db5",
 )
 DISABLE_WRAPPER = _reproduced(
-    ".eval_frame:DisableContext",
-    "__call__._fn",
-    {10: "a0ea7880f56b", 11: "b7c35fc19502", 14: "f32cec84d55e"},
+    ".eval_frame:DisableContext __call__._fn",
     "disable_wrapper",
+    "10:a0ea7880f56b 11:b7c35fc19502 14:f32cec84d55e",
 )
 STANCES = _reproduced(
-    ".eval_frame",
-    "_callback_from_stance",
-    {10: "ee2252a813ba", 12: "50fd1a2f2377", 13: "60114a517758", 16: "0acd6c116aac"},
+    ".eval_frame _callback_from_stance",
     "compile_wrapper disable_wrapper",
+    "10:ee2252a813ba 12:50fd1a2f2377 13:60114a517758 16:0acd6c116aac",
 )
 FX_TRACING = _reproduced(
-    "torch.fx._symbolic_trace",
-    "is_fx_symbolic_tracing",
-    {10: "a8f0247a7fcf", 12: "daf587e70593", 14: "586c673a1c2c"},
+    "torch.fx._symbolic_trace is_fx_symbolic_tracing",
     "compile_wrapper",
+    "10:a8f0247a7fcf 12:daf587e70593 14:586c673a1c2c",
 )
-MODULE_WRAPPED_CALL = _reproduced(
-    "torch.nn:Module", "_wrapped_call_impl", {10: "6b8858160bb0"}, "module_call"
-)
-MODULE_CALL_IMPL = _reproduced(
-    "torch.nn:Module", "_call_impl", {10: "07d39839e727", 15: "42a1763b236b"}, "module_call"
-)
-COMPILED_MODULE_CALL = _reproduced(
-    ".eval_frame:OptimizedModule", "__call__", {10: "4efc66add3fe"}, "wrapper_module_call", patched=True
-)
-COMPILED_MODULE_FLAG = _reproduced(
-    ".eval_frame", "_set_in_optimized_module", {10: "f84ae5cd5f70", 11: "b19394b663c7"}, "wrapper_module_call"
-)
-GLOBAL_HOOKS = _reproduced(
-    "torch.nn.modules.module", "_has_any_global_hook", {10: "492e28497ebb"}, "wrapper_module_call"
-)
+MODULE_WRAPPED_CALL = _reproduced("torch.nn:Module _wrapped_call_impl", "module_call", "10:6b8858160bb0")
+MODULE_CALL_IMPL = _reproduced("torch.nn:Module _call_impl", "module_call", "10:07d39839e727 15:42a1763b236b")
+_WRAPPED = "wrapper_module_call"
+COMPILED_MODULE_CALL = _reproduced(".eval_frame:OptimizedModule __call__", _WRAPPED, "10:4efc66add3fe", True)
+IN_MODULE = _reproduced(".eval_frame _set_in_optimized_module", _WRAPPED, "10:f84ae5cd5f70 11:b19394b663c7")
+GLOBAL_HOOKS = _reproduced("torch.nn.modules.module _has_any_global_hook", _WRAPPED, "10:492e28497ebb")
+ANNOTATION = _reproduced("torch.fx.traceback _get_current_annotation", "annotations", "16:2d6d36120337")

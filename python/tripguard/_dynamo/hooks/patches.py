@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from inspect import isfunction
 from typing import Any
 
 from tripguard._dynamo.hooks import survey
@@ -32,13 +33,17 @@ def target_of(hook: Hook) -> Any:
         return None
 
 
+def first_line(error: BaseException) -> str:
+    error = getattr(error, "inner_exception", error)  # what a backend raised
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]
+
+
 def report_failure(feature: str, error: BaseException) -> None:
     """An error in Tripguard's own code must not fail the compile that it was watching."""
-    summary = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]
     kind, title, *_ = FEATURES[feature]
     warn_once(
         f"Tripguard failed while PyTorch was compiling, so for that code this {kind} has stepped aside: "
-        f"{title} ({summary}). Please report it.",
+        f"{title} ({first_line(error)}). Please report it.",
         cause=f"failure of {feature}",
     )
 
@@ -64,16 +69,20 @@ class Patches:
         if self._claim(hook):
             self._put(target_of(hook), "default", value)
 
-    def wrap(self, hook: Hook, wrapper: Callable[[Any], object]) -> None:
-        """Replace a function or method by `wrapper(original)`."""
+    def wrap(self, hook: Hook, wrapper: Callable[[Any], Any]) -> None:
+        """Replace a function or method by `wrapper(original)`, which gets its name and signature."""
         if name := self._claim(hook):
-            self._put(hook.owner(), name, wrapper(member(hook.owner(), name)))
+            made = wrapper(original := member(hook.owner(), name))
+            self._put(hook.owner(), name, functools.wraps(original)(made) if isfunction(made) else made)
+
+    def around(self, hook: Hook, call: Function) -> None:
+        """Replace a function or method by `call(original, *arguments)`. Its errors reach the user."""
+        self.wrap(hook, lambda original: lambda *args, **kwargs: call(original, *args, **kwargs))
 
     def before(self, hooks: Hook | Iterable[Hook], observe: Function) -> None:
         """Show `observe` the arguments of each call."""
 
         def wrapper(original: Function) -> Function:
-            @functools.wraps(original)
             def observed(*args: Any, **kwargs: Any) -> Any:
                 try:
                     observe(*args, **kwargs)
@@ -90,7 +99,6 @@ class Patches:
         """Show `observe` the result, then the arguments, of each call that returns."""
 
         def wrapper(original: Function) -> Function:
-            @functools.wraps(original)
             def observed(*args: Any, **kwargs: Any) -> Any:
                 result = original(*args, **kwargs)
                 try:
@@ -106,20 +114,16 @@ class Patches:
     def instead(self, hook: Hook, handle: Function) -> None:
         """Let `handle(original, *arguments)` answer each call, or break the graph, unless it gives `PASS`."""
 
-        def wrapper(original: Function) -> Function:
-            @functools.wraps(original)
-            def handled(*args: Any, **kwargs: Any) -> Any:
-                try:
-                    result = handle(original, *args, **kwargs)
-                except Exception as error:
-                    if _is_dynamo(error, "TorchDynamoException"):
-                        raise
-                    return self._despite(error, functools.partial(original, *args, **kwargs))
-                return original(*args, **kwargs) if result is PASS else result
+        def handled(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                result = handle(original, *args, **kwargs)
+            except Exception as error:
+                if _is_dynamo(error, "TorchDynamoException"):
+                    raise
+                return self._despite(error, functools.partial(original, *args, **kwargs))
+            return original(*args, **kwargs) if result is PASS else result
 
-            return handled
-
-        self.wrap(hook, wrapper)
+        self.around(hook, handled)
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)

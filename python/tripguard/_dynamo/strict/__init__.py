@@ -1,17 +1,17 @@
 """The guards that PyTorch leaves out, or turns off for speed.
 
-Each cause of stale code has a module with an `install` function. That function takes notes while
-Dynamo traces (see `notes`), and returns what turns the notes into guards once tracing is over
-(see `assembly`). Importing this package does not import PyTorch.
+Each cause of stale code has a module in `rules`, with one or both of two functions. `install(patches)` has
+Dynamo's tracing take notes, and `make_guards(trace)` turns those into guards. See docs/extending.md.
+Importing this package does not import PyTorch.
 """
 
 import importlib
 from typing import Any
 
-from ..hooks.attachment import Attachment
-from ..hooks.features import RULES
-from ..hooks.patches import Patches
-from .waivers import Waiver, relax
+from tripguard._dynamo.hooks.attachment import Attachment
+from tripguard._dynamo.hooks.features import RULES
+from tripguard._dynamo.hooks.patches import Patches
+from tripguard._dynamo.strict.waivers import Waiver, relax
 
 __all__ = ["Waiver", "install", "is_strict", "relax"]
 
@@ -20,13 +20,19 @@ def install(attachment: Attachment) -> None:
     """Make Dynamo guard strictly, with each rule whose hooks this PyTorch has."""
     makers: dict[str, Any] = {}
 
-    def install_module(patches: Patches, *arguments: object) -> Any:
-        return importlib.import_module(f".{patches.feature}", __name__).install(patches, *arguments)
+    def assemble(patches: Patches) -> None:
+        importlib.import_module(".framework.assembly", __name__).install(patches, makers)
 
-    attachment.attach("assembly", lambda patches: install_module(patches, makers))
-    for rule in RULES:
-        if maker := attachment.attach(rule, install_module):
-            makers[rule] = maker
+    def add_rule(patches: Patches) -> None:
+        rule = importlib.import_module(f".rules.{patches.feature}", __name__)
+        if hasattr(rule, "install"):
+            rule.install(patches)
+        if hasattr(rule, "make_guards"):
+            makers[patches.feature] = rule.make_guards
+
+    attachment.attach("assembly", assemble)
+    for name in RULES:
+        attachment.attach(name, add_rule)
 
 
 def is_strict(guard: Any) -> bool:

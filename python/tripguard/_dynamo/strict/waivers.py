@@ -9,28 +9,9 @@ from collections.abc import Callable
 from types import CodeType
 from typing import NamedTuple, Self
 
-KINDS = frozenset(
-    {
-        "ABSENT_ATTRIBUTE",
-        "ABSENT_KEY",
-        "CALLABLE_MATCH",
-        "CLASS_BASES",
-        "CLASS_LOOKUP",
-        "DICT_ORDER",
-        "DISTINCT_OBJECTS",
-        "EMPTY_NN_MODULE_HOOKS_DICT",
-        "ENVIRONMENT",
-        "EXACT_VALUE",
-        "GLOBAL_MODULE_HOOKS",
-        "INSTANCE_CHECK",
-        "SAME_OBJECT",
-        "SEPARATE_STORAGE",
-        "SHADOWED_BUILTIN",
-        "TENSOR_METADATA",
-        "TORCH_STATE",
-    }
-)
+from tripguard._dynamo.hooks.features import RULES
 
+KINDS = frozenset(kind for rule in RULES.values() for kind in rule.guards)
 _LOCAL = re.compile(r"\bL\['(.*?)'\]")
 
 
@@ -72,9 +53,8 @@ class Waiver:
             return True
         target = self._target()
         if isinstance(target, type):
-            return (
-                label is not None and label.owner is not None and type.__subclasscheck__(target, label.owner)
-            )
+            owner = label.owner if label else None
+            return owner is not None and type.__subclasscheck__(target, owner)
         return target is code
 
 

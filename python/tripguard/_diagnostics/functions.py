@@ -1,0 +1,79 @@
+"""What a compiled frame is called in reports."""
+
+import inspect
+import types
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch._dynamo import external_utils
+
+from tripguard import _core
+from tripguard._diagnostics import lines
+from tripguard._dynamo.strict.framework.assembly import written_code
+from tripguard._explain.spelling import Speller
+from tripguard._explain.values import class_name
+from tripguard._reports.records import Line
+
+
+class Function(NamedTuple):
+    name: str
+    defined_at: Line
+    namespace: int
+    """The address of its globals."""
+    wrapped: int = 0
+    """The address of what the frame only wraps, if it does."""
+    aliases: tuple[tuple[tuple[object, ...], str], ...] = ()
+    """What the user calls a wrapper's variables: `self`, and the parameters that are packed in `*args`."""
+
+    def speller(self, tree: _core.Tree) -> Speller:
+        return Speller(tree, self.namespace, dict(self.aliases))
+
+    def is_like(self, other: "Function") -> bool:
+        """One wrapper's code serves many functions, and those are not recompiles of each other."""
+        return self.name == other.name or self.wrapped == other.wrapped
+
+
+def _wrapped(code: types.CodeType, variables: dict[str, Any]) -> tuple[str, Any] | None:
+    """The one function or module in the closure of a frame that takes `*args` and passes them on."""
+    if not code.co_flags & inspect.CO_VARARGS:
+        return None
+    kinds = (types.FunctionType, types.MethodType, torch.nn.Module)
+    found = [(name, it) for name in code.co_freevars if issubclass(type(it := variables.get(name)), kinds)]
+    return found[0] if len(found) == 1 else None
+
+
+def _innermost_code(function: Any) -> types.CodeType | None:
+    function = function.__func__ if type(function) is types.MethodType else function
+    if type(function) is not types.FunctionType:
+        return None
+    try:
+        inner = inspect.unwrap(
+            function, stop=lambda it: type(vars(it)["__wrapped__"]) is not types.FunctionType
+        )
+    except ValueError:  # it wraps itself
+        return function.__code__
+    return cast(types.CodeType, inner.__code__)
+
+
+def of_frame(code: types.CodeType, variables: dict[str, Any], namespace: dict[str, Any]) -> Function:
+    written = written_code(code)
+    name, address = written.co_qualname, 0
+    aliases: list[tuple[tuple[object, ...], str]] = []
+    if wrapped := _wrapped(code, variables):
+        variable, target = wrapped
+        address, is_bound = id(target), type(target) is not types.FunctionType
+        if issubclass(type(target), torch.nn.Module):
+            name, target = f"{class_name(type(target))}.forward", getattr(type(target), "forward", None)
+            aliases += [((variable,), "self")] * (namespace is vars(external_utils))
+        else:
+            address, name = id(getattr(target, "__func__", target)), getattr(target, "__qualname__", name)
+        if (inner := _innermost_code(target)) is not None:
+            written, packed = inner, code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
+            parameters = inner.co_varnames[is_bound + code.co_argcount : inner.co_argcount]
+            aliases += [((packed, index), it) for index, it in enumerate(parameters)]
+    name, first = name.rpartition("<locals>.")[2], written.co_firstlineno
+    if code is not written_code(code):
+        broken_at = code.co_name.rpartition("_at_")[2]
+        name, first = f"{name}, after line {broken_at}", int(broken_at) if broken_at.isdigit() else first
+    place = lines.line(written.co_filename, first, written.co_name)
+    return Function(name, place, id(namespace), address, tuple(aliases))

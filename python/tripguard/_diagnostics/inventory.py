@@ -1,0 +1,98 @@
+"""The guards of one entry, and what its meter has measured, under the names that the user knows."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from tripguard import _core
+from tripguard._diagnostics import lines
+from tripguard._diagnostics.changes import condition
+from tripguard._diagnostics.functions import Function
+from tripguard._dynamo.lowering.draft import Note
+from tripguard._engine import steps
+from tripguard._engine.builder import Built
+from tripguard._engine.kinds import GuardKind, StepKind
+from tripguard._explain.spelling import SourceText, fill
+from tripguard._explain.values import ObjectNames, summary
+from tripguard._reports.grouping import pattern
+
+WHOLE_CALL = "(whole call)"
+_WORK = {"step": "fetch", "witness": "witness scan", "relations": "shape guards and aliasing"}
+
+
+def _check(source: SourceText, native: _core.Guard, note: Note, names: ObjectNames) -> str:
+    if source.role == "secret":
+        return "is unchanged"
+    guard = GuardKind.of(native)
+    text = fill(guard.requirement, "", guard, summary, lambda address: names.name(address, "the same object"))
+    return text or condition(*note.verbose_parts)
+
+
+class Measures:
+    """Sums over entries. Nanoseconds are weighted by calls."""
+
+    def __init__(self) -> None:
+        self.sampled_calls = 0
+        self.live: collections.Counter[tuple[str, str]] = collections.Counter()
+        self.modules: collections.Counter[str] = collections.Counter()
+        self.invalidations: collections.Counter[tuple[str, str]] = collections.Counter()
+
+
+class Inventory:
+    def __init__(
+        self, built: Built[Note], function: Function, meter: _core.Meter, names: ObjectNames
+    ) -> None:
+        self._built = built
+        self._meter = meter
+        self._speller = function.speller(built.tree)
+        self._names = names
+        starts = [StepKind.of(step) for step, _ in built.tree.root.edges]
+        self._variables = {it.variable for it in starts if isinstance(it, steps.Local)}
+        self._variables |= {"self", *dict(function.aliases).values()}
+
+    def _module_of(self, source: SourceText) -> str:
+        """The submodule that a value is in, the same for all layers; or else the argument that has it."""
+        if source.module:
+            return pattern("".join(source.parts[: source.module]))
+        if not source.parts:
+            return WHOLE_CALL
+        return source.parts[0] if source.parts[0] in self._variables else "(globals and classes)"
+
+    def add_to(self, measures: Measures) -> None:
+        meter, tree = self._meter, self._built.tree
+        measures.sampled_calls += meter.fast_calls if meter.samples else 0
+        for work, position, index, nanoseconds in meter.spent():
+            if work == "relations" and not tree.relations:
+                continue
+            source, check = self._speller.at(position), _WORK.get(work)
+            if check is None:
+                guard = self._built.node(position).guards[index]
+                check = _check(source, guard, self._built.note(position, index), self._names)
+            weighted = nanoseconds * meter.fast_calls // meter.samples
+            measures.live[str(source) or ("globals()" if position else WHOLE_CALL), check] += weighted
+            measures.modules[self._module_of(source)] += weighted
+        for position, cause, times in meter.invalidations():
+            measures.invalidations[str(self._speller.at(position)) or "globals()", cause] += times
+
+    def guards(self) -> Iterator[dict[str, Any]]:
+        live = {(position, index) for work, position, index, _ in self._meter.spent() if work == "guard"}
+
+        def row(source: SourceText, check: str, note: Note, is_live: bool | None) -> dict[str, Any]:
+            line = lines.relied_on(note)
+            return {
+                "path": list(source.parts),
+                "module": self._module_of(source),
+                "check": check,
+                "strict": note.strict,
+                "live": is_live,
+                "relied_on_at": line
+                and {"file": line.file, "number": line.number, "function": line.function},
+            }
+
+        for position, (source, node) in enumerate(self._speller.all()):
+            for index, guard in enumerate(node.guards):
+                note = self._built.note(position, index)
+                is_live = (position, index) in live if self._meter.samples else None
+                yield row(source, _check(source, guard, note, self._names), note, is_live)
+        for note in self._built.relation_notes:
+            yield row(SourceText(), condition(*note.verbose_parts), note, None)

@@ -1,0 +1,113 @@
+"""The guards that PyTorch alone would have given an entry, and what it would have compiled in without one.
+
+Strictness mends some stale code by tracing differently. An audit has to undo those too: see `Differences`.
+"""
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch._dynamo import guards as dynamo_guards
+from torch._dynamo.variables.user_defined import UserDefinedClassVariable
+from torch._guards import ChainedSource, TracingContext
+
+from tripguard._diagnostics import lines
+from tripguard._diagnostics.changes import condition
+from tripguard._dynamo.hooks import manifest
+from tripguard._dynamo.hooks.patches import Patches
+from tripguard._dynamo.lowering.draft import Note
+from tripguard._dynamo.runtime import entries
+from tripguard._dynamo.strict.framework import notes, skipped_guards
+from tripguard._dynamo.strict.framework.assembly import guards_replaced, unbuilt
+from tripguard._dynamo.strict.rules import randomness
+from tripguard._dynamo.strict.rules.classes import lookup
+from tripguard._reports.records import Change
+
+Assumption = Callable[[dict[str, Any]], Change | None]
+"""Given a call's variables, it says what stock's compiled code would have got wrong."""
+
+
+class StockGuards:
+    def __init__(self, output_graph: Any, build: Callable[[Any], None], unguarded: set[str]) -> None:
+        self._is_valid = [True]
+        manager = object.__new__(dynamo_guards.CheckFunctionManager)
+        # Dynamo calls this when an object that is guarded by its address dies.
+        manager.invalidate = functools.partial(lambda flag, obj_str: flag.clear(), self._is_valid)
+        kept = [
+            it for it in output_graph.guards.inner if unguarded.isdisjoint(_lineage(it.originating_source))
+        ]
+        with skipped_guards.in_this_thread(strict=False), guards_replaced(output_graph.guards, unbuilt(kept)):
+            build(manager)
+        self._manager = manager.guard_manager
+
+    def passes(self, variables: dict[str, Any]) -> bool:
+        return bool(self._is_valid) and entries.passes_stock_tree(self._manager.root, variables)
+
+
+def _lineage(source: Any) -> Iterator[str]:
+    while isinstance(source, ChainedSource):
+        yield source.name
+        source = source.base
+
+
+def _here(text: str, before: str, after: str) -> Change:
+    line = lines.relied_on(Note([], TracingContext.extract_stack(), True))
+    return Change(text, before, after, "random", True, line)
+
+
+def _same_state(read: Callable[[dict[str, Any]], Any], state: object, change: Change) -> Assumption:
+    def test(variables: dict[str, Any]) -> Change | None:
+        try:
+            return None if random.Random.getstate(read(variables)) == state else change
+        except Exception:  # there is no generator any more, which the guards on its class see
+            return None
+
+    return test
+
+
+class Differences:
+    """Where the trace that is under way has left stock's. Tracing may restart, so this outlasts a try."""
+
+    def __init__(self) -> None:
+        self.assumptions: dict[str, Assumption] = {}
+        self.unguarded: set[str] = set()
+        self._first_sources: dict[tuple[int, str], str] = {}
+
+    def clear(self) -> None:
+        self.assumptions.clear()
+        self.unguarded.clear()
+        self._first_sources.clear()
+
+    def attach(self, patches: Patches) -> None:
+        patches.before(manifest.RANDOM_METHOD, self._generator_used)
+        patches.after(manifest.OBJECT_MRO_SOURCE, self._class_attribute_found)
+        patches.after(manifest.CLASS_MRO_SOURCE, self._class_attribute_found)
+
+    def _generator_used(self, variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> None:
+        """Stock compiles in the state that a generator had, and replays it."""
+        source, is_seeding = variable.source, name in ("seed", "setstate")
+        if name == "seed" and randomness.is_unseeded(args, kwargs):
+            self._seeded_afresh("seed() without a seed")
+        if not is_seeding and id(variable.random) in notes.topic("unseeded generators"):
+            self._seeded_afresh("random.Random() without a seed")
+        if source is None or is_seeding or source in notes.topic("seeded generators"):
+            return
+        scope = {**dynamo_guards._get_closure_vars(), "G": tx.output.global_scope}
+        with contextlib.suppress(Exception):  # a generator that only the traced code has
+            read = eval(f"lambda L: {source.name}", scope)
+            state = random.Random.getstate(read(tx.output.local_scope))
+            text = condition(source.name)
+            change = _here(f"{text}.getstate()", "(as compiled)", "another state")
+            self.assumptions.setdefault(source.name, _same_state(read, state, change))
+
+    def _seeded_afresh(self, what: str) -> None:
+        change = _here(what, "(as compiled)", "a new seed on each call")
+        self.assumptions.setdefault(what, lambda _: change)
+
+    def _class_attribute_found(self, source: Any, variable: Any, tx: Any, name: str) -> None:
+        """Stock gives equal attributes of unrelated classes one source, and so guards only the first."""
+        kind = variable.value if isinstance(variable, UserDefinedClassVariable) else type(variable.value)
+        if self._first_sources.setdefault((id(lookup(kind, name)), name), source.name) != source.name:
+            self.unguarded.add(source.name)

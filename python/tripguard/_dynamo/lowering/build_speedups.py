@@ -1,0 +1,36 @@
+"""Makes each guard cheaper for Dynamo to build, since strictness adds thousands of them."""
+
+import functools
+import gc
+from types import CodeType
+from typing import Any
+
+from tripguard._dynamo.hooks import manifest
+from tripguard._dynamo.hooks.patches import Patches
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(expression: str) -> CodeType:
+    return compile(expression, "<string>", "eval")
+
+
+def _evaluate(expression: str, global_names: dict[str, Any], local_names: dict[str, Any]) -> Any:
+    """A source takes one step from its base by evaluating text such as `tmp.weight`."""
+    return eval(_compiled(expression), global_names, local_names)
+
+
+def _without_collections(original: Any, *arguments: Any, **keywords: Any) -> None:
+    """Most objects that the building makes die with it, but by their number they set off full collections."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        original(*arguments, **keywords)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def install(patches: Patches) -> None:
+    patches.around(manifest.GUARDS_BUILT, _without_collections)
+    patches.set(manifest.SOURCE_EVALUATED, _evaluate)
+    patches.wrap(manifest.FILE_SHORTENED, functools.lru_cache(maxsize=1024))

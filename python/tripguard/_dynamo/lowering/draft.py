@@ -1,0 +1,71 @@
+"""The engine's tree for one entry, while Dynamo is still adding to it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from tripguard._engine.builder import Place, TreeBuilder
+
+MARK = "strict guard"
+"""What the text of a strict guard has in logs, before its label."""
+
+
+class Note(NamedTuple):
+    """Where a guard came from. The text and the stack are shared with the stock tree."""
+
+    verbose_parts: list[str]
+    user_stack: Any
+    strict: bool
+    """Only strictness adds this guard."""
+    strict_operands: frozenset[int] = frozenset()
+    """For a relation: the indices of the operands that only strictness adds."""
+    label: str | None = None
+    """The strict guard's name, where `relax` can waive it by itself."""
+
+
+Spot = Place[Note]
+_REPEATABLE = {f"add_{it}_guard" for it in ("lambda", "no_hasattr", "dict_contains", "set_contains")}
+
+
+class Draft:
+    def __init__(self, builder: Any, is_on: Callable[[str], bool]) -> None:
+        self.builder = builder
+        self.is_on = is_on
+        """Whether a feature of `hooks.features` is on."""
+        self.tree: TreeBuilder[Note] = TreeBuilder()
+        self.problem: str | None = None
+        # What is being built just now: the Dynamo guard, and the lines and names of a generated lambda.
+        self.guard: Any = None
+        self.strict = False
+        self.source_text: tuple[list[str], Mapping[str, object]] | None = None
+        self.parameters: set[Spot] = set()
+        """Tensors whose aliasing stock leaves unguarded by default."""
+        self.kept_alive: list[object] = []
+        """Objects that guards know by address, and that nothing else pins."""
+        # Holding a manager keeps its Python object, and so its identity.
+        self._places: dict[Any, Spot] = {builder.guard_manager.root: self.tree.root}
+        self._leaf_kinds: dict[Any, list[str]] = {}
+
+    def knows(self, manager: Any) -> bool:
+        return manager in self._places
+
+    def place(self, manager: Any) -> Spot:
+        return self._places[manager]
+
+    def bind(self, manager: Any, place: Spot) -> None:
+        self._places[manager] = place
+
+    def named(self, source_name: str) -> Spot | None:
+        """The place of the source with this name, if Dynamo has guarded it."""
+        return self._places.get(self.builder._cached_guard_managers.get(source_name))
+
+    def note(self, verbose_parts: list[str], user_stack: Any) -> Note:
+        label = getattr(self.guard.create_fn, "strict_label", None) if self.strict else None
+        return Note(verbose_parts, user_stack, self.strict, label=str(label) if label else None)
+
+    def stock_dropped(self, manager: Any, kind: str) -> bool:
+        """Call this once for each leaf guard. Stock drops the second of some kinds on one value."""
+        kinds = self._leaf_kinds.setdefault(manager, [])
+        if kind in kinds and kind not in _REPEATABLE:
+            return True
+        kinds.append(kind)
+        return False

@@ -1,0 +1,84 @@
+"""A finished trace, as the makers of strict guards see it."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch._dynamo import guards as dynamo_guards
+from torch._dynamo import source as sources
+from torch._guards import ChainedSource
+
+from tripguard._dynamo.strict.framework import notes
+
+
+class _Unreachable:
+    """A class of its own, so that no test of a value's type can take it for the user's."""
+
+
+UNREACHABLE: Any = _Unreachable()
+
+Reader = Callable[[dict[str, Any]], list[Any]]
+
+# Values that exist only while tracing, or only inside the rewritten code.
+_TRANSIENT = {"CONSTANT", "RANDOM_VALUE", "EPHEMERAL", "BACKWARD_STATE", "SHAPE_ENV"}
+_TRANSIENT |= {"SYNTHETIC_LOCAL", "TEMP_LOCAL"}
+
+
+class Trace:
+    def __init__(self, output: Any) -> None:
+        self.output = output
+        self.guards: list[Any] = list(output.guards)
+        self._notes = notes.take(output)
+        self._scope = {"L": output.local_scope, "G": output.global_scope}
+        self._helpers = dict(dynamo_guards._get_closure_vars())
+        self._values: dict[Any, Any] = {}
+        self._found: dict[int, tuple[Any, Any]] = {}  # by the source's id, which the pair keeps in use
+        self._by_name: dict[str, list[Any]] = collections.defaultdict(list)
+        for guard in self.guards:
+            self._by_name[guard.name].append(guard)
+
+    def topic(self, name: str) -> dict[Any, Any]:
+        return self._notes.setdefault(name, {})
+
+    def stock_guards(self, source: Any, *kinds: str) -> list[Any]:
+        """PyTorch's own guards of these kinds on a source."""
+        guards = self._by_name.get(source.name, ()) if takes_guards(source) else ()
+        return [guard for guard in guards if guard.create_fn_name() in kinds]
+
+    def value(self, source: Any) -> Any:
+        """What a guard would find at `source`, or UNREACHABLE if no guard can go there."""
+        if (known := self._found.get(id(source))) is None:
+            known = self._found[id(source)] = source, self._evaluate(source)
+        return known[1]
+
+    def _evaluate(self, source: Any) -> Any:
+        if not takes_guards(source):
+            return UNREACHABLE
+        try:
+            if hasattr(source, "get_value"):  # it is absent in PyTorch 2.10
+                return source.get_value(self._scope, self._helpers, self._values)
+            return eval(source.name, self._scope, self._helpers)
+        except Exception:
+            # Dynamo also gives sources to attributes that only the traced code itself will create.
+            return UNREACHABLE
+
+    def reader(self, wanted: list[Any]) -> Reader:
+        """A function from a frame's locals to the values at some sources."""
+        expression = f"lambda L: [{', '.join(source.name for source in wanted)}]"
+        scope = {**dynamo_guards._get_closure_vars(), "G": self.output.global_scope}
+        read: Reader = eval(expression, scope)
+        return read
+
+
+def takes_guards(source: Any) -> bool:
+    while isinstance(source, ChainedSource):
+        if isinstance(source, sources.SkipGuardSource):
+            return False
+        source = source.base
+    try:
+        return bool(source.name) and source.guard_source.name not in _TRANSIENT
+    except (AttributeError, NotImplementedError):
+        return False
+
+
+GuardMaker = Callable[[Trace], Iterator[Any]]

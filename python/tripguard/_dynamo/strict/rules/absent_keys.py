@@ -1,0 +1,65 @@
+"""Dict keys that the trace failed to find. Stock guards `in` and `get`, but no caught KeyError."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from . import module_hooks, values
+
+
+def install(patches: Patches) -> None:
+    patches.before(manifest.DICT_SUBSCRIPT, _subscripted)
+    patches.after(manifest.DICT_PROBE, _probed)
+    patches.after(manifest.DICT_CONTAINS, _tested)
+
+
+def _subscripted(variable: Any, tx: Any, key: Any) -> None:
+    if variable.source is not None:
+        _tested(key in variable, variable, key)
+
+
+def _probed(found: Any, variable: Any, key: Any) -> None:
+    _tested(found is not None, variable, key)
+
+
+def _tested(present: bool, variable: Any, key: Any) -> None:
+    if present or variable.source is None or type(variable).__name__ == "NNModuleHooksDictVariable":
+        return
+    if key.is_python_constant() and values.is_plain(constant := key.as_python_constant()):
+        if _is_hashable(constant):
+            notes.note("keys", (variable.source, constant))
+    else:
+        notes.note("key sets", variable.source)
+
+
+def _is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    for (source, key), stack in trace.topic("keys").items():
+        table = trace.value(source)
+        if not issubclass(type(table), dict) or dict.__contains__(table, key):
+            continue
+        stock = trace.stock_guards(source, "DICT_KEYS_MATCH", "DICT_CONTAINS", "DICT_NOT_CONTAINS")
+        if not any(getattr(guard.create_fn, "keywords", {}).get("key", key) == key for guard in stock):
+            yield strict_guard(Label("ABSENT_KEY", repr(key)), source, stack, GuardCursor.require_absent, key)
+    for source, stack in trace.topic("key sets").items():
+        is_guarded = trace.stock_guards(source, "DICT_KEYS_MATCH") or module_hooks.covers(trace, source)
+        if issubclass(type(trace.value(source)), dict) and not is_guarded:
+            yield strict_guard(Label("ABSENT_KEY", source.name), source, stack, _require_same_keys)
+
+
+def _require_same_keys(cursor: GuardCursor) -> None:
+    keys = list(dict.keys(cursor.value))
+    if not all(map(values.is_plain, keys)):
+        cursor.builder.DICT_KEYS_MATCH(cursor.guard)
+        return
+    # Stock's guard spells each key as source text, which fails for `nan` and `inf`.
+    cursor.add("dict_length_check", f"len({cursor.text}) == {len(keys)}", len(keys))
+    for key in keys:
+        cursor.require_key(key, present=True)

@@ -1,0 +1,212 @@
+"""Guards on what a class's attributes resolve to, and on its bases.
+
+Stock pins the class of each object by address, so these guards hang on the class itself, once for
+all of its instances. Other modules say which lookups the trace made, through `rely_on`.
+"""
+
+import enum
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from tripguard._engine import guards, steps
+from tripguard._engine.objects import is_mutable
+
+from ..framework import GuardCursor, Label, Trace, notes, strict_guard
+from . import values
+
+ABSENT: Any = object()
+
+_C_CALLABLES = (
+    types.BuiltinFunctionType,
+    types.ClassMethodDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+)
+
+
+class Use(enum.IntEnum):
+    """How the trace used what it found, and so how much of it must be guarded here."""
+
+    TRACED = 0  # Read through a source, so stock guards plain values, defaults and closures.
+    OPAQUE = 1  # Run while the graph was made; its state may well change as it runs.
+    FOLDED = 2  # Read with no source, so stock guards nothing.
+
+
+def rely_on(cls: type, *names: str, existing: bool, use: Use = Use.TRACED) -> None:
+    """Note lookups on `cls`. `existing` says that the class is known to be older than the trace."""
+    requests, request = notes.topic("requests"), (id(cls), names, existing, use)
+    if request in requests or not is_mutable(cls):  # each layer repeats those of the first
+        return
+    requests[request] = True
+    notes.note("classes", _Key(cls))
+    if existing:
+        notes.topic("existing classes")[id(cls)] = True
+    uses = notes.topic("uses")
+    for name in names:
+        key = id(cls), name
+        if uses.get(key, -1) < use:
+            uses[key] = use
+            notes.note("lookups", key)
+
+
+# A metaclass can override these two attributes, but not what Python's own lookup goes by.
+mro: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
+members: Callable[[type], Mapping[str, Any]] = vars(type)["__dict__"].__get__
+
+
+def lookup(cls: type, name: str) -> Any:
+    for base in mro(cls):
+        if name in members(base):
+            return members(base)[name]
+    return ABSENT
+
+
+def is_importable(cls: type) -> bool:
+    found: object = sys.modules.get(str(getattr(cls, "__module__", "")))
+    for name in cls.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is cls
+
+
+class _Key:
+    """A class as a dict key, whatever its metaclass makes of `==` and `hash`."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+
+    def __hash__(self) -> int:
+        return id(self.cls)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and other.cls is self.cls
+
+
+def lasting_classes(trace: Trace) -> dict[int, type]:
+    """The noted classes, by id, less those that the traced code makes anew on each call."""
+    noted = [key.cls for key in trace.topic("classes")]
+    existing = [cls for cls in noted if id(cls) in trace.topic("existing classes") or is_importable(cls)]
+    lasting = {id(kin) for cls in existing for kin in (*mro(cls), *mro(type(cls)))}
+    # Dynamo's own classes are stand-ins that eager code never runs.
+    own = [cls for cls in noted if not str(getattr(cls, "__module__", "")).startswith("torch._dynamo.")]
+    return {id(cls): cls for cls in own if id(cls) in lasting}
+
+
+def pinned_functions(trace: Trace) -> set[int]:
+    """The ids of the functions whose code these guards cover."""
+    classes = lasting_classes(trace)
+    found = (lookup(classes[key], name) for key, name in trace.topic("lookups") if key in classes)
+    return {id(getattr(value, part) if part else value) for value in found for part in _parts(value)}
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    classes = lasting_classes(trace)
+    for noted, stack in trace.topic("classes").items():
+        if id(cls := noted.cls) in classes:
+            yield strict_guard(Label("CLASS_BASES", cls.__name__, cls), None, stack, _require_bases, cls)
+    folded = set(trace.topic("folded functions"))
+    for (key, name), stack in trace.topic("lookups").items():
+        if key in classes:
+            cls, use = classes[key], trace.topic("uses")[key, name]
+            label = Label("CLASS_LOOKUP", f"{cls.__name__}.{name}", cls)
+            yield strict_guard(label, None, stack, _require_lookup, cls, name, use, folded)
+
+
+def _require_bases(root: GuardCursor, cls: type) -> None:
+    cursor = root.held(cls, cls.__name__)
+    if is_mutable(type(cls)):
+        cursor.require_type()
+    order = cursor.step("type_mro", f"{cursor.text}.__mro__", mro(cls))
+    order.require_length()
+    for index, base in enumerate(mro(cls)):
+        if base is not cls and base is not object:
+            order.step("tuple_getitem", f"{order.text}[{index}]", base, index).require_same()
+
+
+def class_attribute(cursor: GuardCursor, name: str) -> GuardCursor:
+    """What the class at `cursor` has under this name, with no descriptor run."""
+    step = steps.TypeLookup(name).native()
+    return cursor.step("lambda", f"{cursor.text}.{name}", lookup(cursor.value, name), step)
+
+
+def _require_lookup(root: GuardCursor, cls: type, name: str, use: Use, folded: set[int]) -> None:
+    cursor, value = root.held(cls, cls.__name__), lookup(cls, name)
+    if value is ABSENT:
+        cursor.require(guards.TypeLacks(name), f"no class in {cursor.text}.__mro__ has {name!r}")
+        return
+    found = class_attribute(cursor, name)
+    if isinstance(value, _C_CALLABLES):
+        found.require_same()
+        return
+    found.require_type()
+    functions = [found.attribute(part) if part else found for part in _parts(value)]
+    for function in functions:
+        _require_function(function, Use.FOLDED if id(function.value) in folded else use, set())
+    if not functions and use is Use.FOLDED:
+        _require_contents(found, use, set())
+    if not functions or any(_has_state(function.value) for function in functions):
+        _require_owner(root, cls, name)
+
+
+def _parts(value: object) -> list[str]:
+    """The attributes under which a class attribute keeps Python functions; "" for itself."""
+    if type(value) is types.FunctionType:
+        return [""]
+    names: tuple[str, ...] = ()
+    if issubclass(type(value), staticmethod | classmethod):
+        names = ("__func__",)
+    elif issubclass(type(value), property):
+        names = ("fget", "fset", "fdel")
+    return [name for name in names if type(getattr(value, name)) is types.FunctionType]
+
+
+def _has_state(function: types.FunctionType) -> bool:
+    return bool(function.__closure__ or function.__defaults__ or function.__kwdefaults__)
+
+
+def _require_owner(root: GuardCursor, cls: type, name: str) -> None:
+    """Stock reads an attribute from the class that held it, so no class before that may gain it."""
+    for base in mro(cls):
+        if name in members(base):
+            return
+        if is_mutable(base):
+            cursor = root.held(base, base.__name__)
+            cursor.step("type_dict", f"{cursor.text}.__dict__", dict(members(base))).require_absent(name)
+
+
+def _require_function(cursor: GuardCursor, use: Use, seen: set[int]) -> None:
+    cursor.require_code()
+    function = cursor.value
+    if use is Use.TRACED or id(function) in seen:
+        return
+    seen.add(id(function))
+    if function.__closure__:
+        cells = cursor.step("closure", f"{cursor.text}.__closure__", function.__closure__)
+        for index, cell in enumerate(function.__closure__):
+            if cell != types.CellType():
+                place = cells.step("tuple_getitem", f"{cells.text}[{index}]", cell, index)
+                _require_contents(place.attribute("cell_contents"), use, seen)
+    if defaults := function.__defaults__:
+        place = cursor.step("func_defaults", f"{cursor.text}.__defaults__", defaults)
+        place.require_length()
+        for index, value in enumerate(defaults):
+            _require_contents(place.step("tuple_getitem", f"{place.text}[{index}]", value, index), use, seen)
+    if keywords := function.__kwdefaults__:
+        place = cursor.step("func_kwdefaults", f"{cursor.text}.__kwdefaults__", keywords)
+        for key, value in keywords.items():
+            _require_contents(place.step("dict_getitem", f"{place.text}[{key!r}]", value, key), use, seen)
+
+
+def _require_contents(cursor: GuardCursor, use: Use, seen: set[int]) -> None:
+    kind = type(cursor.value)
+    if kind is types.FunctionType:
+        _require_function(cursor, use, seen)
+    elif issubclass(kind, (type, enum.Enum, types.ModuleType, *_C_CALLABLES)):
+        cursor.require_same()
+    elif use is Use.FOLDED and values.is_plain(cursor.value):
+        values.require_exact(cursor)
+    else:
+        cursor.require_type()

@@ -1,0 +1,49 @@
+"""A module's first hook, and hooks that are registered for all modules."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.nn.modules import module as module_globals
+
+from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+
+_EMPTY = "EMPTY_NN_MODULE_HOOKS_DICT"
+_GLOBAL_HOOKS = [f"_global_{way}{when}_hooks" for way in ("forward", "backward") for when in ("_pre", "")]
+
+
+def install(patches: Patches) -> None:
+    patches.before(manifest.MODULE_CALL, lambda *_, **__: notes.note("hooks", "module called"))
+
+
+def covers(trace: Trace, source: Any) -> bool:
+    """Whether this is an empty dict of hooks, of which the guards here take care."""
+    is_global = trace.topic("hooks") and getattr(source, "member", None) in _GLOBAL_HOOKS
+    return bool(trace.stock_guards(source, _EMPTY) or (is_global and not trace.value(source)))
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    # Stock has these guards, but skips them. Ours replace them, since only a guard with a label can be
+    # waived.
+    dormant = [guard for guard in trace.guards if guard.create_fn_name() == _EMPTY]
+    trace.guards = [guard for guard in trace.guards if guard.create_fn_name() != _EMPTY]
+    empty = {guard.name for guard in dormant}
+    for guard in dormant:
+        # The options of hooks matter only where there are hooks.
+        if guard.name.endswith("_with_kwargs") and guard.name.removesuffix("_with_kwargs") in empty:
+            continue
+        source = guard.originating_source
+        owner = type(trace.value(source.base))
+        label = Label(_EMPTY, f"{owner.__name__}.{source.member}", owner)
+        yield strict_guard(label, source, guard.user_stack, _require_empty)
+
+    for stack in trace.topic("hooks").values():
+        for name in _GLOBAL_HOOKS:
+            yield strict_guard(Label("GLOBAL_MODULE_HOOKS", name), None, stack, _require_global_hooks, name)
+
+
+def _require_global_hooks(root: GuardCursor, name: str) -> None:
+    root.held(module_globals, module_globals.__name__).attribute(name).require_length()
+
+
+def _require_empty(hooks: GuardCursor) -> None:
+    hooks.add("dict_length_check", f"len({hooks.text}) == 0", 0)

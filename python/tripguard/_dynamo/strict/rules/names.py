@@ -1,0 +1,50 @@
+"""The names and namespaces of classes and functions, which PyTorch 2.11 and older fold with no guard."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch._dynamo.variables.functions import UserFunctionVariable
+
+from tripguard._engine.objects import is_mutable
+
+from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from . import classes, values
+
+_NAMES = ("__name__", "__qualname__")
+
+
+def install(patches: Patches) -> None:
+    patches.before([manifest.CLASS_GETATTR, manifest.FUNCTION_GETATTR], _read)
+    patches.before(manifest.BUILTIN_CALL, _builtin_called)
+
+
+def _builtin_called(builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
+    """`getattr` answers for a function's name itself."""
+    if builtin.fn is getattr and isinstance(args[0], UserFunctionVariable) and args[1].is_python_constant():
+        _read(args[0], tx, args[1].as_python_constant())
+
+
+def _read(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    if variable.source is None or name not in (*_NAMES, "__dict__"):
+        return
+    if not tx.output.side_effects.is_modified(variable):
+        notes.note("names", (variable.source, name))
+    if name == "__dict__" and isinstance(cls := getattr(variable, "value", None), type):
+        plain = [key for key, value in classes.members(cls).items() if values.is_plain(value)]
+        classes.rely_on(cls, *plain, existing=True, use=classes.Use.FOLDED)
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    for (source, name), stack in trace.topic("names").items():
+        value = trace.value(source)
+        if isinstance(value, type) and not is_mutable(value):
+            continue
+        if value is not UNREACHABLE and (name in _NAMES or isinstance(value, type)):
+            yield strict_guard(Label("EXACT_VALUE", f"{source.name}.{name}"), source, stack, _require, name)
+
+
+def _require(cursor: GuardCursor, name: str) -> None:
+    if name in _NAMES:
+        values.require_exact(cursor.attribute(name))
+        return
+    cursor.step("type_dict", f"{cursor.text}.__dict__", dict(classes.members(cursor.value))).require_length()

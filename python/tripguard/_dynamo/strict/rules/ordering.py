@@ -1,0 +1,44 @@
+"""The order of a dict whose copy the code walks, as `{**options}` or `f(**options)` make."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from torch._dynamo.source import DictGetItemSource
+from torch._dynamo.variables.lists import TupleVariable
+
+from ..framework import GuardCursor, Label, Trace, notes, strict_guard
+from . import values
+
+
+def walked(items: dict[Any, Any]) -> None:
+    """A copy's values still have the sources that they had in the original, under the same keys."""
+    origins: collections.Counter[Any] = collections.Counter()
+    for key, value in items.items():
+        source: Any = getattr(value, "source", None)
+        if type(source) is DictGetItemSource and values.is_plain(source.index):
+            origins[source.base] += _constant_key(key.vt) == source.index
+    for origin, count in origins.items():
+        if count > 1:
+            notes.note("walked dicts", origin)
+
+
+def _constant_key(key: Any) -> object:
+    """A lazy key is left as it is, since making it real would guard it."""
+    if type(key) is TupleVariable and key.is_python_constant():
+        return key.as_python_constant()
+    return vars(key).get("value", key)
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    by_stock = {id(trace.value(source)) for source in trace.output.guard_on_key_order}
+    for source, stack in trace.topic("walked dicts").items():
+        table = trace.value(source)
+        is_whole = trace.stock_guards(source, "DICT_KEYS_MATCH") or source in trace.topic("key sets")
+        is_plain = type(table) in (dict, collections.OrderedDict, collections.defaultdict)
+        if is_plain and is_whole and id(table) not in by_stock:
+            yield strict_guard(Label("DICT_ORDER", source.name), source, stack, _require_keys)
+
+
+def _require_keys(cursor: GuardCursor) -> None:
+    cursor.add("mapping_keys", f"list({cursor.text}) == {list(cursor.value)}", cursor.value)

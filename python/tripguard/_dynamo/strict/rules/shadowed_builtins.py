@@ -1,0 +1,28 @@
+"""A new global that hides a builtin."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+
+
+def install(patches: Patches) -> None:
+    patches.before(manifest.LOAD_BUILTIN, _loaded)
+
+
+def _loaded(tx: Any, instruction: Any) -> None:
+    # Dynamo's own functions are stand-ins that eager code never runs.
+    if not str(tx.f_globals.get("__name__")).startswith("torch._dynamo."):
+        notes.topic("namespaces")[id(tx.f_globals)] = tx.f_globals
+        notes.note("builtins", (id(tx.f_globals), instruction.argval))
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    for (address, name), stack in trace.topic("builtins").items():
+        namespace = trace.topic("namespaces")[address]
+        if name not in namespace:
+            yield strict_guard(Label("SHADOWED_BUILTIN", name), None, stack, _require_unset, namespace, name)
+
+
+def _require_unset(root: GuardCursor, namespace: dict[str, object], name: str) -> None:
+    root.held(namespace, f"vars({namespace.get('__name__', 'namespace')})").require_absent(name)

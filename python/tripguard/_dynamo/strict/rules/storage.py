@@ -1,0 +1,111 @@
+"""Inputs that start to share storage with one that the graph writes to.
+
+Backends turn writes into copies at the end of the graph, and so build in which inputs overlap.
+"""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.source import NumpyTensorSource
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from tripguard._dynamo.lowering.relations import Related
+from tripguard._engine import relations, steps
+
+from ..framework import GuardCursor, Label, Patches, Reader, Trace, manifest, notes, strict_guard
+from . import graph_writes
+
+
+def install(patches: Patches) -> None:
+    patches.after(manifest.VALUE_REACHED, _wrapped)
+    patches.before(manifest.BACKEND_CALLED, _compiling)
+
+
+def _wrapped(variable: Any, builder: Any, value: object) -> None:
+    if not issubclass(type(value), torch.Tensor) or isinstance(builder.source, NumpyTensorSource):
+        return
+    proxy, inputs = vars(variable).get("proxy"), notes.topic("inputs")
+    fake = None if proxy is None else proxy.node.meta.get("example_value")
+    is_new = id(value) not in inputs
+    if is_new and isinstance(fake, torch.Tensor) and not is_traceable_wrapper_subclass(value):
+        for storage in graph_writes.storages(fake):
+            inputs[id(value)] = builder.source, storage, graph_writes.version(fake)
+
+
+def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+    inputs = notes.topic("inputs").values()
+    if len(inputs) > 1:
+        graphs = [child for child in module.modules() if isinstance(child, torch.fx.GraphModule)]
+        with torch._C.DisableTorchFunction():
+            written = graph_writes.written_storages(graphs, {storage: first for _, storage, first in inputs})
+        notes.topic("written").update(dict.fromkeys(written))
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    written, inputs = trace.topic("written"), trace.topic("inputs").values()
+    if not any(storage in written for _, storage, _ in inputs):
+        return
+    sharing, changed = collections.defaultdict(list), set()
+    for source, fake_storage, _ in inputs:
+        tensor = trace.value(source)
+        if isinstance(tensor, torch.Tensor) and torch._C._has_storage(tensor):
+            sharing[torch._C._storage_id(tensor)].append(source)
+            if fake_storage in written:
+                changed.add(torch._C._storage_id(tensor))
+    # Inputs that are only read may share as they like, so they all have the label 0.
+    sources, labels = [], []
+    for number, (storage, group) in enumerate(sharing.items(), start=1):
+        sources += group
+        labels += [number if storage in changed else 0] * len(group)
+        if storage in changed and len(group) > 1:
+            yield _same_overlap(trace, group)
+    if len(set(labels)) > 1:
+        label = Label("SEPARATE_STORAGE", "inputs")
+        yield strict_guard(label, None, None, _require_separate, sources, labels, trace.reader(sources))
+
+
+def _same_overlap(trace: Trace, group: list[Any]) -> Any:
+    """The guard for inputs that shared a written storage from the start."""
+    label = Label("SEPARATE_STORAGE", group[0].name)
+    tensors = [trace.value(source) for source in group]
+    if torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=False):
+        layout = _layout(tensors)
+        wanted = relations.ByLayout(lambda *now: _layout(now) == layout, False), "inputs overlap as they did"
+    else:
+        wanted = relations.ByLayout(_do_not_overlap, True), "views of one storage do not overlap"
+    return strict_guard(label, None, None, _require_layout, group, trace.reader(group), *wanted)
+
+
+def _layout(tensors: Sequence[Any]) -> list[tuple[bool, int]]:
+    first = torch._C._storage_id(tensors[0])
+    return [(torch._C._storage_id(tensor) == first, tensor.storage_offset()) for tensor in tensors]
+
+
+def _do_not_overlap(*tensors: Any) -> bool:
+    sharing = collections.defaultdict(list)
+    for tensor in tensors:
+        sharing[torch._C._storage_id(tensor)].append(tensor)
+    overlapping = torch._C._dynamo.guards.compute_overlapping_tensors
+    return not any(len(group) > 1 and overlapping(group, symbolic=False) for group in sharing.values())
+
+
+def _require_separate(root: GuardCursor, sources: list[Any], labels: list[int], read: Reader) -> None:
+    """Two of the tensors may have the same storage only if their labels are equal."""
+
+    def test(variables: dict[str, Any]) -> bool:
+        seen: dict[int, int] = {}
+        pairs = zip(map(torch._C._storage_id, read(variables)), labels, strict=True)
+        return all(seen.setdefault(storage, label) == label for storage, label in pairs)
+
+    managers = [root.at(source).manager for source in sources]
+    separate = Related(test, relations.Apart(labels, True), managers, (steps.Storage(),))
+    root.require_last(separate, "no other input shares storage with one that is written to")
+
+
+def _require_layout(
+    root: GuardCursor, sources: list[Any], read: Reader, relation: relations.ByLayout, text: str
+) -> None:
+    managers = [root.at(source).manager for source in sources]
+    root.require_last(Related(lambda it: bool(relation.function(*read(it))), relation, managers, ()), text)

@@ -1,0 +1,48 @@
+"""What Dynamo folds into constants about a tensor's place in autograd and in memory, and does not guard."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+
+_FOLDED = frozenset({"is_leaf", "grad_fn", "_base"})
+_STORAGE_SIZE = "untyped_storage().size()"
+
+
+def install(patches: Patches) -> None:
+    patches.after(manifest.TENSOR_GETATTR, _attribute_read)
+    patches.after(manifest.STORAGE_METHOD, _storage_asked)
+
+
+def _attribute_read(result: Any, variable: Any, tx: Any, name: str) -> None:
+    if name in _FOLDED and variable.source is not None:
+        notes.note("tensor properties", (variable.source, name))
+
+
+def _storage_asked(result: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    source = variable.from_tensor.source
+    if name == "size" and source is not None and result.is_python_constant():
+        notes.note("tensor properties", (source, _STORAGE_SIZE))
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    for (source, name), stack in trace.topic("tensor properties").items():
+        if issubclass(type(trace.value(source)), torch.Tensor):
+            label = Label("TENSOR_METADATA", f"{source.name}.{name}")
+            yield strict_guard(label, source, stack, _require_property, name)
+
+
+def _require_property(cursor: GuardCursor, name: str) -> None:
+    if name == _STORAGE_SIZE:
+        size = cursor.value.untyped_storage().size()
+        cursor.require(lambda it: it.untyped_storage().size() == size, f"{cursor.text}.{name} == {size}")
+        return
+    part = cursor.attribute(name)
+    if name == "is_leaf":
+        part.add("equals_match", f"{part.text} == {part.value}", part.value)
+    elif part.value is None:
+        part.add("none_match", f"{part.text} is None")
+    else:
+        part.add("not_none", f"{part.text} is not None")

@@ -1,0 +1,44 @@
+"""State of PyTorch's that Dynamo folds into constants, and that its global state guard leaves out."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+
+_AUTOCAST = ("get_autocast_dtype", "get_autocast_gpu_dtype")  # Stock guards them only while autocast is on.
+_PROCESS_GROUP = ("is_initialized", "get_rank", "get_world_size")
+
+
+def install(patches: Patches) -> None:
+    queries = [getattr(torch, name) for name in _AUTOCAST]
+    if torch.distributed.is_available():
+        queries += [getattr(torch.distributed, name) for name in _PROCESS_GROUP]
+    addresses = {id(query): query for query in queries}
+
+    def called(variable: Any, tx: Any, args: Any, kwargs: Any) -> None:
+        if id(variable.value) in addresses and not kwargs and all(arg.is_python_constant() for arg in args):
+            constants = tuple(arg.as_python_constant() for arg in args)
+            if all(constant is None or isinstance(constant, str) for constant in constants):
+                notes.note("torch state", (variable.value, constants))
+
+    patches.before(manifest.TORCH_FUNCTION_CALL, called)
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    for (query, arguments), stack in trace.topic("torch state").items():
+        label = Label("TORCH_STATE", query.__name__)
+        yield strict_guard(label, None, stack, _require_answer, query, arguments)
+
+
+def _ask(query: Any, arguments: tuple[Any, ...]) -> object:
+    try:
+        return query(*arguments)
+    except (RuntimeError, ValueError):
+        return None
+
+
+def _require_answer(root: GuardCursor, query: Any, arguments: tuple[Any, ...]) -> None:
+    answer, call = _ask(query, arguments), f"{query.__name__}({', '.join(map(repr, arguments))})"
+    root.held(torch, "torch").require(lambda _: _ask(query, arguments) == answer, f"{call} == {answer}")

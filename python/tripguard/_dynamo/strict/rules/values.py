@@ -1,0 +1,112 @@
+"""Constants that `==` cannot tell apart: 0.0 and -0.0, (1,) and (1.0,), a list changed inside a tuple."""
+
+import copy
+import math
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.variables.constant import ConstantVariable
+
+from tripguard._dynamo.hooks import survey
+from tripguard._engine import guards
+
+from ..framework import PASS, GuardCursor, Label, Patches, Trace, manifest, strict_guard
+from ..framework.trace import takes_guards
+
+_CONTAINERS = (tuple, list, set, frozenset, dict, slice, torch.Size)
+_UNAMBIGUOUS = (str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
+_SCALARS = (bool, int, float, complex, bytes, *_UNAMBIGUOUS)
+
+
+def install(patches: Patches) -> None:
+    patches.instead(manifest.FLOAT_WRAPPED, _keeping_the_sign)
+
+
+def _keeping_the_sign(original: Any, builder: Any, value: float) -> Any:
+    """A symbol has no negative zero, and would turn into 0.0 when it is specialized."""
+    if value == 0 and math.copysign(1, value) < 0 and takes_guards(builder.source):
+        builder.install_guards(GuardBuilder.CONSTANT_MATCH)
+        return ConstantVariable.create(value, source=builder.source)
+    return PASS
+
+
+def is_plain(value: object, depth: int = 16) -> bool:
+    """Whether a value is made of scalars and builtin containers alone."""
+    if type(value) in _CONTAINERS:
+        return depth > 0 and all(is_plain(item, depth - 1) for item in _items(value))
+    return type(value) in _SCALARS
+
+
+def require_exact(cursor: GuardCursor) -> None:
+    exact = guards.Exact(_snapshot(cursor.value))
+    cursor.require(exact, f"{cursor.text} is exactly {reprlib.repr(cursor.value)}")
+
+
+def _items(container: Any) -> Any:
+    if type(container) is slice:
+        return container.start, container.stop, container.step
+    return [*container, *container.values()] if type(container) is dict else container
+
+
+def _snapshot(value: Any) -> Any:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind(map(_snapshot, value))
+    if kind is dict:
+        return {key: _snapshot(item) for key, item in value.items()}
+    if kind is slice:
+        return slice(*map(_snapshot, _items(value)))
+    return copy.copy(value) if kind is set else value
+
+
+def _is_ambiguous(value: Any) -> bool:
+    """Whether a different value could pass stock's guard, which checks the outermost type and `==`."""
+    kind = type(value)
+    if kind is float:
+        return bool(value == 0)
+    if kind is complex:
+        return bool(value != value or value.real == 0 or value.imag == 0)
+    return kind in _CONTAINERS and kind is not torch.Size and any(map(_is_ambiguous_item, _items(value)))
+
+
+def _is_ambiguous_item(item: object) -> bool:
+    return type(item) in _CONTAINERS or type(item) in (bool, int, float, complex)
+
+
+def _stock_compares_bits(value: object) -> bool:
+    return type(value) in (float, complex) and survey.release() >= 15
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    compared = {
+        guard.name: (guard.originating_source, guard.user_stack)
+        for guard in trace.guards
+        if guard.create_fn_name() in ("EQUALS_MATCH", "CONSTANT_MATCH")
+        and not _stock_compares_bits(trace.value(guard.originating_source))
+    }
+    for source in _specialized_floats(trace.output):
+        compared.setdefault(source.name, (source, None))
+    for name, (source, stack) in compared.items():
+        if _is_ambiguous(trace.value(source)):
+            yield strict_guard(Label("EXACT_VALUE", name), source, stack, require_exact)
+    for guard in trace.guards:
+        if guard.create_fn_name() == "CONSTANT_SUBCLASS_MATCH":
+            value = trace.value(guard.originating_source)
+            if isinstance(value, float) and float.__eq__(value, 0.0):
+                label = Label("EXACT_VALUE", guard.name)
+                yield strict_guard(label, guard.originating_source, guard.user_stack, _require_sign)
+
+
+def _require_sign(cursor: GuardCursor) -> None:
+    sign = math.copysign(1, cursor.value)
+    cursor.require(lambda value: math.copysign(1, value) == sign, f"copysign(1, {cursor.text}) == {sign}")
+
+
+def _specialized_floats(output: Any) -> Iterator[Any]:
+    """The sources of floats that began as symbols, and that a shape guard now compares with `==`."""
+    for tracked in getattr(output, "tracked_fakes", None) or ():
+        if isinstance(tracked.fake, torch.SymFloat) and tracked.fake.node.expr.is_number:
+            yield tracked.source

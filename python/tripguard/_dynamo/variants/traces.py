@@ -1,0 +1,54 @@
+"""Finishes the trace of a variant, so that its entry serves only while the change that called for it lasts.
+
+The trace's own guards do not see to that: if the change breaks the graph, the trace ends before it guards
+the change. And where tracing fails, Dynamo would mark the function as one to skip for good. The variant then
+gets the function's own bytecode instead, with the guards that were gathered up to the failure.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo import exc
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import Guard
+
+from tripguard._dynamo.hooks import manifest, survey
+from tripguard._dynamo.hooks.patches import Patches, first_line
+from tripguard._dynamo.variants import budget
+
+
+def _guard_for(conditions: list[Callable[[dict[str, Any]], bool]]) -> Any:
+    def VARIANT(builder: Any, guard: Any) -> None:
+        text = survey.explanation(["the change that Tripguard compiled this variant for is in force"], None)
+        for condition in conditions:
+            builder.guard_manager.root.add_lambda_guard(condition, *text)
+
+    return Guard(GlobalStateSource(), VARIANT)
+
+
+def _run_eagerly(translator: Any, attempt: budget.Attempt, error: Exception) -> None:
+    attempt.runs_eagerly = True
+    # Any other error is the program's own, and eager code is about to raise it.
+    if translator.one_graph or isinstance(error, exc.BackendCompilerFailed):
+        attempt.hidden_error = first_line(error)
+    translator.output.output_instructions = list(translator.instructions)
+    vars(translator.output).pop("_tripguard_order", None)
+
+
+def _as_variant(original: Any, translator: Any) -> None:
+    attempt, is_saved = budget.current_variant(), translator.output.package is not None
+    if attempt is None or is_saved or translator.f_code is not attempt.frame.f_code:
+        original(translator)
+        return
+    try:
+        original(translator)
+    except exc.RestartAnalysis:
+        raise
+    except Exception as error:
+        _run_eagerly(translator, attempt, error)
+    attempt.conditions = attempt.cause.conditions() if attempt.cause else [budget.is_below_a_variant]
+    translator.output.guards.add(_guard_for(attempt.conditions))
+
+
+def install(patches: Patches) -> None:
+    patches.around(manifest.FRAME_TRACED, _as_variant)

@@ -1,0 +1,95 @@
+"""What a declaration in the table of kinds is. The table itself is `steps`, `guards` and `relations`.
+
+A declaration is a class with the name of a C++ kind, whose fields are that kind's arguments, in order. Its
+instances build the engine's objects, word them in reports, and tell the property tests what to generate.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform
+
+from tripguard import _core
+
+Address = Annotated[int, "the id() of an object, which the guard does not keep alive"]
+Function = Callable[[Any], object]
+Query = Callable[[], object]
+
+
+class Described(str):
+    """Stands for a value that was not kept."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"<{self!s}>"
+
+
+ABSENT, PRESENT, UNKNOWN = Described("absent"), Described("present"), Described("(as compiled)")
+
+
+class ObjectAt(NamedTuple):
+    """Stands for a value of which a guard knows only the address."""
+
+    address: int
+
+
+class Mismatch(NamedTuple):
+    """One way in which a value fails a guard."""
+
+    old: Any
+    new: Any
+    part: "str | StepKind" = "{0}"
+    """What differs: a step from the value, or a template in which `{0}` is the value's source."""
+    cause: str = ""
+    """A key of `_reports.advice.ADVICE`, or else a word of its own. By default the value decides."""
+
+
+@dataclass_transform()
+class Kind:
+    name: ClassVar[str]
+    types: ClassVar[dict[str, Any]]
+    """The type of each argument, by its name."""
+    table: ClassVar[dict[str, type[Self]]]
+
+    def __init_subclass__(cls: Any) -> None:
+        cls.name = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
+        cls.types = {field.name: field.type for field in dataclasses.fields(dataclasses.dataclass(cls))}
+        if Kind in cls.__bases__:
+            cls.table = {}
+        else:
+            cls.table[cls.name] = cls
+
+    @classmethod
+    def of(cls, native: _core.Step | _core.Guard) -> Self:
+        """The declaration of one of the engine's objects, with its arguments."""
+        return cls.table[native.kind](*native.arguments)
+
+
+class StepKind(Kind):
+    spelling: ClassVar[str] = "{0}<derived>"
+    """How a program writes the step. `{0}` is the source so far, and the arguments go by their names."""
+    dynamo_spelling: ClassVar[str | None] = None
+    """How Dynamo writes it, where that differs. The library's sources are named in this way."""
+
+    def native(self) -> _core.Step:
+        return _core.Step(self.name, *vars(self).values())
+
+
+class GuardKind(Kind):
+    requirement: ClassVar[str] = ""
+    """What a profile calls the guard. The arguments go by their names. By default, Dynamo's own text."""
+
+    def native(self) -> _core.Guard:
+        return _core.Guard(self.name, *vars(self).values())
+
+    def mismatches(self, value: Any) -> Iterable[Mismatch]:
+        """How a value that fails differs. It may raise. If it gives nothing, reports use Dynamo's text."""
+        return ()
+
+
+class RelationKind(Kind):
+    def __call__(self, operands: list[int]) -> _core.Relation:
+        """The engine's relation between the values at these positions of a tree."""
+        relation: _core.Relation = getattr(_core.Relation, self.name)(operands, *vars(self).values())
+        return relation

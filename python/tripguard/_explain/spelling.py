@@ -1,0 +1,156 @@
+"""Sources as users write them: `self.layers[3].weight`, and not `L['self']._modules['layers']...`."""
+
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from tripguard import _core
+from tripguard._engine import guards, steps
+from tripguard._engine.kinds import Address, GuardKind, Kind, StepKind
+from tripguard._explain.values import class_name, summary
+
+_MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
+
+
+def fill(
+    template: str, base: str, kind: Kind, text: Callable[[Any], str], name: Callable[[int], str] = hex
+) -> str:
+    """Fill in a template from the table of kinds. `text` words its values, and `name` its addresses."""
+    fields = {key: it for key, it in vars(kind).items() if key in template}
+    fields |= {key: text(it) for key, it in fields.items() if kind.types[key] is object}
+    fields |= {key: name(it) for key, it in fields.items() if kind.types[key] is Address}
+    return template.format(base, **fields).removeprefix("" if base else ".")
+
+
+def spell(base: str, step: StepKind, text: Callable[[Any], str] = repr) -> str:
+    """The source that is one step from `base`. An empty base stands for the object that paths start at."""
+    return fill(step.spelling, base, step, text)
+
+
+def join(base: str, name: str) -> str:
+    return f"{base}.{name}" if base else name
+
+
+class SourceText(NamedTuple):
+    """A source of one of Dynamo's trees, with its ways through module tables and namespaces cut short."""
+
+    parts: tuple[str, ...] = ()
+    module: int = 0
+    """How many of the parts lead to the innermost submodule."""
+    role: Literal["", "members", "namespace", "held", "class", "environment", "secret"] = ""
+    """What the next step has to know. The keys of `members` and of a `namespace` are written as names."""
+    held: Any = None
+
+    def __str__(self) -> str:
+        return "".join(self.parts)
+
+    def _plus(self, part: str) -> "SourceText":
+        return SourceText((*self.parts, part if self.parts else part.removeprefix(".")), self.module)
+
+    def then(self, step: StepKind) -> "SourceText":
+        match step:
+            case steps.Attribute(name):
+                return self._attribute(name)
+            case steps.Item(key):
+                return self._item(key)
+            case steps.Referent() if self.role == "class":
+                return self._replace(role="")
+        further = self._plus(spell(" ", step, summary)[1:])
+        return further._replace(role="members") if isinstance(step, steps.InstanceDict) else further
+
+    def _attribute(self, name: str) -> "SourceText":
+        if not self.parts and name.startswith("__import_"):
+            module = name.removeprefix("__import_").replace("_dot_", ".")
+            return SourceText() if module == "__main__" else SourceText((module,))
+        if not self.parts and name.startswith(("__builtins_dict__", "___unnamed_scope")):
+            return SourceText(role="namespace")
+        if name == "_data" and self.parts[-1:] in ((".environ",), ("environ",)):
+            return self._replace(role="environment")
+        return self._plus(f".{name}")._replace(role="members" if name in _MEMBER_TABLES else "")
+
+    def _item(self, key: object) -> "SourceText":
+        if self.role == "held" and key in self.held:
+            return _held(self.held[key])
+        if self.role == "environment":
+            name = key.decode(errors="backslashreplace") if isinstance(key, bytes) else key
+            return self._plus(f"[{summary(name)}]")._replace(role="secret")
+        is_submodule = self.parts[-1:] == ("._modules",)
+        if type(key) is str and self.role in ("members", "namespace"):
+            owner = SourceText(self.parts[:-1], self.module) if self.role == "members" else self
+            if (is_name := key.isidentifier() and len(key) < 200) or is_submodule:
+                index = key if key.isascii() and key.isdigit() else summary(key)
+                member = owner._attribute(key) if is_name else owner._plus(f"[{index}]")
+                return member._replace(module=len(member.parts)) if is_submodule else member
+        return self._plus(f"[{summary(key)}]")
+
+
+def _held(value: object) -> SourceText:
+    """Strict guards reach classes and modules through a table of their own."""
+    if isinstance(value, weakref.ref):
+        kind = value()
+        return SourceText((class_name(kind) if isinstance(kind, type) else "<a freed class>",), role="class")
+    if isinstance(value, types.ModuleType):
+        return SourceText((value.__name__,))
+    return SourceText(role="namespace") if isinstance(value, dict) else SourceText((summary(value),))
+
+
+class Speller:
+    """Spells the sources of one tree.
+
+    Args:
+        namespace: The address of the globals whose names need no prefix.
+        aliases: What users call a variable, or an item of one, such as `("args", 0)` of a wrapper.
+    """
+
+    def __init__(self, tree: _core.Tree, namespace: int, aliases: Mapping[tuple[object, ...], str]) -> None:
+        self._tree = tree
+        self._namespace = namespace
+        self._aliases = aliases
+        self._keys: dict[_core.Node, dict[int, object]] = {}
+
+    def at(self, position: int) -> SourceText:
+        source, parent = SourceText(), self._tree.root
+        for step, node in self._tree.path(position):
+            source, parent = self._follow(source, self.by_key(parent, step)), node
+        return source
+
+    def all(self) -> Iterator[tuple[SourceText, _core.Node]]:
+        """In the order of their positions."""
+        pending = [(SourceText(), self._tree.root)]
+        while pending:
+            source, node = pending.pop()
+            yield source, node
+            pending += [
+                (self._follow(source, self.by_key(node, step)), it) for step, it in reversed(node.edges)
+            ]
+
+    def by_key(self, parent: _core.Node, native: _core.Step) -> StepKind:
+        """A dict that is guarded in order has its values reached by index, but users know their keys."""
+        if not isinstance(step := StepKind.of(native), steps.DictValueAt):
+            return step
+        if parent not in self._keys:
+            self._keys[parent] = {
+                way.index: guard.expected
+                for edge, child in parent.edges
+                if isinstance(way := StepKind.of(edge), steps.DictKeyAt)
+                for guard in map(GuardKind.of, child.guards)
+                if isinstance(guard, guards.Equals)
+            }
+        return steps.DictItem(self._keys[parent][step.index]) if step.index in self._keys[parent] else step
+
+    def _follow(self, source: SourceText, step: StepKind) -> SourceText:
+        match step:
+            case steps.Local(name):
+                return SourceText((self._aliases.get((name,), name),))
+            case steps.Item(int(index)) if name := self._aliases.get((*source.parts, index), ""):
+                return SourceText((name,))
+            case steps.Constant(value) if not isinstance(value, dict):
+                return _held(value)
+            case steps.Constant(dict(table)) if id(table) != self._namespace:
+                if isinstance(title := dict.get(table, "__name__"), str):
+                    return SourceText((title,), role="namespace")
+                return SourceText(role="held", held=table)
+            case steps.Constant() | steps.Locals():
+                return SourceText(role="namespace")
+        return source.then(step)

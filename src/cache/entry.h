@@ -1,0 +1,73 @@
+// A guard tree, with all that has been learned from checking it.
+#pragma once
+
+#include <vector>
+
+#include "cache/meter.h"
+#include "cache/prefilter.h"
+#include "witness/check.h"
+
+namespace tripguard {
+
+class Cache;
+
+class Entry : public RefCounted {
+ public:
+  explicit Entry(Rc<const Tree> tree) : tree_(std::move(tree)) {}
+
+  // Tries the guards that failed lately, and then the tree. A retired entry never passes.
+  bool passes(Check& check, Prefilter& prefilter);
+
+  // Lets go of the tree and leaves the cache.
+  virtual void retire();
+  [[nodiscard]] const Rc<const Tree>& tree() const { return tree_; }
+
+  Ref oracle;  // called with the locals under `verify`: it must be true wherever the entry passes
+  Cache* cache = nullptr;
+  Rc<Meter> meter;
+
+ private:
+  static constexpr uint8_t kPassesUntilForgotten = 8;
+  static constexpr size_t kMostFailedGuards = 3;
+
+  bool verified(Check& check, const Tree& tree, bool verdict);
+  void remember(const Tree& tree, const Failure& failure);
+
+  uint8_t passes_left_ = 0;  // after this many more passes, the failed guards are no longer tried first
+  std::vector<FailedGuard> failed_guards_;
+  Rc<const Tree> tree_;
+  RelationPlans plans_;
+  InstanceCount<Counted::entries> instance_count_;
+};
+
+// The entries of one function, the most recently used first.
+class Cache : public RefCounted {
+ public:
+  ~Cache() override;
+
+  virtual void add(const Rc<Entry>& entry);
+  void remove(const Entry& entry);
+  void promote(const Entry& entry);
+  [[nodiscard]] const std::vector<Rc<Entry>>& entries() const { return entries_; }
+
+  // The first entry that passes, among those before `end`. The order is left as it is. Only a whole lookup,
+  // with no `end`, is timed for a profile.
+  Rc<Entry> find(Check& check, const Entry* end = nullptr);
+
+ private:
+  friend Entry;
+
+  Rc<Entry> search(Check& check, const Entry* end);
+  [[nodiscard]] std::optional<std::ptrdiff_t> index_of(const Entry& entry) const;
+
+  std::vector<Rc<Entry>> entries_;
+  std::vector<EntryKey> keys_;  // in the same order: a search passes over most entries without touching them
+};
+
+// Adds a finished check to the counters.
+inline void count(const Check& check) {
+  ++state.counters.checks;
+  if (check.was_fast()) ++state.counters.fast_checks;
+}
+
+}  // namespace tripguard
