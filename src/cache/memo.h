@@ -17,7 +17,7 @@ struct Memo {
 
 // `lookup(locals, default)`
 struct MemoLookup {
-  static constexpr const char* kName = "tripguard.lookup";
+  static constexpr const char* kName = "tripguard._core.MemoLookup";
   Memo memo;
 
   [[nodiscard]] Ref call(Call call) const;
@@ -27,7 +27,7 @@ struct MemoLookup {
 // Binds its arguments to all but the first parameter of `function`, finds the value for them, and calls it
 // with them, defaults included. `miss` takes the call as it came if there is no such value.
 struct MemoCall {
-  static constexpr const char* kName = "tripguard.dispatcher";
+  static constexpr const char* kName = "tripguard._core.MemoCall";
   Memo memo;
   Ref function;
   Ref miss;

@@ -18,7 +18,8 @@ struct Seen {
   // The first level at which its header may be read.
   uint32_t level = 0;
   // The facts imply that it is the very same object. If not, only its address is known: another
-  // object may have come to live there, so whatever is relied on must be polled.
+  // object may have come to live there, so whatever is relied on must be polled. The methods of
+  // Evidence see to that, so a guard needs this only to compare addresses itself.
   bool anchored = true;
 };
 
@@ -38,8 +39,10 @@ class Evidence : NonMovable {
   void abandon(const Mark& mark);
   Facts take() { return std::move(facts_); }
 
+  // This machine word stays as it is now. `level` is the first at which it may be read.
   void poll(const void* word, uint32_t level, Cause cause = Cause::object, bool tag = false);
   void poll(const void* words, const Pattern& pattern, uint32_t level);
+  // The calling thread goes on seeing a tensor's `own` dispatch keys as `effective`.
   void require_keys(uint64_t own, uint64_t effective);
 
   // The object that a witness is for. Only its address is checked, so only a constant is anchored.
@@ -50,10 +53,12 @@ class Evidence : NonMovable {
   Seen own(Ref constant);
   // Anchors a class or a code object, by a weak reference.
   Seen anchor(Seen seen);
+  // What a weak reference leads to, or None.
   Seen referent(Seen weakref);
 
   // The address of the object's class stays the same.
   void same_class(Seen seen);
+  // The same, and the class is anchored. A guard that tests a type, or reads a field, starts with this.
   Typed typed(Seen seen);
 
   // The object, which is a dict, stays one. This is cheaper than typed(), and leaves its class open.
@@ -75,6 +80,7 @@ class Evidence : NonMovable {
 
   // The object's `__dict__`. With `lazily`, one that does not exist yet is not made.
   std::optional<Seen> instance_dict(Seen seen, bool lazily = false);
+  // The dict of a class, without its bases.
   Seen type_dict(Seen type);
   // The attribute that the MRO of `type` gives, starting behind the class `after` if there is one.
   std::optional<Seen> type_lookup(Seen type, PyObject* name, PyObject* after = nullptr);

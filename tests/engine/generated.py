@@ -74,6 +74,7 @@ def candidates(field, value):
 def fitting(kind, value, random):
     """A guard of this kind that holds of the value, or a step that leads somewhere from it. Else None."""
     choices = [] if kind in EXAMPLES else [candidates(it, value) for it in kind.types.values()]
+    assert kind.name in _core.Guard.kinds() + _core.Step.kinds(), f"the engine has no {kind.name}: rebuild it"
     with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
         made = EXAMPLES[kind](value) if kind in EXAMPLES else kind(*map(random.choice, choices))
         builder = TreeBuilder()

@@ -1,8 +1,10 @@
 """Changes to PyTorch, each made through a row of the manifest, that can be taken back."""
 
 import functools
+import traceback
 from collections.abc import Callable, Iterable
 from inspect import isfunction
+from pathlib import Path
 from typing import Any
 
 from tripguard._dynamo.hooks import survey
@@ -16,6 +18,7 @@ PASS: Any = object()
 """What a handler given to `Patches.instead` returns to let PyTorch's own function run."""
 
 _ABSENT = object()
+_PACKAGE = str(Path(__file__).parents[2])
 
 
 def name_of(hook: Hook) -> str | None:
@@ -41,9 +44,11 @@ def first_line(error: BaseException) -> str:
 def report_failure(feature: str, error: BaseException) -> None:
     """An error in Tripguard's own code must not fail the compile that it was watching."""
     kind, title, *_ = FEATURES[feature]
+    ours = [it for it in traceback.extract_tb(error.__traceback__) if it.filename.startswith(_PACKAGE)]
+    where = f", at {Path(ours[-1].filename).name}:{ours[-1].lineno}" if ours else ""
     warn_once(
         f"Tripguard failed while PyTorch was compiling, so for that code this {kind} has stepped aside: "
-        f"{title} ({first_line(error)}). Please report it.",
+        f"{title} ({first_line(error)}{where}). Please report it.",
         cause=f"failure of {feature}",
     )
 
@@ -147,7 +152,9 @@ class Patches:
                 report_failure(self.feature, error)
 
     def _claim(self, hook: Hook) -> str | None:
-        assert hook.patched and self.feature in hook.needed_by, "the manifest does not list this patch"
+        assert hook.patched and self.feature in hook.needed_by, (
+            f"a bug in Tripguard: the row {hook.title(RELEASES[-1])} does not list {self.feature!r}"
+        )
         return name_of(hook)
 
     def _put(self, owner: Any, name: str, value: object) -> None:

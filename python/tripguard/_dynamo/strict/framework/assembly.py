@@ -87,10 +87,11 @@ def _strengthened(output: Any, makers: dict[str, GuardMaker], code: CodeType) ->
     added, waived = [], waivers.in_force()
     with torch._C.DisableTorchFunction():
         trace = Trace(output)
-        # Class guards come last, since other makers may ask for more of them.
-        for rule, make in reversed(makers.items()):
+        for rule, make in reversed(makers.items()):  # see `RULES` for the order
             try:
                 for guard in make(trace):
+                    kind = guard.create_fn.strict_label.kind
+                    assert kind in waivers.KINDS, f"no rule in RULES lists the guard {kind}"
                     guard.create_fn.strict_rule = rule
                     added.append(guard)
             except Exception as error:
