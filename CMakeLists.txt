@@ -29,7 +29,10 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+if(NOT TRIPGUARD_SANITIZE)
+  set(link_time_optimization LTO) # a call passes through many small functions in different files
+endif()
+nanobind_add_module(_core NOMINSIZE ${link_time_optimization} NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_core PRIVATE src)
 if(TRIPGUARD_PRECOMPILE)
   target_precompile_headers(_core PRIVATE <Python.h> <algorithm> <array> <memory> <optional> <span> <string>
@@ -38,7 +41,7 @@ endif()
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
 # Shape guards must round as Python does, so no fused multiply-add.
 target_compile_options(_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers -fno-strict-aliasing
-                                     -ffp-contract=off)
+                                     -ffp-contract=off -fno-plt)
 
 if(TRIPGUARD_SANITIZE)
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)

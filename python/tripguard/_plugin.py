@@ -20,7 +20,7 @@ from tripguard._stats import tally
 from tripguard._torch import layout
 from tripguard._warnings import warn_once
 
-_WRAPPERS = ("compile_wrapper", "disable_wrapper", "module_call", "wrapper_module_call")
+_WRAPPERS = ("compile_wrapper", "disable_wrapper", "module_call", "wrapper_module_call", "resuming", "plans")
 
 
 @dataclasses.dataclass
@@ -77,6 +77,9 @@ def _attach(attached: Attachment, strict: bool) -> None:
     attach("variants", ("_dynamo.variants.budget",), ("_dynamo.variants.traces",))
     attach("engine", ("_dynamo.runtime.calls", attached), ("_dynamo.runtime.lookup_patches",))
     attach("feed", ("_dynamo.runtime.feeding",))
+    attach("resuming", ("_dynamo.runtime.resuming",))
+    attach("epilogues", ("_dynamo.runtime.epilogues",))
+    attach("plans", ("_dynamo.plans.planner",))
     attach("build_speedups", ("_dynamo.lowering.build_speedups",))
     observers.attach(attached)
     tally.unknown_wrappers.update(it for it in _WRAPPERS if attached.cause(it) == it)

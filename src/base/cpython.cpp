@@ -105,6 +105,7 @@ ordered.move_to_end("a")
 items = (1, 2, 3)
 iterator = iter(items)
 next(iterator)
+def function(): pass
 )";
 
 }  // namespace
@@ -117,6 +118,7 @@ void initialise() {
   state.getattr_dispatchers = {as_type(probe("Hooked"))->tp_getattro,
                                as_type(probe("Intercepted"))->tp_getattro};
   state.instance_dict_getter = reinterpret_cast<PyGetSetDescrObject*>(probe("getter"))->d_getset->get;
+  state.function_vectorcall = reinterpret_cast<PyFunctionObject*>(probe("function"))->vectorcall;
 
   const auto* ordered = reinterpret_cast<OrderedDict*>(probe("ordered"));
   const auto* iterator = reinterpret_cast<TupleIterator*>(probe("iterator"));
@@ -196,6 +198,22 @@ void restore_error(Ref error) {
 #else
   PyErr_Restore(Py_NewRef(Py_TYPE(value)), value, PyException_GetTraceback(value));
 #endif
+}
+
+PyObject* RepeatedLookup::find(PyObject* dict, PyObject* name) const {
+  if (PyDict_GET_SIZE(dict) == 0) return nullptr;
+  const DictKeys& keys = keys_of(dict);
+  if (keys.kind == 0 || reinterpret_cast<PyDictObject*>(dict)->ma_values != nullptr) {
+    return PyDict_GetItem(dict, name);
+  }
+  const auto* entries = entries_of<TextEntry>(keys);
+  if (index_ < keys.entries && entries[index_].key == name) return entries[index_].value;
+  PyObject* value = PyDict_GetItem(dict, name);
+  if (value == nullptr) return nullptr;
+  for (const int64_t index : probed_entries(keys, PyObject_Hash(name))) {
+    if (entries[index].key == name) index_ = index;
+  }
+  return value;
 }
 
 bool dispatches_getattr(PyTypeObject* type) {

@@ -59,6 +59,17 @@ bool shares_hash(PyObject* dict, Py_ssize_t cursor);
 // True if each key is an exact str, so that no lookup can call user code.
 bool has_only_text_keys(PyObject* dict);
 
+// Looks up one interned string, again and again. It remembers where in the dict that was, and tries there
+// first.
+class RepeatedLookup {
+ public:
+  // Borrowed, or null.
+  PyObject* find(PyObject* dict, PyObject* name) const;
+
+ private:
+  mutable int64_t index_ = 0;
+};
+
 // The item at `index` in insertion order, borrowed.
 bool dict_item_at(PyObject* dict, Py_ssize_t index, PyObject** key, PyObject** value);
 
@@ -97,6 +108,14 @@ inline int optional_attribute(PyObject* object, PyObject* name, PyObject** resul
 inline PyObject* referent(PyObject* weakref) {
   PyObject* object = reinterpret_cast<PyWeakReference*>(weakref)->wr_object;
   return Py_REFCNT(object) > 0 ? object : Py_None;
+}
+
+inline void set_vectorcall(PyObject* function, vectorcallfunc call) {
+#if PY_VERSION_HEX >= 0x030C0000
+  PyFunction_SetVectorcall(reinterpret_cast<PyFunctionObject*>(function), call);
+#else
+  reinterpret_cast<PyFunctionObject*>(function)->vectorcall = call;
+#endif
 }
 
 // Takes the raised exception out of the error indicator, and puts it back.

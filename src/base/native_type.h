@@ -48,11 +48,11 @@ class Native {
   template <typename... Arguments>
   static Ref make(Arguments&&... arguments) {
     T value(std::forward<Arguments>(arguments)...);
-    auto* self = PyObject_GC_New(Object, type());
+    auto* self = kIsCollected ? PyObject_GC_New(Object, type()) : PyObject_New(Object, type());
     if (self == nullptr) throw PythonError();
     self->call = call;
     new (&self->value) T(std::move(value));
-    PyObject_GC_Track(self);
+    if constexpr (kIsCollected) PyObject_GC_Track(self);
     return Ref::steal(as_object(self));
   }
 
@@ -62,6 +62,8 @@ class Native {
   }
 
  private:
+  static constexpr bool kIsCollected = std::tuple_size_v<decltype(std::declval<T>().references())> != 0;
+
   struct Head {
     PyObject base;
     vectorcallfunc call;
@@ -82,9 +84,9 @@ class Native {
 
   static void deallocate(PyObject* self) noexcept {
     PyTypeObject* own_type = Py_TYPE(self);
-    PyObject_GC_UnTrack(self);
+    if constexpr (kIsCollected) PyObject_GC_UnTrack(self);
     reinterpret_cast<Object*>(self)->value.~T();
-    PyObject_GC_Del(self);
+    (kIsCollected ? PyObject_GC_Del : PyObject_Free)(self);
     Py_DECREF(own_type);
   }
 
@@ -109,8 +111,9 @@ class Native {
         slots[4] = {Py_tp_descr_set, reinterpret_cast<void*>(assign)};
       }
       PyType_Spec spec{T::kName, sizeof(Object), 0,
-                       Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL |
-                           Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                       Py_TPFLAGS_DEFAULT | (kIsCollected ? Py_TPFLAGS_HAVE_GC : 0U) |
+                           Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_IMMUTABLETYPE |
+                           Py_TPFLAGS_DISALLOW_INSTANTIATION,
                        slots.data()};
       return as_type(Ref::checked(PyType_FromSpec(&spec)).release());
     }();

@@ -51,6 +51,7 @@ struct LastBlame;
 struct Host;
 class Watcher;
 class Journal;
+class Wrapper;
 
 struct Outputs;
 struct Walk;
@@ -71,6 +72,7 @@ struct State {
   // Functions of CPython's that it does not export. They are read from probe objects at import.
   std::array<getattrofunc, 2> getattr_dispatchers{};
   getter instance_dict_getter = nullptr;
+  vectorcallfunc function_vectorcall = nullptr;
 
   TensorRuntime tensors;
   TorchSymbols torch;
@@ -98,7 +100,11 @@ struct ThreadState {
   uint64_t connection;  // the value of Host::connection when `modes_visible` was last read from PyTorch
   uint64_t ready_feed;  // the feed that `ready_outputs` are for
   Outputs* ready_outputs;
-  PyObject* pending_error;  // raised by a guard where PyTorch would have swallowed it
+  bool ready_is_direct;  // the lookup that left them was the native wrapper's
+  Wrapper*
+      running_wrapper;  // the native wrapper whose call this thread is inside, if the compiler is listening
+  const void* expected_forward;  // the plan of the autograd function that is about to be applied
+  PyObject* pending_error;       // raised by a guard where PyTorch would have swallowed it
 };
 inline ThreadState& this_thread() {
   static constinit thread_local ThreadState thread{};

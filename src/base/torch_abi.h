@@ -3,7 +3,9 @@
 
 #include <Python.h>
 
+#include <array>
 #include <cstdint>
+#include <deque>
 #include <optional>
 
 namespace tripguard {
@@ -52,13 +54,20 @@ struct KeyConstants {
   uint64_t fake;      // the same, but only in a tensor's own keys
 };
 
-// Functions that PyTorch's libraries export. Until those are found, each gives the default.
+// Functions that PyTorch's libraries export. Until those are found, each gives the default or is null.
 struct TorchSymbols {
   void* handle = nullptr;
   int (*get_disabled_state)() = [] { return 0; };
   void (*set_disabled_state)(int) = [](int /*state*/) {};
   int64_t (*stack_length)() = [] { return int64_t{0}; };
   bool (*has_callbacks)() = [] { return false; };
+  bool (*is_grad_enabled)() = [] { return false; };
+  void (*set_grad_enabled)(bool) = [](bool /*enabled*/) {};
+  void (*bump_version)(const void* tensor) = nullptr;
+  // These give references: to a struct that starts with a stack, to a std::vector and to a std::shared_ptr.
+  const std::deque<std::array<void*, 4>>* (*saved_tensor_hooks)() = nullptr;
+  const void* const* (*functorch_layers)() = nullptr;
+  const void* const* (*tracing_state)() = nullptr;
   KeyConstants defaults{};
 };
 

@@ -2,41 +2,62 @@
 
 #include "dynamo/host.h"
 
+#include <frameobject.h>
+
 namespace tripguard {
 namespace {
 
+// A graph that is called less often than this is not worth a plan. PyTorch's wrappers also use the first call
+// to check custom operators and to tune kernels.
+constexpr uint64_t kCallsBeforePlan = 3;
+
+// What to call in place of `inner`, which the wrapper `graph` would call. The wrapper owns the answer, so
+// that the plan lives just as long as the graph does.
+Ref plan_of(PyObject* graph, PyObject* inner, Feed::Shared& feed) {
+  if (!host().make_plan || ++feed.calls < kCallsBeforePlan) return Ref::borrow(inner);
+  const Ref attributes = Ref::checked(PyObject_GenericGetDict(graph, nullptr));
+  PyObject* name = TRIPGUARD_NAME("_tripguard_plan");
+  if (PyObject* known = feed.plan.find(attributes.get(), name)) return Ref::borrow(known);
+  Ref made =
+      Ref::checked(PyObject_CallFunctionObjArgs(host().make_plan.get(), inner, feed.notes.get(), nullptr));
+  if (PyDict_SetItem(attributes.get(), name, made.get()) < 0) throw PythonError();
+  return made;
+}
+
 // Does the work of the wrapper that keeps the compiler out of a graph, if that is what `graph` is.
-Ref call_graph(PyObject* graph, std::span<PyObject* const> inputs) {
+// After a direct lookup it is known already that no stance or tracer is active.
+Ref call_graph(PyObject* graph, std::span<PyObject* const> inputs, Feed::Shared& feed, bool is_direct) {
   const Host& dynamo = host();
   const Call call{inputs.data(), inputs.size(), nullptr};
   const bool known = PyFunction_Check(graph) && PyFunction_GET_CODE(graph) == dynamo.disable_code.get() &&
-                     dynamo.stance_is_default() && !any_set(dynamo.tracing);
+                     (is_direct || (dynamo.stance_is_default() && !dynamo.is_tracing()));
   const Ref inner = Ref::borrow(known ? free_variable(graph, TRIPGUARD_NAME("fn")) : nullptr);
   if (!inner) return call.forward(graph);
-  const Setting compiler_off(dynamo.set_eval_frame, Py_None);
-  return call.forward(inner.get());
+  const CompilerOff compiler_off;
+  return call.forward(plan_of(graph, inner.get(), feed).get());
 }
 
 class Inputs {
  public:
   static constexpr const char* kName = "tripguard._core.Inputs";
 
-  Inputs(Pool<Outputs>::Lease outputs, std::shared_ptr<const Feed::Slots> fetched)
-      : outputs_(std::move(outputs)), fetched_(std::move(fetched)) {}
+  Inputs(Pool<Outputs>::Lease outputs, Rc<Feed::Shared> feed, bool is_direct)
+      : outputs_(std::move(outputs)), feed_(std::move(feed)), is_direct_(is_direct) {}
 
   Ref call(Call call) {
     if (outputs_ && call.positional().empty()) return listed();
     // The frame keeps this object to its end, but the inputs only as long as the graph runs.
     const Pool<Outputs>::Lease outputs = std::move(outputs_);
     const auto given = call.positional();
-    if (!outputs || given.size() != fetched_->size() + 1) raise(PyExc_TypeError, "these inputs do not fit");
+    const std::vector<uint32_t>& fetched = feed_->fetched;
+    if (!outputs || given.size() != fetched.size() + 1) raise(PyExc_TypeError, "these inputs do not fit");
     std::vector<PyObject*>& inputs = outputs->values;
-    for (size_t i = 0; i < fetched_->size(); ++i) {
-      if ((*fetched_)[i] > inputs.size()) raise(PyExc_TypeError, "these inputs do not fit");
-      inputs.insert(inputs.begin() + (*fetched_)[i], given[i + 1]);
+    for (size_t i = 0; i < fetched.size(); ++i) {
+      if (fetched[i] > inputs.size()) raise(PyExc_TypeError, "these inputs do not fit");
+      inputs.insert(inputs.begin() + fetched[i], given[i + 1]);
     }
     ++state.counters.fed_graphs;
-    return call_graph(given[0], inputs);
+    return call_graph(given[0], inputs, *feed_, is_direct_);
   }
 
   [[nodiscard]] static std::array<PyObject*, 0> references() { return {}; }
@@ -51,8 +72,22 @@ class Inputs {
   }
 
   Pool<Outputs>::Lease outputs_;
-  std::shared_ptr<const Feed::Slots> fetched_;
+  Rc<Feed::Shared> feed_;
+  bool is_direct_;
 };
+
+// Gives the raised exception a line for a frame that never was.
+void add_to_traceback(PyObject* code, PyObject* globals) {
+  Ref error = cpython::take_error();
+  const auto& like = *reinterpret_cast<PyCodeObject*>(code);
+  const Ref file = Ref::checked(PyUnicode_EncodeFSDefault(like.co_filename));
+  PyCodeObject* empty =
+      PyCode_NewEmpty(PyBytes_AS_STRING(file.get()), PyUnicode_AsUTF8(like.co_name), like.co_firstlineno);
+  const Ref owned = Ref::checked(as_object(empty));
+  const Ref frame = Ref::checked(as_object(PyFrame_New(PyThreadState_Get(), empty, globals, nullptr)));
+  cpython::restore_error(std::move(error));
+  PyTraceBack_Here(reinterpret_cast<PyFrameObject*>(frame.get()));
+}
 
 Pool<Outputs>::Lease take_offer(ThreadState& thread) {
   thread.ready_feed = 0;
@@ -67,21 +102,45 @@ Ref Feed::call(Call /*call*/) {
   Pool<Outputs>::Lease outputs = take_offer(thread);
   // Functions that share their code share its entries, but each loads its inputs from its own globals.
   if (address_of(PyEval_GetGlobals()) != globals_) return Ref::borrow(Py_None);
-  return Native<Inputs>::make(std::move(outputs), fetched_);
+  return Native<Inputs>::make(std::move(outputs), shared_, thread.ready_is_direct);
 }
 
-void Feed::offer(const FrameEntry& entry, Check& check) {
-  if (entry.feed == 0) return;
+void Feed::offer(const FrameEntry& entry, Check& check, bool is_direct) {
+  if (!entry.feed) return;
   // A mode must see each float become a tensor, and at the moment that it would on stock.
   if (!entry.conversion.outputs.empty() &&
       (thread_state::function_mode_count() != 0 || thread_state::has_added_keys())) {
     return;
   }
+  const uint64_t id = Native<Feed>::from(entry.feed.get())->id_;
   Pool<Outputs>::Lease outputs = check.outputs(entry.conversion);
   ThreadState& thread = this_thread();
   const Pool<Outputs>::Lease stale = take_offer(thread);
   thread.ready_outputs = outputs.release();
-  thread.ready_feed = entry.feed;
+  thread.ready_feed = id;
+  thread.ready_is_direct = is_direct;
+}
+
+void Feed::set_returned_result(Ref graph_name, uint32_t index) {
+  if (!shared_->fetched.empty()) return;
+  graph_name_ = std::move(graph_name);
+  returned_result_ = index;
+}
+
+std::optional<Ref> Feed::run_without_frame(const FrameEntry& entry, PyObject* function) {
+  const Ref held = entry.feed;
+  const Ref code = entry.code;
+  const Feed* feed = held ? Native<Feed>::from(held.get()) : nullptr;
+  ThreadState& thread = this_thread();
+  if (feed == nullptr || !feed->graph_name_ || !code || thread.ready_feed != feed->id_) return std::nullopt;
+  PyObject* globals = PyFunction_GET_GLOBALS(function);
+  const Ref graph = Ref::borrow(feed->graph_.find(globals, feed->graph_name_.get()));
+  if (!graph || address_of(globals) != feed->globals_) return std::nullopt;
+  ++state.counters.fed_graphs;
+  const Ref results = call_graph(graph.get(), take_offer(thread)->values, *feed->shared_, true);
+  Ref result = results ? Ref::steal(PySequence_GetItem(results.get(), feed->returned_result_)) : Ref();
+  if (!result) add_to_traceback(code.get(), globals);
+  return result;
 }
 
 void Feed::withdraw() { take_offer(this_thread()); }

@@ -5,8 +5,10 @@
 // code stays right when it runs unchecked, as it does straight after compiling.
 #pragma once
 
+#include <optional>
 #include <vector>
 
+#include "base/cpython.h"
 #include "base/native_type.h"
 #include "dynamo/frame_cache.h"
 
@@ -16,28 +18,43 @@ class Feed {
  public:
   static constexpr const char* kName = "tripguard._core.Feed";
 
-  // `fetched` lists, in rising order, the graph inputs that the bytecode still fetches and passes.
+  // What a feed shares with the inputs that it hands out.
+  struct Shared final : RefCounted {
+    std::vector<uint32_t>
+        fetched;  // in rising order, the graph inputs that the bytecode still fetches and passes
+    Ref notes;    // plain data about the graph, for whoever makes its plan
+    uint64_t calls = 0;
+    cpython::RepeatedLookup plan;
+  };
+
   // `globals` is the address of the globals that the guards read.
-  Feed(std::vector<uint32_t> fetched, uint64_t globals)
-      : globals_(globals), fetched_(std::make_shared<Slots>(std::move(fetched))) {}
+  Feed(std::vector<uint32_t> fetched, uint64_t globals, Ref notes) : globals_(globals) {
+    shared_->fetched = std::move(fetched);
+    shared_->notes = std::move(notes);
+  }
 
   // None, or an object to be called once with the graph and the fetched inputs. Before that, a call with no
   // argument gives a list of the inputs that it holds.
   Ref call(Call call);
   [[nodiscard]] static std::array<PyObject*, 0> references() { return {}; }
-  [[nodiscard]] uint64_t id() const { return id_; }
 
   // After `entry` has passed `check`: leaves its outputs for the bytecode that runs next.
-  static void offer(const FrameEntry& entry, Check& check);
+  static void offer(const FrameEntry& entry, Check& check, bool is_direct);
+  // For bytecode that does nothing but call the graph of this global name, and return one of its results.
+  void set_returned_result(Ref graph_name, uint32_t index);
+  // After a direct lookup of `function`, and an offer: does the work of such bytecode, with no frame. Empty
+  // if the bytecode has to run.
+  static std::optional<Ref> run_without_frame(const FrameEntry& entry, PyObject* function);
   // Drops what was offered and not taken.
   static void withdraw();
-
-  using Slots = std::vector<uint32_t>;
 
  private:
   uint64_t id_ = next_serial();
   uint64_t globals_;
-  std::shared_ptr<const Slots> fetched_;
+  Ref graph_name_;
+  cpython::RepeatedLookup graph_;
+  uint32_t returned_result_ = 0;
+  Rc<Shared> shared_ = make<Shared>();
 };
 
 // The value of a Python function's free variable, borrowed, or null.

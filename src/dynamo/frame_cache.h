@@ -8,6 +8,7 @@ namespace tripguard {
 class FrameEntry final : public Entry {
  public:
   using Entry::Entry;
+  ~FrameEntry() override { take_spare_function(); }
 
   // Raises TypeError for an entry of another class.
   static FrameEntry& from(Entry& entry) {
@@ -17,13 +18,29 @@ class FrameEntry final : public Entry {
   }
 
   void retire() override {
-    const Ref dying = std::move(code);  // it can run Python as it dies, so that waits until the end
+    // These can run Python as they die, so that waits until the end.
+    const auto dying = std::pair(std::move(code), take_spare_function());
     Entry::retire();
   }
 
-  Ref code;           // what a direct call runs
-  uint64_t feed = 0;  // names the bytecode that takes this entry's outputs, if there is any
+  // Null if there is none. Its globals, closure and defaults are for the caller to fill in.
+  Ref take_spare_function() {
+    if (spare_function_) PyObject_GC_Track(spare_function_.get());
+    return std::move(spare_function_);
+  }
+  [[nodiscard]] bool wants_spare_function() const { return code && !spare_function_; }
+  void keep_spare_function(Ref function) {
+    PyObject_GC_UnTrack(function.get());  // so that nothing finds it while it is empty
+    spare_function_ = std::move(function);
+  }
+
+  Ref code;                    // what a direct call runs
+  bool ends_the_call = false;  // the code has no graph break, so it needs nothing of the compiler
+  Ref feed;                    // the Feed through which the code takes this entry's outputs, if there is one
   Conversion conversion;
+
+ private:
+  Ref spare_function_;  // see EntryFunction
 };
 
 class FrameCache final : public Cache {

@@ -39,7 +39,7 @@ bool Gate::passes(PyObject* locals) {
   if (cache) cache->confirmed = passes;
   if (!passes) return false;
   if (cache) cache->promote(*entry_);
-  if (host().lookup_is_plain && !host().is_profiling()) Feed::offer(*entry_, check);
+  if (host().lookup_is_plain && !host().is_profiling()) Feed::offer(*entry_, check, false);
   return true;
 }
 
@@ -65,7 +65,7 @@ void AssignmentHook::assign(PyObject* instance, PyObject* value) noexcept {
   if (Py_IsInitialized() == 0) return;
   Ref in_flight = PyErr_Occurred() != nullptr ? cpython::take_error() : Ref();
   const Ref result = Ref::steal(guarded([&] {
-    const Setting compiler_off(host().set_eval_frame, Py_None);
+    const CompilerOff compiler_off;
     const std::array arguments = {instance, value == nullptr ? Py_None : value};
     return call({arguments.data(), arguments.size(), nullptr});
   }));

@@ -7,12 +7,27 @@
 
 namespace tripguard {
 
-bool Flag::is_set() const {
+Flag::Flag(Ref owner, Ref name) : owner_(std::move(owner)) {
+  if (!PyUnicode_CheckExact(name.get())) raise(PyExc_TypeError, "expected the name of a variable");
+  PyObject* interned = name.release();
+  PyUnicode_InternInPlace(&interned);
+  name_ = Ref::steal(interned);
+}
+
+PyObject* Flag::value() const {
+  if (PyDict_CheckExact(owner_.get())) return lookup_.find(owner_.get(), name_.get());
   // Asking a threading.local for an absent attribute would cost an exception.
-  const Ref variables = PyDict_CheckExact(owner.get())
-                            ? owner
-                            : Ref::checked(PyObject_GetAttr(owner.get(), TRIPGUARD_NAME("__dict__")));
-  PyObject* value = PyDict_GetItemWithError(variables.get(), name.get());
+  const uint64_t thread = PyThreadState_Get()->id;
+  while (thread_ != thread) {  // freeing the old dict can let another thread in
+    Ref variables = Ref::checked(PyObject_GetAttr(owner_.get(), TRIPGUARD_NAME("__dict__")));
+    thread_ = thread;
+    variables_ = std::move(variables);
+  }
+  return lookup_.find(variables_.get(), name_.get());
+}
+
+bool Flag::is_set() const {
+  PyObject* value = this->value();
   if (value == nullptr || value == Py_None || value == Py_False) return false;
   if (PyDict_Check(value)) return PyDict_GET_SIZE(value) != 0;
   return !PyLong_CheckExact(value) || PyObject_IsTrue(value) != 0;
@@ -21,17 +36,25 @@ bool Flag::is_set() const {
 bool any_set(const std::vector<Flag>& flags) { return std::ranges::any_of(flags, &Flag::is_set); }
 
 bool Host::stance_is_default() const {
-  const Ref stance =
-      Ref::borrow(PyDict_GetItemWithError(namespace_of_wrappers.get(), TRIPGUARD_NAME("_stance")));
-  if (!stance) return false;
-  const auto field = [&](PyObject* name) { return Ref::checked(PyObject_GetAttr(stance.get(), name)); };
+  PyObject* now = stance.value();
+  if (now == nullptr) return false;
+  if (now == default_stance.get()) return true;  // a stance is replaced, never changed
+  Ref held = Ref::borrow(now);
+  const auto field = [&](PyObject* name) { return Ref::checked(PyObject_GetAttr(now, name)); };
   // An equal string that is not the interned one only takes the slow way.
-  return field(TRIPGUARD_NAME("stance")).get() == TRIPGUARD_NAME("default") &&
-         field(TRIPGUARD_NAME("backend")).get() == Py_None &&
-         field(TRIPGUARD_NAME("skip_guard_eval_unsafe")).get() == Py_False;
+  const bool is_default = field(TRIPGUARD_NAME("stance")).get() == TRIPGUARD_NAME("default") &&
+                          field(TRIPGUARD_NAME("backend")).get() == Py_None &&
+                          field(TRIPGUARD_NAME("skip_guard_eval_unsafe")).get() == Py_False;
+  if (is_default) default_stance = std::move(held);
+  return is_default;
 }
 
 bool Host::is_profiling() const { return thread_state::has_profiler_callbacks() || any_set(profiling); }
+
+bool Host::is_tracing() const {
+  return has_debugger || PyThreadState_Get()->tracing != 0 || thread_state::is_jit_tracing() ||
+         any_set(tracing);
+}
 
 void catch_up(ThreadState& thread) {
   const uint64_t connection = host().connection;
@@ -61,6 +84,10 @@ void run_deferred() {
 }
 
 Setting::~Setting() { call_finally(setter_.get(), prior_.get()); }
+
+CompilerOff::~CompilerOff() {
+  if (prior_.get() != Py_None) call_finally(host().set_eval_frame.get(), prior_.get());
+}
 
 bool call_finally(PyObject* function, PyObject* argument) noexcept {
   Ref raised = PyErr_Occurred() != nullptr ? cpython::take_error() : Ref();

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "base/cpython.h"
 #include "base/pool.h"
 #include "base/ref.h"
 #include "base/state.h"
@@ -10,10 +11,22 @@
 namespace tripguard {
 
 // A variable that is absent, None, False, zero or an empty dict unless something unusual is going on.
-struct Flag {
-  Ref owner;  // a dict, or a threading.local
-  Ref name;
+class Flag {
+ public:
+  Flag() = default;
+  // `owner` is a dict, or a threading.local.
+  Flag(Ref owner, Ref name);
+  // Borrowed, or null.
+  [[nodiscard]] PyObject* value() const;
   [[nodiscard]] bool is_set() const;
+
+ private:
+  Ref owner_;
+  Ref name_;
+  cpython::RepeatedLookup lookup_;
+  // The dict that a threading.local has for the thread that asked last.
+  mutable Ref variables_;
+  mutable uint64_t thread_ = 0;
 };
 bool any_set(const std::vector<Flag>& flags);
 
@@ -25,6 +38,8 @@ struct Host {
   bool lookup_is_plain = true;
   // Whether PyTorch's wrapper puts the thread's dispatch keys back after a call.
   bool restores_keys = true;
+  // Whether a debugger wants to hear of each compiled frame.
+  bool has_debugger = false;
   // Changes whenever the answer of `resolve` may.
   uint64_t epoch = 1;
   // Counts the calls of `enable()`. While Tripguard is off, no patch reports what threads change.
@@ -39,8 +54,6 @@ struct Host {
   Ref set_nested_error;
   Ref nested_skip;  // the value for `set_nested_error` under which such frames are skipped
   Ref wants_nested_error;
-  Ref is_jit_tracing;
-  Ref debugger;       // () -> None, unless a debugger wants to hear of each compiled frame
   Ref modes_visible;  // () -> whether this thread's dispatch modes show in the keys that guards see
   Ref layer_depth;
   Ref pop_layers;
@@ -48,17 +61,23 @@ struct Host {
   FrameCache* (*unwrap_cache)(PyObject* resolved) = nullptr;  // null for None
   Ref on_error;                                               // (exception) -> the exception to raise instead
   Ref namespace_of_wrappers;
-  Ref disable_code;  // of the wrapper around a graph; null if it is not one that we know
-  Ref wrapper_code;  // of the function that stands in front of a native wrapper
+  Ref disable_code;        // of the wrapper around a graph; null if it is not one that we know
+  Ref wrapper_code;        // of the function that stands in front of a native wrapper
+  Ref generation_tracker;  // it counts calls
+  Ref make_plan;  // (graph, the shapes that guards prove) -> what to call instead; null if there are none
   Ref module_class;
   Ref module_call;  // null unless these two are the ones that we know
   Ref module_call_impl;
+  Flag stance;
+  mutable Ref default_stance;  // the last one that was found to be the default
   std::vector<Flag> tracing;
   std::vector<Flag> profiling;
   std::vector<Flag> global_hooks;
 
   [[nodiscard]] bool stance_is_default() const;
   [[nodiscard]] bool is_profiling() const;
+  // Under a tracer or a debugger.
+  [[nodiscard]] bool is_tracing() const;
 };
 inline Host& host() { return *state.host; }
 
@@ -106,6 +125,18 @@ class Setting : NonMovable {
  private:
   const Ref& setter_;
   Ref prior_;
+};
+
+// Keeps Dynamo from seeing frames until the end of the scope.
+class CompilerOff : NonMovable {
+ public:
+  CompilerOff() = default;
+  ~CompilerOff();
+  // The frame callback that was set before.
+  [[nodiscard]] PyObject* prior() const { return prior_.get(); }
+
+ private:
+  Ref prior_ = invoke(host().set_eval_frame, Py_None);
 };
 
 // Calls one of PyTorch's own checks. They turn `__torch_function__` off, and leave it so if they raise.

@@ -2,6 +2,7 @@
 
 #include "base/cpython.h"
 #include "cache/parameters.h"
+#include "dynamo/entry_function.h"
 #include "dynamo/feed.h"
 #include "dynamo/host.h"
 #include "dynamo/module_call.h"
@@ -14,17 +15,19 @@ class Hooks : NonMovable {
  public:
   explicit Hooks(PyObject* hooks) {
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(hooks); ++i) {
+      if (!cleanups_) cleanups_ = Pool<OwnedRefs>::lease();
       cleanups_->add(invoke(Ref::borrow(PyList_GET_ITEM(hooks, i))));
     }
   }
   ~Hooks() {
+    if (!cleanups_) return;
     for (PyObject* cleanup : cleanups_->objects()) {
       if (!call_finally(cleanup)) break;
     }
   }
 
  private:
-  Pool<OwnedRefs>::Lease cleanups_ = Pool<OwnedRefs>::lease();
+  Pool<OwnedRefs>::Lease cleanups_;
 };
 
 // A graph that raises can leave dispatch keys and functorch layers behind.
@@ -32,12 +35,13 @@ class DispatchState : NonMovable {
  public:
   DispatchState() = default;
   ~DispatchState() {
-    call_finally(host().pop_layers.get(), depth_.get());
+    if (thread_state::has_functorch_layers()) call_finally(host().pop_layers.get(), depth_.get());
     if (host().restores_keys) thread_state::set_local_keys(keys_);
   }
 
  private:
-  Ref depth_ = invoke(host().layer_depth);
+  Ref depth_ =
+      thread_state::has_functorch_layers() ? invoke(host().layer_depth) : Ref::checked(PyLong_FromLong(0));
   LocalKeys keys_ = thread_state::local_keys();
 };
 
@@ -46,10 +50,10 @@ class DispatchState : NonMovable {
 class FrameCount : NonMovable {
  public:
   explicit FrameCount(bool fullgraph) {
-    const Ref prior = set(1);
-    is_nested_ = PyLong_AsLong(prior.get()) >= 0;
+    const long prior = PyLong_AsLong(set(fullgraph ? 1 : -1).get());
+    is_nested_ = prior >= 0;
     is_running_ = !is_nested_ && fullgraph;
-    if (!is_nested_ && !fullgraph) set(-1);
+    if (is_nested_ && !fullgraph) set(prior);
   }
   ~FrameCount() {
     if (is_running_) call_finally(host().set_frame_count.get(), Ref::steal(PyLong_FromLong(-1)).get());
@@ -64,16 +68,23 @@ class FrameCount : NonMovable {
   bool is_running_;
 };
 
-// A function like `original`, with other code. It is made anew each time, since keeping it would keep the
-// closure alive.
-Ref with_code(PyObject* original, PyObject* code) {
-  Ref made = Ref::checked(PyFunction_New(code, PyFunction_GET_GLOBALS(original)));
-  auto* function = reinterpret_cast<PyFunctionObject*>(made.get());
-  function->func_closure = Py_XNewRef(PyFunction_GET_CLOSURE(original));
-  function->func_defaults = Py_XNewRef(PyFunction_GET_DEFAULTS(original));
-  function->func_kwdefaults = Py_XNewRef(PyFunction_GET_KW_DEFAULTS(original));
-  Py_SETREF(function->func_builtins, Py_NewRef(reinterpret_cast<PyFunctionObject*>(original)->func_builtins));
-  return made;
+// Says which wrapper's call this thread is in, until the end of the scope.
+class Running : NonMovable {
+ public:
+  explicit Running(Wrapper* wrapper) : outer_(std::exchange(this_thread().running_wrapper, wrapper)) {}
+  ~Running() { this_thread().running_wrapper = outer_; }
+
+ private:
+  Wrapper* outer_;
+};
+
+// `GenerationTracker.generation += 1`. CUDA graphs tell one step from the next by it.
+void count_generation() {
+  PyObject* tracker = host().generation_tracker.get();
+  PyObject* name = TRIPGUARD_NAME("generation");
+  const Py_ssize_t old = PyLong_AsSsize_t(Ref::checked(PyObject_GetAttr(tracker, name)).get());
+  if (PyObject_SetAttr(tracker, name, Ref::checked(PyLong_FromSsize_t(old + 1)).get()) < 0)
+    throw PythonError();
 }
 
 // Ends a call: drops graph inputs that were not taken, raises an error that a guard kept, and runs a reset
@@ -97,10 +108,7 @@ std::optional<StepAside> Wrapper::obstacle() {
   const Host& dynamo = host();
   if (this_thread().checks_running != 0) return StepAside::nested;
   if (!dynamo.stance_is_default()) return StepAside::stance;
-  if (any_set(dynamo.tracing) || invoke(dynamo.is_jit_tracing).get() != Py_False ||
-      PyThreadState_Get()->tracing != 0 || invoke(dynamo.debugger).get() != Py_None) {
-    return StepAside::tracing;
-  }
+  if (dynamo.is_tracing()) return StepAside::tracing;
   if (dynamo.is_profiling()) return StepAside::profiler;
   return std::nullopt;
 }
@@ -119,6 +127,7 @@ Ref Wrapper::call(Call call) {
       return finish(PyErr_Occurred() != nullptr ? Ref() : std::move(*result));
     }
   }
+  const Running not_ours(nullptr);
   return finish(call.forward(settings_.stock.get()));
 }
 
@@ -129,24 +138,38 @@ Wrapper::Target Wrapper::target() {
     found.self = PyMethod_GET_SELF(function);
     function = PyMethod_GET_FUNCTION(function);
   }
-  if (!PyFunction_Check(function) || !host().lookup_is_plain) return found;
+  if (!PyFunction_Check(function)) return found;
   found.function = function;
-  if (epoch_ != host().epoch || code_.get() != PyFunction_GET_CODE(function)) {
-    const uint64_t epoch = host().epoch;
-    Ref code = Ref::borrow(PyFunction_GET_CODE(function));
-    const Ref cache = Ref::checked(PyObject_CallFunctionObjArgs(
-        host().resolve.get(), code.get(), settings_.callback.get(), settings_.region.get(), nullptr));
-    const auto old = std::pair(std::exchange(cache_, Rc(host().unwrap_cache(cache.get()))),
-                               std::exchange(code_, std::move(code)));
-    epoch_ = epoch;
-  }
-  if (cache_ && cache_->confirmed && code_.get() == PyFunction_GET_CODE(function)) found.cache = cache_;
+  found.cache = cache_of(function);
   return found;
+}
+
+Rc<FrameCache> Wrapper::cache_of(PyObject* function) {
+  if (!host().lookup_is_plain) return {};
+  const Ref code = Ref::borrow(PyFunction_GET_CODE(function));
+  const auto usable = [&](const Rc<FrameCache>& cache) {
+    return cache && cache->confirmed && code.get() == PyFunction_GET_CODE(function) ? cache
+                                                                                    : Rc<FrameCache>();
+  };
+  if (epoch_ == host().epoch) {
+    for (const auto& [known, cache] : caches_) {
+      if (known.get() == code.get()) return usable(cache);
+    }
+  }
+  const uint64_t epoch = host().epoch;
+  const Ref resolved = Ref::checked(PyObject_CallFunctionObjArgs(
+      host().resolve.get(), code.get(), settings_.callback.get(), settings_.region.get(), nullptr));
+  if (epoch != host().epoch) return {};
+  const Rc<FrameCache> cache(host().unwrap_cache(resolved.get()));
+  decltype(caches_) outdated;  // freeing these can run Python, so that waits until the end
+  if (std::exchange(epoch_, epoch) != epoch) outdated.swap(caches_);
+  caches_.emplace_back(code, cache);
+  return usable(cache);
 }
 
 std::optional<Ref> Wrapper::serve(Call call) {
   const Host& dynamo = host();
-  const Setting compiler_off(dynamo.set_eval_frame, Py_None);
+  const CompilerOff compiler_off;
   run_deferred();
   const Target found = target();
   const FrameCount frames(settings_.fullgraph);
@@ -163,39 +186,72 @@ std::optional<Ref> Wrapper::serve(Call call) {
   return enter(found, call);
 }
 
-std::optional<Ref> Wrapper::enter(const Target& target, Call call) const {
-  const Host& dynamo = host();
+std::optional<Ref> Wrapper::enter(const Target& target, Call call) {
   const Hooks hooks(settings_.hooks.get());
-  const Setting skip_guards(dynamo.set_skip_guards, Py_False);
-  const Setting region(dynamo.set_region, settings_.region.get());
   const DispatchState dispatch;
-
-  const Ref compiled = target.cache ? look_up(target, call) : Ref();
-  if (compiled) {
+  const Rc<FrameEntry> hit = target.cache ? look_up(target, call) : Rc<FrameEntry>();
+  if (hit) {
     ++state.counters.direct_calls;
+    if (settings_.count_hook) count_generation();
   } else {
     count(StepAside::lookup);
     if (settings_.fullgraph) return std::nullopt;
+    if (settings_.count_hook) invoke(settings_.count_hook);
   }
-
   Ref result;
-  {
-    const Setting compiler_on(dynamo.set_eval_frame,
-                              settings_.fullgraph ? Py_None : settings_.callback.get());
-    result = call.forward(compiled ? compiled.get() : settings_.function.get());
+  if (!hit) {
+    result = call_with_compiler(settings_.function.get(), call);
+  } else if (hit->ends_the_call || settings_.fullgraph) {
+    result = run(hit, target, call);
+  } else {
+    result = call_with_compiler(EntryFunction(hit, target.function, target.self).callable(), call);
   }
-  if (!result) cpython::restore_error(invoke(dynamo.on_error, cpython::take_error().get()));
+  if (!result) cpython::restore_error(invoke(host().on_error, cpython::take_error().get()));
   return result;
 }
 
-Ref Wrapper::look_up(const Target& target, Call call) {
+Ref Wrapper::run(const Rc<FrameEntry>& entry, const Target& target, Call call) {
+  if (auto result = Feed::run_without_frame(*entry, target.function)) return std::move(*result);
+  return call.forward(EntryFunction(entry, target.function, target.self).callable());
+}
+
+Ref Wrapper::call_with_compiler(PyObject* function, Call call) {
+  const Host& dynamo = host();
+  const Hooks hooks(settings_.compile_hooks.get());
+  const Setting skip_guards(dynamo.set_skip_guards, Py_False);
+  const Setting region(dynamo.set_region, settings_.region.get());
+  const Running running(this);
+  const Setting compiler_on(dynamo.set_eval_frame, settings_.callback.get());
+  return call.forward(function);
+}
+
+std::optional<Ref> Wrapper::call_inside(PyObject* function, Call call) {
+  const Host& dynamo = host();
+  if (!dynamo.active || this_thread().checks_running != 0 || dynamo.has_debugger || dynamo.is_profiling()) {
+    return std::nullopt;
+  }
+  Rc<FrameEntry> hit;
+  {
+    const CompilerOff compiler_off;
+    // The compiler may be off already, or another may be listening.
+    if (compiler_off.prior() != settings_.callback.get()) return std::nullopt;
+    const Target target{.function = function, .cache = cache_of(function)};
+    if (target.cache) hit = look_up(target, call);
+    if (!hit) return std::nullopt;
+    ++state.counters.direct_resumes;
+    if (hit->ends_the_call) return run(hit, target, call);
+  }
+  return call.forward(EntryFunction(hit, function, nullptr).callable());
+}
+
+Rc<FrameEntry> Wrapper::look_up(const Target& target, Call call) {
   const Checking checking;
   const auto parameters = Pool<Parameters>::lease();
   const Ref code = Ref::borrow(PyFunction_GET_CODE(target.function));
   if (!parameters->bind(target.function, target.self, call)) return {};
   Scope scope(target.function, reinterpret_cast<PyCodeObject*>(code.get()), parameters->values());
   Check check(scope);
-  const Rc<FrameEntry> entry = target.cache->look_up(check);
+  Rc<FrameEntry> entry = target.cache->look_up(check);
   if (!entry || !entry->code || code.get() != PyFunction_GET_CODE(target.function)) {
     target.cache->confirmed = false;
     return {};
@@ -205,10 +261,8 @@ Ref Wrapper::look_up(const Target& target, Call call) {
     target.cache->promote(*entry);
     target.cache->reordered = true;
   }
-  Ref compiled = with_code(target.function, Ref(entry->code).get());
-  if (target.self != nullptr) compiled = Ref::checked(PyMethod_New(compiled.get(), target.self));
-  Feed::offer(*entry, check);
-  return compiled;
+  Feed::offer(*entry, check, true);
+  return entry;
 }
 
 }  // namespace tripguard

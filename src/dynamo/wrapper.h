@@ -16,16 +16,22 @@ class Wrapper {
     Ref stock;     // PyTorch's wrapper
     Ref function;  // what that wraps
     Ref callback;  // the compiler's frame callback; null if every call is for PyTorch's wrapper
-    Ref hooks;     // a list of functions to call before, each of which returns one to call after
+    // Each hook is a function to call before, which returns one to call after.
+    Ref hooks;          // a list of those for every call
+    Ref compile_hooks;  // a list of those that matter only if something may be compiled
+    Ref count_hook;     // the one that counts calls, if the engine can do that for it
     Ref region;
     bool fullgraph;
   };
 
   explicit Wrapper(Settings settings) : settings_(std::move(settings)) {}
   Ref call(Call call);
-  [[nodiscard]] std::array<PyObject*, 5> references() const {
-    return {settings_.stock.get(), settings_.function.get(), settings_.callback.get(), settings_.hooks.get(),
-            code_.get()};
+  // Serves a call of a Python function that is made inside this wrapper's call. Empty if that is left to
+  // PyTorch's frame hook.
+  std::optional<Ref> call_inside(PyObject* function, Call call);
+  [[nodiscard]] std::array<PyObject*, 6> references() const {
+    return {settings_.stock.get(), settings_.function.get(),      settings_.callback.get(),
+            settings_.hooks.get(), settings_.compile_hooks.get(), settings_.count_hook.get()};
   }
 
  private:
@@ -39,14 +45,20 @@ class Wrapper {
 
   [[nodiscard]] static std::optional<StepAside> obstacle();
   Target target();
+  // Null unless a direct lookup may choose among the entries of this function's code.
+  Rc<FrameCache> cache_of(PyObject* function);
   // Empty if the call must go to PyTorch's wrapper after all.
   std::optional<Ref> serve(Call call);
-  std::optional<Ref> enter(const Target& target, Call call) const;
-  static Ref look_up(const Target& target, Call call);
+  std::optional<Ref> enter(const Target& target, Call call);
+  Ref call_with_compiler(PyObject* function, Call call);
+  // Null on a miss.
+  static Rc<FrameEntry> look_up(const Target& target, Call call);
+  // For an entry that needs nothing of the compiler.
+  static Ref run(const Rc<FrameEntry>& entry, const Target& target, Call call);
 
   Settings settings_;
-  Ref code_;  // the code object that `cache_` was resolved for
-  Rc<FrameCache> cache_;
+  // What `Host::resolve` has said, in this epoch, of the code that this wrapper's calls have run.
+  std::vector<std::pair<Ref, Rc<FrameCache>>> caches_;
   uint64_t epoch_ = 0;
 };
 

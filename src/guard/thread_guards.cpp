@@ -30,19 +30,15 @@ class ScopePredicate : public Guard {
   PyObject* check_;
 };
 
-// `peek(argument)` gives None, or else `check(None)` is true. This keeps the usual case out of Python.
-class IdleOr : public Guard {
+// The thread has no hooks for saved tensors, or else `check(None)` is true.
+class NoSavedHooksOr : public Guard {
  public:
-  explicit IdleOr(Arguments arguments)
-      : peek_(arguments.callable(0)), argument_(arguments.object(1)), check_(arguments.callable(2)) {}
+  explicit NoSavedHooksOr(Arguments arguments) : check_(arguments.callable(0)) {}
   bool holds(PyObject* /*value*/, Scope& /*scope*/) const override {
-    return attempt(PyObject_CallOneArg(peek_, argument_)).get() == Py_None ||
-           attempt_truth(PyObject_CallOneArg(check_, Py_None));
+    return !thread_state::has_saved_tensor_hooks() || attempt_truth(PyObject_CallOneArg(check_, Py_None));
   }
 
  private:
-  PyObject* peek_;
-  PyObject* argument_;
   PyObject* check_;
 };
 
@@ -87,8 +83,11 @@ class FunctionModes : public Guard {
 };
 
 const Registration kKinds{
-    maker<Check>("check"),         maker<ScopePredicate>("scope_predicate"), maker<IdleOr>("idle_or"),
-    maker<Versioned>("versioned"), maker<FunctionModes>("function_modes"),
+    maker<Check>("check"),
+    maker<ScopePredicate>("scope_predicate"),
+    maker<NoSavedHooksOr>("no_saved_hooks_or"),
+    maker<Versioned>("versioned"),
+    maker<FunctionModes>("function_modes"),
 };
 
 }  // namespace

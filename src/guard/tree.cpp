@@ -5,6 +5,13 @@
 namespace tripguard {
 namespace {
 
+Rc<const Node> surroundings_of(const Node& root) {
+  const auto end = std::ranges::find_if(root.edges, [](const Node::Edge& edge) {
+    return edge.step->name() != "constant" || edge.node->weight > Tree::kLight;
+  });
+  return Node::make({}, {root.edges.begin(), end}, false);
+}
+
 class PlainWalk {
  public:
   PlainWalk(Scope& scope, bool exhaustive, Tree::Outcome& outcome)
@@ -42,7 +49,10 @@ class PlainWalk {
 
 Tree::Tree(Rc<const Node> root_node, std::vector<Rc<const Relation>> all_relations,
            std::vector<Position> wanted)
-    : root(std::move(root_node)), relations(std::move(all_relations)), outputs(std::move(wanted)) {
+    : root(std::move(root_node)),
+      surroundings(surroundings_of(*root)),
+      relations(std::move(all_relations)),
+      outputs(std::move(wanted)) {
   const auto require_kept = [&](Position position) {
     if (position == 0 || !path(position).back()->node->kept)
       raise(PyExc_ValueError, "this value is not kept");

@@ -20,6 +20,8 @@ struct Failure {
 // The relations run last, in order.
 class Tree final : public RefCounted {
  public:
+  static constexpr uint32_t kLight = 48;  // the greatest weight of an edge in `surroundings`
+
   // Raises ValueError unless each operand and output is the position of a kept node.
   Tree(Rc<const Node> root_node, std::vector<Rc<const Relation>> all_relations, std::vector<Position> wanted);
 
@@ -35,6 +37,9 @@ class Tree final : public RefCounted {
   Outcome evaluate(Scope& scope, bool exhaustive) const;
 
   const Rc<const Node> root;
+  // The root's first edges, as far as they are light and start from constants: globals, classes and settings.
+  // Each is too small for a witness of its own, so they share one. This node stands at the root's position.
+  const Rc<const Node> surroundings;
   const std::vector<Rc<const Relation>> relations;
   const std::vector<Position> outputs;  // the values that a passing check hands to its caller
 

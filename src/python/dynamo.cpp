@@ -1,5 +1,6 @@
 // The call path, and the engine's places inside Dynamo.
 #include "dynamo/feed.h"
+#include "dynamo/functions.h"
 #include "dynamo/gate.h"
 #include "dynamo/host.h"
 #include "dynamo/module_call.h"
@@ -18,17 +19,23 @@ void set_feed(const Rc<Entry>& held, nb::handle feed, const nb::callable& conver
     raise(PyExc_ValueError, "expected a feed, and indices of outputs");
   }
   entry.conversion = {to_ref(convert), std::move(converted)};
-  entry.feed = native->id();
+  entry.feed = to_ref(feed);
 }
 
 void bind_frames(nb::module_& module) {
   module.def("frame_entry", [](const Rc<const Tree>& tree) { return Rc<Entry>(make<FrameEntry>(tree)); });
   module.def("frame_cache", [] { return Rc<Cache>(make<FrameCache>()); });
-  module.def("set_code", [](const Rc<Entry>& entry, nb::handle code) {
+  module.def("set_code", [](const Rc<Entry>& entry, nb::handle code, bool ends_the_call) {
     if (!PyCode_Check(code.ptr())) raise(PyExc_TypeError, "expected a code object");
     FrameEntry::from(*entry).code = to_ref(code);
+    FrameEntry::from(*entry).ends_the_call = ends_the_call;
   });
   module.def("set_feed", &set_feed);
+  module.def("set_returned_result", [](const Rc<Entry>& entry, const nb::str& graph_name, uint32_t index) {
+    if (const Ref& feed = FrameEntry::from(*entry).feed) {
+      Native<Feed>::from(feed.get())->set_returned_result(to_ref(graph_name), index);
+    }
+  });
   module.def("gate", [](const Rc<Entry>& entry) {
     return to_python(Native<Gate>::make(Rc(&FrameEntry::from(*entry))));
   });
@@ -40,7 +47,7 @@ void connect_host(const nb::kwargs& parts) {
   const auto take_flags = [&](std::vector<Flag>& flags, const char* name) {
     flags.clear();
     for (const nb::handle flag : parts[name])
-      flags.push_back({to_ref(nb::object(flag[0])), to_ref(nb::object(flag[1]))});
+      flags.emplace_back(to_ref(nb::object(flag[0])), to_ref(nb::object(flag[1])));
   };
   dynamo.restores_keys = nb::cast<bool>(parts["restores_keys"]);
   take(dynamo.set_eval_frame, "set_eval_frame");
@@ -50,14 +57,14 @@ void connect_host(const nb::kwargs& parts) {
   take(dynamo.set_nested_error, "set_nested_error");
   take(dynamo.nested_skip, "nested_skip");
   take(dynamo.wants_nested_error, "wants_nested_error");
-  take(dynamo.is_jit_tracing, "is_jit_tracing");
-  take(dynamo.debugger, "debugger");
+  take(dynamo.generation_tracker, "generation_tracker");
   take(dynamo.modes_visible, "modes_visible");
   take(dynamo.layer_depth, "layer_depth");
   take(dynamo.pop_layers, "pop_layers");
   take(dynamo.resolve, "resolve");
   take(dynamo.on_error, "on_error");
   take(dynamo.namespace_of_wrappers, "namespace_of_wrappers");
+  dynamo.stance = {dynamo.namespace_of_wrappers, Ref::borrow(TRIPGUARD_NAME("_stance"))};
   take(dynamo.disable_code, "disable_code");
   take(dynamo.wrapper_code, "wrapper_code");
   take(dynamo.module_class, "module_class");
@@ -73,6 +80,9 @@ void bind_host(nb::module_& module) {
   module.def("connect_host", &connect_host);
   module.def("set_active", [](bool active) { host().active = active; });
   module.def("set_lookup_is_plain", [](bool plain) { host().lookup_is_plain = plain; });
+  module.def("set_has_debugger", [](bool has_debugger) { host().has_debugger = has_debugger; });
+  module.def(
+      "set_planner", [](nb::handle make_plan) { host().make_plan = to_ref(make_plan); }, nb::arg().none());
   module.def("new_epoch", [] { ++host().epoch; });
   module.def("is_checking", [] { return this_thread().checks_running != 0; });
   module.def("is_serving_miss", [] { return this_thread().misses_served != 0; });
@@ -98,8 +108,14 @@ void bind_dynamo(nb::module_& module) {
     return cache == Py_None ? nullptr
                             : dynamic_cast<FrameCache*>(nb::cast<const Rc<Cache>&>(nb::handle(cache)).get());
   };
-  module.def("feed", [](std::vector<uint32_t> fetched, const nb::dict& globals) {
-    return to_python(Native<Feed>::make(std::move(fetched), address_of(globals.ptr())));
+  module.def("feed", [](std::vector<uint32_t> fetched, const nb::dict& globals, const nb::dict& notes) {
+    return to_python(Native<Feed>::make(std::move(fetched), address_of(globals.ptr()), to_ref(notes)));
+  });
+  module.def("skip_trampoline", [](nb::handle function) { skip_trampoline(function.ptr()); });
+  module.def("use_direct_lookup", [](nb::handle function) { use_direct_lookup(function.ptr()); });
+  module.def("resume_factory", [](nb::handle code, const nb::dict& globals, const nb::str& name) {
+    if (!PyCode_Check(code.ptr())) raise(PyExc_TypeError, "expected a code object");
+    return to_python(Native<ResumeFactory>::make(ResumeFactory{to_ref(code), to_ref(globals), to_ref(name)}));
   });
   module.def("miss_hook", [](const nb::callable& before, const nb::callable& original) {
     return to_python(Native<MissHook>::make(to_ref(before), to_ref(original)));
@@ -107,15 +123,13 @@ void bind_dynamo(nb::module_& module) {
   module.def("assignment_hook", [](const nb::callable& function) {
     return to_python(Native<AssignmentHook>::make(to_ref(function)));
   });
-  module.def(
-      "wrapper",
-      [](const nb::callable& stock, const nb::callable& function, const std::optional<nb::callable>& callback,
-         const nb::list& hooks, const nb::int_& region, bool fullgraph) {
-        return to_python(Native<Wrapper>::make(Wrapper::Settings{to_ref(stock), to_ref(function),
-                                                                 callback ? to_ref(*callback) : Ref(),
-                                                                 to_ref(hooks), to_ref(region), fullgraph}));
-      },
-      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+  module.def("wrapper", [](const nb::kwargs& parts) {
+    const auto part = [&](const char* name) { return to_ref(nb::object(parts[name])); };
+    const auto hooks = [&](const char* name) { return to_ref(nb::cast<nb::list>(parts[name])); };
+    return to_python(Native<Wrapper>::make(Wrapper::Settings{
+        part("stock"), part("function"), part("callback"), hooks("hooks"), hooks("compile_hooks"),
+        part("count_hook"), part("region"), nb::cast<bool>(parts["fullgraph"])}));
+  });
   module.def("wrapper_module_call", [](const nb::type_object& wrapper_class, const nb::callable& original) {
     return to_python(Native<WrapperModuleCall>::make(to_ref(wrapper_class), to_ref(original)));
   });

@@ -3,6 +3,7 @@
 
 #include "base/constants.h"
 #include "base/no_python.h"
+#include "guard/tree.h"
 #include "python/bindings.h"
 #include "source/routine.h"
 #include "tensor/tensor.h"
@@ -28,6 +29,9 @@ nb::dict read_counters() {
   result["entries_tried"] = state.counters.entries_tried;
   result["direct_calls"] = state.counters.direct_calls;
   result["fed_graphs"] = state.counters.fed_graphs;
+  result["direct_resumes"] = state.counters.direct_resumes;
+  result["planned_graphs"] = state.counters.planned_graphs;
+  result["planned_backwards"] = state.counters.planned_backwards;
   result["invalidations"] = named(kCauseNames, state.counters.invalidations);
   result["asides"] = named(kAsideNames, state.counters.asides);
   result["alive"] = named(kCountedNames, state.counters.alive);
@@ -70,6 +74,7 @@ nb::object inspect(nb::handle object) {
 void bind_runtime(nb::module_& module) {
   module.def("counters", &read_counters);
   module.attr("checks_invariants") = kChecksInvariants;
+  module.attr("light_weight") = Tree::kLight;
   module.def("can_watch_dicts", &DictWatch::available);
   module.def("set_verify", [](bool on) { state.switches.verify = on; });
   module.def("set_stress", [](bool on) { state.switches.stress = on; });
@@ -105,6 +110,7 @@ void bind_runtime(nb::module_& module) {
         return of_tensor ? filter.apply(keys) : filter.apply_to_set(keys);
       },
       nb::arg(), nb::arg() = true);
+  module.def("has_saved_tensor_hooks", &thread_state::has_saved_tensor_hooks);
   module.def("set_modes_visible", &thread_state::set_modes_visible);
 }
 

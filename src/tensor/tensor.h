@@ -46,6 +46,9 @@ class TensorView {
   // Borrowed. None if there is no gradient, and null if it has no Python object yet.
   [[nodiscard]] PyObject* grad() const;
 
+  // The tensor must not be an inference tensor, which has no version counter.
+  void bump_version() const { state.torch.bump_version(static_cast<const void*>(&impl_)); }
+
   // Each of these notes what the matching reader depends on. observe() comes first, and gives the
   // level that the others take.
   uint32_t observe(Seen seen, Evidence& evidence) const;

@@ -35,6 +35,12 @@ const char* connect(const char* library, const KeyConstants& constants) {
        "_ZN2at4impl22PythonTorchFunctionTLS18set_disabled_stateENS0_26TorchFunctionDisabledStateE");
   find(found.stack_length, "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv");
   find(found.has_callbacks, "_ZN2at12hasCallbacksEv");
+  find(found.is_grad_enabled, "_ZN3c108GradMode10is_enabledEv");
+  find(found.set_grad_enabled, "_ZN3c108GradMode11set_enabledEb");
+  find(found.functorch_layers, "_ZN2at9functorch20getDynamicLayerStackEv");
+  find(found.saved_tensor_hooks, "_ZN2at23SavedTensorDefaultHooks13get_tls_stateEv");
+  find(found.bump_version, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE");
+  find(found.tracing_state, "_ZN5torch3jit6tracer15getTracingStateEv");
   if (missing != nullptr) return missing;
   found.defaults = constants;
   found.defaults.included ^= keys->included;
@@ -77,5 +83,19 @@ void restore_torch_function(int prior) { state.torch.set_disabled_state(prior); 
 int64_t function_mode_count() { return state.torch.stack_length(); }
 
 bool has_profiler_callbacks() { return state.torch.has_callbacks(); }
+
+bool is_grad_enabled() { return state.torch.is_grad_enabled(); }
+
+void set_grad_enabled(bool enabled) { state.torch.set_grad_enabled(enabled); }
+
+bool has_functorch_layers() {
+  if (!connected()) return false;
+  const void* const* begin_and_end = state.torch.functorch_layers();
+  return begin_and_end[0] != begin_and_end[1];
+}
+
+bool has_saved_tensor_hooks() { return connected() && !state.torch.saved_tensor_hooks()->empty(); }
+
+bool is_jit_tracing() { return connected() && *state.torch.tracing_state() != nullptr; }
 
 }  // namespace tripguard::thread_state

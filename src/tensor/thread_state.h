@@ -35,5 +35,11 @@ int disable_torch_function();
 void restore_torch_function(int prior);
 int64_t function_mode_count();
 bool has_profiler_callbacks();
+bool is_grad_enabled();
+void set_grad_enabled(bool enabled);
+// True inside `vmap`, `grad` and the other transforms of `torch.func`.
+bool has_functorch_layers();
+bool has_saved_tensor_hooks();
+bool is_jit_tracing();
 
 }  // namespace tripguard::thread_state

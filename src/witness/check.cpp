@@ -13,7 +13,8 @@ bool Check::run(const Tree& tree, RelationPlans& plans, Clock& clock) {
     if (!guard_holds(root, i, Py_None, 0, clock)) return false;
   }
   scope_.set_torch_function_off(true);
-  for (const Node::Edge& edge : root.edges) {
+  if (!visit(*tree.surroundings, Py_None, 0, true, clock)) return false;
+  for (const Node::Edge& edge : std::span(root.edges).subspan(tree.surroundings->edges.size())) {
     if (!follow(edge, Py_None, 0, true, clock)) return false;
   }
   plan_ = plans.find(tree, *walk_);

@@ -42,7 +42,7 @@ class Since:
         engine = tripguard._core.counters()
         return {
             **dataclasses.asdict(tripguard.stats()),
-            **{it: engine[it] for it in ("fed_graphs", "scans", "entries_tried")},
+            **{name: count for name, count in engine.items() if type(count) is int},
         }
 
     def __getattr__(self, name):

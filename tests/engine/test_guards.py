@@ -89,9 +89,7 @@ CASES = [
     (("dispatch_keys", 0), [], [MARK, Plain(raw_repr=lambda: "text")]),
     (("check", lambda: True), [None], []),
     (("check", lambda: 1 / 0), [], [None]),
-    (("idle_or", {}.get, "a", bool), [None], []),
-    (("idle_or", {"a": 1}.get, "a", bool), [], [None]),
-    (("idle_or", {"a": 1}.get, "a", lambda _: True), [None], []),
+    (("no_saved_hooks_or", bool), [None], []),
     (("function_modes", bool, ()), [None], []),
     (("function_modes", bool, (id(Plain),)), [], [None]),
 ]

@@ -10,7 +10,19 @@ from tripguard import _core
 from .support import run_python
 
 SOURCE = Path(__file__).parents[2] / "src"
-LAYERS = ["base", "watch", "tensor", "source", "guard", "shape", "witness", "cache", "dynamo", "python"]
+LAYERS = [
+    "base",
+    "watch",
+    "tensor",
+    "source",
+    "guard",
+    "shape",
+    "witness",
+    "cache",
+    "dynamo",
+    "plan",
+    "python",
+]
 
 
 def test_each_folder_includes_only_those_before_it():

@@ -288,6 +288,20 @@ def guards_that_few_programs_have():
 
 
 @program
+def the_call_path():
+    def function(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    compiled = torch.compile(function, backend="aot_eager")
+    for _ in range(8):
+        compiled(torch.ones(2, requires_grad=True)).sum().backward()
+    if hasattr(frame_hooks, "set_bytecode_debugger_callback"):
+        frame_hooks.set_bytecode_debugger_callback(None)
+
+
+@program
 def the_cache():
     def function(x, settings):
         return x + settings.gain
@@ -320,6 +334,8 @@ def main():
     release, counters = survey.release(), _core.counters()
     rows = [hook for hook in survey.all_rows() if hook.form(release)]
     settings = [hook for hook in manifest.SKIPPED_GUARDS if hook in rows]
+    shortcuts = ["direct_calls", "fed_graphs"]
+    shortcuts += ["direct_resumes", "planned_graphs", "planned_backwards"] * (release >= 13)
     never_attached = {hook for hook in rows if hook.patched} - {hook for hook, _ in attached} - set(settings)
     print(
         json.dumps(
@@ -327,7 +343,7 @@ def main():
                 "never attached": sorted(hook.title(release) for hook in never_attached),
                 "never fired": sorted(f"{hook.title(release)} for {it}" for hook, it in attached - fired),
                 "still set": [hook.title(release) for hook in settings if target_of(hook).default],
-                "shortcuts not taken": [it for it in ("direct_calls", "fed_graphs") if not counters[it]],
+                "shortcuts not taken": [it for it in shortcuts if not counters[it]],
                 "fallbacks": list(tripguard.stats().fallback_causes),
             }
         )

@@ -48,7 +48,7 @@ def _run(_options: argparse.Namespace) -> int:
     for kind in ("protection", "report", "shortcut"):
         print(f"\n{kind.capitalize()}s")
         for key, feature in FEATURES.items():
-            if feature.kind == kind:
+            if feature.kind == kind and feature.since <= attachment.survey.release:
                 remark = " (PyTorch guards this itself)" if attachment.is_in_stock(key) else ""
                 print(
                     f"  off  {feature.title}: {off[key]}" if key in off else f"  on   {feature.title}{remark}"

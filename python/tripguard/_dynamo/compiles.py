@@ -40,6 +40,10 @@ class Reporter(Protocol):
         """An entry has its guards. `as_stock` initialises another CheckFunctionManager, as stock would."""
 
 
+# A direct lookup runs before the hooks that set these for `dynamic=`, so it cannot serve code that reads one.
+_PATCHED_FOR_COMPILES = ("assume_static_by_default", "automatic_dynamic_shapes", "_dynamic_shapes_spec")
+
+
 def _lower(draft: Draft | None, output_graph: Any) -> ManagedEntry | str:
     """Return the cause if the entry has to stay on stock guards."""
     if draft is None or draft.problem is not None:
@@ -60,9 +64,12 @@ def _lower(draft: Draft | None, output_graph: Any) -> ManagedEntry | str:
     entry = _core.frame_entry(built.tree)
     entry.set_oracle(manager.root.check)
     if order and inputs is not None:
-        order.attach(entry)
+        order.attach(entry, draft, inputs)
     owner = weakref.ref(draft.builder.check_fn_manager)
-    return ManagedEntry(entry, built, draft.kept_alive, manager.root, weakref.ref(manager), owner)
+    managed = ManagedEntry(entry, built, draft.kept_alive, manager.root, weakref.ref(manager), owner)
+    managed.ends_the_call = not output_graph.compile_subgraph_reason.graph_break
+    managed.needs_stock_lookup = any(it.name.endswith(_PATCHED_FOR_COMPILES) for it in output_graph.guards)
+    return managed
 
 
 def _marks_the_code(outcome: Any) -> bool:

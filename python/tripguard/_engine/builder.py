@@ -96,6 +96,11 @@ class Built(Generic[Note]):
         return builder.build().tree
 
 
+def _is_surroundings(step: _core.Step, child: Place[Any]) -> bool:
+    """The engine gives one witness to all such edges that come first. See `src/guard/tree.h`."""
+    return step.kind == "constant" and child.node.weight <= _core.light_weight
+
+
 class TreeBuilder(Generic[Note]):
     def __init__(self) -> None:
         self.root: Place[Note] = Place()
@@ -116,6 +121,10 @@ class TreeBuilder(Generic[Note]):
         for place in reversed(places):
             if len(place.children) > 1:  # the light parts first: they are the arguments, and fail soonest
                 place.children = dict(sorted(place.children.items(), key=lambda item: item[1].node.weight))
+            if place is self.root:
+                place.children = dict(
+                    sorted(place.children.items(), key=lambda it: not _is_surroundings(*it))
+                )
             edges = [(step, child.node) for step, child in place.children.items()]
             place.node = _core.Node(list(place.guards), edges, place.kept)
 

@@ -35,10 +35,12 @@ class Is(GuardKind):
 
 class IsNot(GuardKind):
     address: Address
-    requirement = "is not None"
+    requirement = property(lambda self: "is not None" if self.address == id(None) else "is not {address}")
 
     def mismatches(self, value: Any) -> Found:
-        yield Mismatch(Described("not None"), value, cause="value")
+        yield Mismatch(
+            Described("not None" if self.address == id(None) else "another object"), value, cause="value"
+        )
 
 
 class Equals(GuardKind):
@@ -135,7 +137,7 @@ class SetHas(GuardKind):
 
 class DictItemIsEmpty(GuardKind):
     key: str
-    requirement = "no FX annotation"
+    requirement = "has nothing under {key!r}"
 
     def mismatches(self, value: Any) -> Found:
         yield Mismatch(ABSENT, value[self.key], steps.DictItem(self.key), "state")
@@ -279,9 +281,7 @@ class ScopePredicate(GuardKind):
     function: kinds.Function
 
 
-class IdleOr(GuardKind):
-    peek: kinds.Function
-    argument: object
+class NoSavedHooksOr(GuardKind):
     check: kinds.Function
     requirement = "saved tensor hooks"
 

@@ -129,6 +129,10 @@ def _connect_thread_state() -> str | None:
             seen = (keys | included()) - excluded() - python
             if _core.effective_keys(keys.raw_repr()) != seen.raw_repr():
                 return "its thread-local dispatch keys have an unknown layout"
+    with torch.autograd.graph.saved_tensors_hooks(id, id):
+        sees_hooks = _core.has_saved_tensor_hooks()
+    if not sees_hooks or _core.has_saved_tensor_hooks():
+        return "its thread-local hooks for saved tensors have an unknown layout"
     return None
 
 

@@ -17,15 +17,19 @@ class Attachment:
         since = FEATURES[feature].in_stock_since
         return since is not None and since <= self.survey.release
 
+    def applies(self, feature: str) -> bool:
+        """False if this release has no need or no place for the feature."""
+        return not self.is_in_stock(feature) and FEATURES[feature].since <= self.survey.release
+
     def cause(self, feature: str) -> str | None:
         """The feature that keeps this one off, which may be this one itself. None if it is on."""
-        if self.is_in_stock(feature):
+        if not self.applies(feature):
             return None
         needed = next(filter(None, map(self.cause, FEATURES[feature].needs)), None)
         return needed or (feature if feature in self._reasons else None)
 
     def is_on(self, feature: str) -> bool:
-        return self.cause(feature) is None and not self.is_in_stock(feature)
+        return self.cause(feature) is None and self.applies(feature)
 
     def why_off(self, feature: str) -> str | None:
         cause = self.cause(feature)

@@ -12,13 +12,16 @@ class Feature(NamedTuple):
     """The release from which PyTorch guards this itself, and our rule is off."""
     guards: tuple[str, ...] = ()
     """The kinds of strict guard that a rule adds, as logs and `relax` name them."""
+    since: int = 0
+    """For a shortcut: the first release that it is written for."""
 
 
 def _rule(title: str, *needs: str, guards: str = "", in_stock_since: int | None = None) -> Feature:
     return Feature("protection", title, ("assembly", *needs), in_stock_since, tuple(guards.split()))
 
 
-# Each of these has a module of the same name in `strict/rules`.
+# Each of these has a module of the same name in `strict/rules`. They make their guards from the last to the
+# first, so a rule may ask one that is listed before it, as many ask `classes`, for more.
 RULES = {
     "settings": _rule("the guards that PyTorch skips for speed"),
     "module_hooks": _rule("module hooks", guards="EMPTY_NN_MODULE_HOOKS_DICT GLOBAL_MODULE_HOOKS"),
@@ -70,5 +73,9 @@ FEATURES = {
     "wrapper_module_call": Feature("shortcut", "the native call of a compiled module", ("module_call",)),
     "feed": Feature("shortcut", "graph inputs from the check", ("engine",)),
     "disable_wrapper": Feature("shortcut", "the native call of a graph", ("feed",)),
+    "enter_hooks": Feature("shortcut", "skipping the hooks that only a compile needs", ("engine",), since=13),
+    "resuming": Feature("shortcut", "the direct lookup after a graph break", ("engine",), since=13),
+    "epilogues": Feature("shortcut", "shorter bytecode after a graph", ("feed",), since=13),
+    "plans": Feature("shortcut", "the native run-time wrappers", ("disable_wrapper",), since=13),
     "build_speedups": Feature("shortcut", "quicker guard building"),
 }

@@ -101,6 +101,8 @@ FUNCTION_GETATTR = Hook(_FUNCTION, _GETATTR, "absent_attributes names", inherite
 FUNCTION_HASATTR = Hook(_FUNCTION, _HASATTR, "absent_attributes", inherited_since=14)
 PYTHON_MODULE_GETATTR = Hook(_PYTHON_MODULE, _GETATTR, "absent_attributes")
 PYTHON_MODULE_HASATTR = Hook(_PYTHON_MODULE, _HASATTR, "absent_attributes", inherited_since=14)
+# In later releases `str`, `int`, `list`, `dict` and other builtins have classes of their own, which this
+# misses.
 BUILTIN_CALL = Hook(_BUILTIN, _CALL, "instance_checks texts whole_dicts identity operators names")
 BUILTIN_CALLABLE = Hook(_BUILTIN, "call_callable(self, tx, arg)", "operators")
 LOAD_BUILTIN = Hook(
@@ -191,7 +193,9 @@ ENTRY_COUNTED = Hook(
     ".cache_size", "_has_same_id_matched_objs(frame, cache_entry)", "variants", patched=False
 )
 SHAPES_SEEN = Hook(".pgo", "get_code_state()", "variants")
-FRAME_TRACED = Hook(".symbolic_convert:InstructionTranslator", "run(self)", "variants", inherited_since=10)
+FRAME_TRACED = Hook(
+    ".symbolic_convert:InstructionTranslator", "run(self)", "variants epilogues", inherited_since=10
+)
 
 # What else has a say in PyTorch's lookup.
 COLLECTIVES_SET = Hook(_FRAME_HOOKS, Name("set_guard_complete_hook"), "engine")
@@ -204,6 +208,7 @@ STRATEGY_SET = tuple(
 MODE_ENTERED = Hook(
     "torch.utils._python_dispatch", "set_is_in_mode_without_ignore_compile_internals(_)", "engine"
 )
+DEBUGGER_SET = Hook(_FRAME_HOOKS, {12: Name("set_bytecode_debugger_callback")}, "engine")
 STANCE_APPLIED = Hook(".eval_frame", "_callback_from_stance(callback)", "engine")
 
 # The call path.
@@ -245,3 +250,81 @@ COMPILED_MODULE_CALL = _reproduced(".eval_frame:OptimizedModule __call__", _WRAP
 IN_MODULE = _reproduced(".eval_frame _set_in_optimized_module", _WRAPPED, "10:f84ae5cd5f70 11:b19394b663c7")
 GLOBAL_HOOKS = _reproduced("torch.nn.modules.module _has_any_global_hook", _WRAPPED, "10:492e28497ebb")
 ANNOTATION = _reproduced("torch.fx.traceback _get_current_annotation", "annotations", "16:2d6d36120337")
+RESUME_INSTALLED = _reproduced(
+    ".output_graph:OutputGraph install_resume_function_global", "resuming", "13:7c3b769dbded", True
+)
+
+# The hooks that run before each call.
+_CONTEXT = ".eval_frame:_TorchDynamoContext"
+ENTER_HOOK = _reproduced(f"{_CONTEXT} __init__.call_on_enter", "enter_hooks", "13:096411a7ab36")
+CALL_COUNTED = _reproduced(
+    ".eval_frame:OptimizeContext __init__.on_enter", "enter_hooks", "13:08a71656f827 16:0e1005628ee3"
+)
+MODULES_TAGGED = _reproduced(
+    ".mutation_guard install_generation_tagging_init",
+    "enter_hooks",
+    "13:1a5235b10bb0 15:48fbb636ce81 16:7d07dc07803c",
+)
+CONFIG_PATCHER = _reproduced(
+    "torch.utils._config_module:ConfigModule _make_closure_patcher.change",
+    "enter_hooks",
+    "13:2059ab2ed332 16:5285260600ee",
+)
+
+# The run-time wrappers, from the outside in.
+_AOT = "torch._functorch._aot_autograd.runtime_wrappers"
+_GRAPH_CALL = ".output_graph:OutputGraph compile_and_call_fx_graph"
+GRAPH_IN_MODES = {  # by the variable that holds the graph
+    "mode_compiled_fn": _reproduced(f"{_GRAPH_CALL}._clear_modes_wrapper", "plans", "16:61425d167ffd"),
+    "subclass_compiled_fn": _reproduced(
+        f"{_GRAPH_CALL}._tf_subclass_disabled_wrapper", "plans", "16:e1bd325d34d5"
+    ),
+}
+AOT_FORWARD = _reproduced(
+    "torch._functorch.aot_autograd aot_module_simplified",
+    "plans",
+    "13:26a0f1b4820f 14:e34b5e7d2d97 16:fcc6632ab9b1",
+)
+SERIALIZABLE_CALL = _reproduced(f"{_AOT}:SerializableCompiledFunction __call__", "plans", "13:fadd3f30e85e")
+RUNTIME_WRAPPER_MADE = _reproduced(
+    f"{_AOT} _create_runtime_wrapper", "plans", "13:8b7ea024b8b1 14:6c54371fe1d1 16:b023dba81e33", True
+)
+RUNTIME_WRAPPER = _reproduced(
+    f"{_AOT} _create_runtime_wrapper.runtime_wrapper", "plans", "13:4d3d7da2c9c9 16:249290c8663e"
+)
+RUNTIME_WRAPPER_PARTS = (
+    _reproduced(f"{_AOT} _codegen_increment_mutation_versions", "plans", "13:8255d415dfb5 14:5a2bcb9fd6ff"),
+    _reproduced(
+        f"{_AOT} _codegen_compiled_fn_invocation", "plans", "13:3dcc09b45877 14:ebfc51d48c44 16:bece7d4e1c2d"
+    ),
+    _reproduced(f"{_AOT} _codegen_epilogue", "plans", "13:b1554b8b45f5 14:628970a64881"),
+    _reproduced(f"{_AOT} mark_dynamo_propagated_dynamic_indices", "plans", "13:28609a04db91"),
+    _reproduced(f"{_AOT} gen_alias_from_base", "plans", "13:b55c23fd3c2d 14:4bc38ebaf0e1"),
+)
+AUTOGRAD_FUNCTION_PARTS = (
+    _reproduced(
+        f"{_AOT}:_AOTDispatchAutogradFunctionFactory build",
+        "plans",
+        "13:f480f432649e 14:143839db474b 15:afd5a428b371 16:beb0b1fa93be",
+    ),
+    _reproduced(f"{_AOT} _codegen_compiled_forward", "plans", "13:8ee82b63d9b1 14:2ed683bc159f"),
+    _reproduced(f"{_AOT}:_AutogradSavedState save_from_forward", "plans", "13:0d14c596c837 14:4bddc7213931"),
+    _reproduced(f"{_AOT} _codegen_save_from_forward", "plans", "16:9426124af7dd"),
+    _reproduced(f"{_AOT} _codegen_compiled_backward", "plans", "13:2f5850677c30 14:34666ebb81f2"),
+    _reproduced(f"{_AOT} _codegen_backward_prologue", "plans", "13:b8845b96628d 14:99c4d9a57780"),
+    _reproduced(
+        f"{_AOT}:AOTDispatchAutograd process_runtime_tangent",
+        "plans",
+        "13:43f0152b4b03 14:624a24416258 15:e1c2aa620783",
+    ),
+    _reproduced(f"{_AOT} coerce_to_expected_memory_format", "plans", "13:8a78e2484070"),
+    _reproduced(f"{_AOT} _codegen_backward_epilogue", "plans", "13:239a21e1fa84 14:6485f59082d6"),
+)
+INDUCTOR_CALL = _reproduced(
+    "torch._inductor.output_code:CompiledFxGraph __call__",
+    "plans",
+    "13:aa5c433fe337 14:86aa0e513827 16:e3cd90dae03f",
+)
+INPUTS_ALIGNED = _reproduced(
+    "torch._inductor.utils align_inputs_from_check_idxs.run", "plans", "13:fdebc28e8100"
+)

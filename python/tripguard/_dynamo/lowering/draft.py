@@ -37,6 +37,8 @@ class Draft:
         self.guard: Any = None
         self.strict = False
         self.source_text: tuple[list[str], Mapping[str, object]] | None = None
+        self.tensors: list[Spot] = []
+        """Values whose layout is guarded."""
         self.parameters: set[Spot] = set()
         """Tensors whose aliasing stock leaves unguarded by default."""
         self.kept_alive: list[object] = []

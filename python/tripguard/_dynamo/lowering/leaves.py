@@ -37,7 +37,7 @@ def _lambda(leaf: Leaf, function: Callable[[Any], object]) -> None:
     elif leaf.place is not leaf.draft.tree.root:
         leaf.require(guards.Predicate(function))
     elif ".AUTOGRAD_SAVED_TENSORS_HOOKS." in name and "hooks ids == None" in leaf.note.verbose_parts[0]:
-        leaf.require(guards.IdleOr(torch._C._autograd._top_saved_tensors_default_hooks, True, function))
+        leaf.require(guards.NoSavedHooksOr(function))
     elif ".FX_ANNOTATION." in name and leaf.draft.is_on("annotations"):
         _annotation(leaf, leaf.draft.builder.check_fn_manager.output_graph.fx_annotation)
     else:
@@ -55,7 +55,8 @@ def _annotation(leaf: Leaf, expected: dict[str, object] | None) -> None:
 
 def _saved_tensors_hooks(leaf: Leaf, _graph_module: type) -> None:
     """Stock's guard is native, and knows which hooks the graph has inlined, so it is called as it is."""
-    leaf.require(guards.Predicate(leaf.manager.get_leaf_guards()[-1]))
+    check, has_none = leaf.manager.get_leaf_guards()[-1], not _core.has_saved_tensor_hooks()
+    leaf.require(guards.NoSavedHooksOr(check) if has_none else guards.Predicate(check))
 
 
 def _equals(value: object) -> GuardKind:
@@ -74,6 +75,7 @@ def _tensor(leaf: Leaf, value: Any, sizes: Any, strides: Any, _name: str, *rest:
         current = leaf.draft.tree.root.at(steps.Constant(torch._C._accelerator_getDeviceIndex), steps.Call())
         current.require(leaf.note, guards.Equals(value.device.index))
     leaf.require(tensors.tensor_guard(value, kind, keys.raw_repr(), sizes, strides))
+    leaf.draft.tensors.append(leaf.place)
     guard = leaf.draft.guard
     if type(value) is torch.nn.Parameter or (
         guard is not None and is_from_unspecialized_builtin_nn_module_source(guard.originating_source)

@@ -8,18 +8,15 @@ from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame as frame_hooks
-from torch._dynamo import config, eval_frame, exc
+from torch._dynamo import config, eval_frame, exc, mutation_guard
 from torch.fx import _symbolic_trace
 from torch.nn.modules import module as modules
 
 from tripguard import _core
-from tripguard._dynamo.hooks import manifest, survey
+from tripguard._dynamo.hooks import closures, manifest, survey
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import Patches, target_of
 from tripguard._dynamo.runtime import entries, lookup_settings, trampolines
-
-# This came with PyTorch 2.12.
-_debugger = getattr(frame_hooks, "get_bytecode_debugger_callback", types.NoneType)
 
 
 def _setter(name: str) -> Callable[[Any], object]:
@@ -90,8 +87,7 @@ def _connect_host(*, knows_disable: bool, knows_modules: bool) -> None:
         set_nested_error=set_nested_error,
         nested_skip=nested_skip,
         wants_nested_error=lambda: config.error_on_dynamo_callback_in_fullgraph_compiled_code,
-        is_jit_tracing=torch._C._is_tracing,
-        debugger=_debugger,
+        generation_tracker=mutation_guard.GenerationTracker,
         modes_visible=lookup_settings.sees_dispatch_modes,
         layer_depth=torch._C._functorch.get_dynamic_layer_stack_depth,
         pop_layers=torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth,
@@ -109,15 +105,33 @@ def _connect_host(*, knows_disable: bool, knows_modules: bool) -> None:
     )
 
 
-def _replace(context: Any, stock: Any, *, known: bool) -> Any:
-    is_ordinary = known and callable(context.callback) and context.error_on_graph_break is None
+def _sorted_hooks(hooks: list[Any], *, known: bool) -> dict[str, Any]:
+    """Sorts the hooks that PyTorch runs before each call by when the engine needs them."""
+    found: dict[str, Any] = {"hooks": [], "compile_hooks": [], "count_hook": None}
+    for hook in hooks:
+        on_enter = closures.variables(hook).get("on_enter")
+        if known and closures.runs(hook, manifest.CONFIG_PATCHER):
+            found["compile_hooks"].append(hook)
+        elif (
+            known
+            and closures.runs(hook, manifest.ENTER_HOOK)
+            and closures.runs(on_enter, manifest.CALL_COUNTED)
+        ):
+            found["count_hook"] = hook
+        else:
+            found["hooks"].append(hook)
+    return found
+
+
+def _replace(context: Any, stock: Any, attachment: Attachment) -> Any:
+    is_ordinary = callable(context.callback) and context.error_on_graph_break is None
     native = _core.wrapper(
-        stock,
-        stock._torchdynamo_orig_callable,
-        context.callback if is_ordinary else None,
-        context.enter_exit_hooks,
-        getattr(context, "_isolate_recompiles_id", -1),
-        survey.release() >= 11 and bool(getattr(context, "fullgraph", False)),
+        stock=stock,
+        function=stock._torchdynamo_orig_callable,
+        callback=context.callback if is_ordinary and attachment.is_on("compile_wrapper") else None,
+        region=getattr(context, "_isolate_recompiles_id", -1),
+        fullgraph=survey.release() >= 11 and bool(getattr(context, "fullgraph", False)),
+        **_sorted_hooks(context.enter_exit_hooks, known=attachment.is_on("enter_hooks")),
     )
     wrapper: Any = functools.update_wrapper(trampolines.for_compiled_function(native), stock)
     wrapper.__wrapped__ = stock.__wrapped__
@@ -125,10 +139,12 @@ def _replace(context: Any, stock: Any, *, known: bool) -> Any:
     return wrapper
 
 
-def _with_native_wrapper(stock_code: object, known: bool, original: Any, context: Any, fn: Any) -> Any:
+def _with_native_wrapper(
+    stock_code: object, attachment: Attachment, original: Any, context: Any, fn: Any
+) -> Any:
     made = original(context, fn)
     is_wrapper = stock_code is not None and getattr(made, "__code__", None) is stock_code
-    return _replace(context, made, known=known) if is_wrapper and not context.export else made
+    return _replace(context, made, attachment) if is_wrapper and not context.export else made
 
 
 def _call_modules_natively(patches: Patches) -> None:
@@ -143,6 +159,6 @@ def install(patches: Patches, attachment: Attachment) -> None:
     _connect_host(
         knows_disable=attachment.is_on("disable_wrapper"), knows_modules=attachment.is_on("module_call")
     )
-    wrapper = target_of(manifest.COMPILE_WRAPPER), attachment.is_on("compile_wrapper")
+    wrapper = target_of(manifest.COMPILE_WRAPPER), attachment
     patches.around(manifest.FUNCTION_COMPILED, functools.partial(_with_native_wrapper, *wrapper))
     attachment.attach("wrapper_module_call", _call_modules_natively)

@@ -45,6 +45,8 @@ class ManagedEntry:
     """None if PyTorch's own evaluator checks the entry. The engine's tree then only serves reports."""
     cache: _core.Cache | None = None
     needs_stock_lookup: bool = False
+    ends_the_call: bool = False
+    """Whether its code runs to the function's end, with no graph break."""
     journal_time: int | None = None
     """When it was compiled, if writes to what it reads have been followed since."""
     code_watch: "weakref.finalize[Any, Any] | None" = None
@@ -111,7 +113,7 @@ def cache_of(siblings: list[Any]) -> _core.Cache | None:
     for managed, cache_entry in zip(reversed(ours), reversed(siblings), strict=True):
         if managed.cache is None:
             managed.cache = cache
-            _core.set_code(managed.entry, _for_direct_calls(cache_entry.code))
+            _core.set_code(managed.entry, _for_direct_calls(cache_entry.code), managed.ends_the_call)
             cache.add(managed.entry)
     return cache if all(it.cache is cache for it in ours) else None
 

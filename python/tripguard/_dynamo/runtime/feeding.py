@@ -23,6 +23,7 @@ from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.lowering import names
 from tripguard._dynamo.lowering.draft import Draft, Spot
 from tripguard._dynamo.runtime.trampolines import never_compile
+from tripguard._engine import guards
 from tripguard._engine.objects import is_same
 
 _JUMP_IF_NONE = "POP_JUMP_IF_NONE" if sys.version_info >= (3, 12) else "POP_JUMP_FORWARD_IF_NONE"
@@ -44,6 +45,15 @@ class Order:
     feed: Callable[[], object]
     source_names: list[str]
     as_tensor: list[int]
+    positions: list[int]
+    """Where each fed input stands among all of the graph's."""
+    notes: dict[str, Any]
+    """What the feed passes on to `plans.planner.make_plan`."""
+    graph_name: str
+    instructions: tuple[Any, Any]
+    """The first and the last of those that call the graph."""
+    returned_result: int | None = None
+    """If the bytecode does nothing but call the graph and return one of its results, the index of that."""
     entry: _core.Entry | None = None
 
     def places(self, draft: Draft) -> list[Spot] | None:
@@ -51,8 +61,19 @@ class Order:
         paths = [names.resolve(draft, name) for name in self.source_names]
         return [path.place() for path in paths if path] if all(paths) else None
 
-    def attach(self, entry: _core.Entry) -> None:
+    def attach(self, entry: _core.Entry, draft: Draft, places: list[Spot]) -> None:
+        # A tensor that is matched by identity, as an optimizer's are, has its layout guarded at just one
+        # source.
+        by_address = {address: _layout(it) for it in draft.tensors if (address := _address(it))}
+        layouts = [_layout(it) or by_address.get(_address(it)) for it in places]
+        for index in self.as_tensor:
+            layouts[index] = (), ()
+        self.notes.update(
+            layouts=dict(zip(self.positions, layouts, strict=True)), layouts_by_address=by_address
+        )
         _core.set_feed(entry, self.feed, torch._as_tensor_fullprec, self.as_tensor)
+        if self.returned_result is not None and not _core.is_verifying():
+            _core.set_returned_result(entry, self.graph_name, self.returned_result)
         self.entry = entry
 
     @never_compile
@@ -66,6 +87,17 @@ class Order:
             if again and is_same(again[index], fed.item() if index in self.as_tensor else fed):
                 name = self.source_names[index]
                 raise _core.VerificationError(f"the graph got another {name} than PyTorch would have fetched")
+
+
+def _layout(place: Spot) -> tuple[Any, ...] | None:
+    """The sizes and strides that the guards require of a value. Any of those is None if it may vary."""
+    found = (guards.Tensor.of(it) for it in place.guards if it.kind == guards.Tensor.name)
+    return next(((it.sizes, it.strides) for it in found), None)
+
+
+def _address(place: Spot) -> int:
+    """That of the one object that the guards allow, or else 0."""
+    return next((guards.Is.of(it).address for it in place.guards if it.kind == guards.Is.name), 0)
 
 
 def order_of(output_graph: object) -> Order | None:
@@ -122,10 +154,14 @@ def _with_feed(original: Any, codegen: Any, graph_name: str) -> None:
     fed = [it for it in inputs if _is_feedable(it.source)]
     unfed = {index: it for index, it in enumerate(inputs) if not _is_feedable(it.source)}
     as_tensor = [index for index, it in enumerate(fed) if it.pass_arg_as_tensor]
-    order = Order(_core.feed(list(unfed), output.global_scope), [it.source.name for it in fed], as_tensor)
+    notes = {"has_wrappers": hasattr(output.tracing_context, "_tripguard_has_wrappers")}
+    feed = _core.feed(list(unfed), output.global_scope, notes)
+    positions = [index for index in range(len(inputs)) if index not in unfed]
+    start, stock_branch, end = (create_instruction("NOP") for _ in range(3))
+    order = Order(feed, [it.source.name for it in fed], as_tensor, positions, notes, graph_name, (start, end))
     output._tripguard_order = order
 
-    stock_branch, end = create_instruction("NOP"), create_instruction("NOP")
+    codegen.append_output(start)
     variable, temporaries = codegen.new_var("tripguard_inputs"), dict(codegen.tempvars)
     codegen.add_push_null(lambda: codegen.append_output(codegen.create_load_const_unchecked(order.feed)))
     codegen.extend_output([*create_call_function(0, False), codegen.create_store(variable)])

@@ -1,8 +1,11 @@
 """Patches that tell the engine when PyTorch's lookup changes, and that keep a running check safe."""
 
 import os
+import types
 from collections.abc import Callable
 from typing import Any
+
+from torch._C._dynamo import eval_frame as frame_hooks
 
 from tripguard import _core
 from tripguard._dynamo.hooks import manifest
@@ -66,6 +69,9 @@ def install(patches: Patches) -> None:
     for row in manifest.STRATEGY_SET:
         patches.wrap(row, _then(lambda code, _: entries.leave_to_stock_lookup(code)))
 
+    debugger = getattr(frame_hooks, "get_bytecode_debugger_callback", types.NoneType)  # it came with 2.12
+    _core.set_has_debugger(debugger() is not None)
+    patches.wrap(manifest.DEBUGGER_SET, _then(lambda callback: _core.set_has_debugger(callback is not None)))
     patches.wrap(manifest.MODE_ENTERED, _then(_core.set_modes_visible))
 
     patches.wrap(manifest.STANCE_APPLIED, _eager_while_checking)

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 from torch._C._dynamo import eval_frame as frame_hooks
 from torch._dynamo import eval_frame, trace_rules
 
+from tripguard import _core
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _set_strategy = frame_hooks.set_code_exec_strategy
@@ -19,6 +21,7 @@ def for_compiled_function(native: Callable[..., Any]) -> Callable[..., Any]:
     def compile_wrapper(*args: Any, **kwargs: Any) -> Any:
         return native(*args, **kwargs)
 
+    _core.skip_trampoline(compile_wrapper)
     return compile_wrapper
 
 
@@ -26,6 +29,7 @@ def for_wrapper_module(native: Callable[..., Any]) -> Callable[..., Any]:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return native(self, *args, **kwargs)
 
+    _core.skip_trampoline(__call__)
     return __call__
 
 

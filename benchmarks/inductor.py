@@ -1,0 +1,203 @@
+"""Times whole steps with Inductor, beside the least that their kernels could cost.
+
+`bare` notes which generated functions one step calls. It then calls just those, with the same arguments and
+without Inductor's own checks of sizes: no guard, no wrapper, no autograd engine. What another engine takes
+beyond `bare` is its overhead. The engines take turns, so a noisy machine slows all alike. The job `minilm`
+downloads a model from Hugging Face.
+"""
+
+import argparse
+import functools
+import json
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._inductor.config
+from torch import nn
+from torch._dynamo.utils import counters
+
+from engines import Worker, select_engine
+from workloads import qwen3_model
+
+ENGINES = ("bare", "eager", "stock", "tripguard")
+WARM_UP_STEPS, STEPS_PER_ROUND, ROUNDS = 64, 100, 31
+Compile = Callable[[Any], Any]
+Step = Callable[[], object]
+
+
+def _layers(depth: int) -> nn.Module:
+    return nn.Sequential(*[nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(depth)])
+
+
+def add(compile: Compile) -> Step:
+    step, x = compile(lambda x: x + 1), torch.ones(4)
+    return lambda: step(x)
+
+
+def policy(compile: Compile) -> Step:
+    model, x = compile(_layers(3)), torch.ones(1, 16)
+    return lambda: model(x)
+
+
+def breaks(compile: Compile) -> Step:
+    def function(x: torch.Tensor) -> torch.Tensor:
+        x = x.sin()
+        torch._dynamo.graph_break()
+        x = x.cos()
+        torch._dynamo.graph_break()
+        x = x.sin()
+        torch._dynamo.graph_break()
+        x = x.cos()
+        torch._dynamo.graph_break()
+        x = x.sin()
+        torch._dynamo.graph_break()
+        x = x.cos()
+        torch._dynamo.graph_break()
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    step, x = compile(function), torch.ones(4)
+    return lambda: step(x)
+
+
+def decoder(compile: Compile) -> Step:
+    model, ids = compile(qwen3_model(layers=12)), torch.ones(1, 1, dtype=torch.long)
+    return lambda: model(input_ids=ids, use_cache=False)
+
+
+def regional(compile: Compile) -> Step:
+    model, x = qwen3_model(layers=36).model, torch.ones(1, 1, 16)
+    rotary = model.rotary_emb(x, torch.arange(1)[None])
+    layers = [compile(layer) for layer in model.layers]
+
+    def step() -> None:
+        for layer in layers:
+            layer(x, position_embeddings=rotary)
+
+    return step
+
+
+def train(compile: Compile) -> Step:
+    torch.set_grad_enabled(True)
+    model, x = _layers(8), torch.ones(4, 16)
+    loss, parameters = compile(lambda x: model(x).square().mean()), list(model.parameters())
+    return lambda: torch.autograd.grad(loss(x), parameters)
+
+
+def adam(compile: Compile) -> Step:
+    model = _layers(16)
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer = torch.optim.Adam(model.parameters(), foreach=True)
+    optimizer.step()
+    return compile(lambda: optimizer.step())
+
+
+def minilm(compile: Compile) -> Step:
+    from transformers import AutoModel, AutoTokenizer
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = compile(AutoModel.from_pretrained(name).eval())
+    query = dict(AutoTokenizer.from_pretrained(name)("guard", return_tensors="pt"))
+    return lambda: model(**query)
+
+
+JOBS = {it.__name__: it for it in (add, policy, breaks, decoder, regional, train, adam, minilm)}
+
+
+def _generated_calls_of(step: Step) -> Step:
+    from torch._inductor.output_code import CompiledFxGraph
+
+    calls, original = [], CompiledFxGraph.__call__
+
+    def recording(graph: Any, inputs: list[Any]) -> Any:
+        calls.append((graph.current_callable, list(inputs)))
+        return original(graph, inputs)
+
+    with mock.patch.object(CompiledFxGraph, "__call__", recording):
+        step()
+    assert calls, "no generated code was called"
+    torch.set_grad_enabled(False)
+
+    def replay() -> None:
+        for function, inputs in calls:
+            function(inputs.copy())
+
+    return replay
+
+
+class Subject:
+    def __init__(self, engine: str, device: str, mode: str | None) -> None:
+        self.engine, self.device = engine, device
+        self.compile = functools.partial(torch.compile, mode=mode, **select_engine(engine))
+        if engine == "eager":
+            self.compile = lambda function: function
+        elif engine == "bare":
+            torch._inductor.config.size_asserts = torch._inductor.config.alignment_asserts = False
+
+    def prepare(self, job: str) -> None:
+        torch.compiler.reset()
+        torch.set_grad_enabled(False)
+        with torch.device(self.device):
+            self.step = JOBS[job](self.compile)
+        for _ in range(WARM_UP_STEPS):
+            self.step()
+        if self.engine == "bare":
+            self.step = _generated_calls_of(self.step)
+
+    def round(self) -> float:
+        """The median microseconds of a step. On a GPU that is the host's time, which is all that differs."""
+        step, graphs, times = self.step, counters["stats"]["unique_graphs"], []
+        for _ in range(STEPS_PER_ROUND):
+            start = time.perf_counter_ns()
+            step()
+            times.append(time.perf_counter_ns() - start)
+        if self.device != "cpu":
+            torch.accelerator.synchronize()
+        assert counters["stats"]["unique_graphs"] == graphs, "recompiled in the steady state"
+        return statistics.median(times) / 1000
+
+
+def measure(job: str, workers: dict[str, Worker]) -> dict[str, float]:
+    """Microseconds for each engine. The ratios are medians of those within a round."""
+    for worker in workers.values():
+        worker.ask("prepare", job)
+    rounds = [{name: it.ask("round") for name, it in workers.items()} for _ in range(ROUNDS)]
+    result = {engine: statistics.median(it[engine] for it in rounds) for engine in workers}
+    result["speedup"] = statistics.median(it["stock"] / it["tripguard"] for it in rounds)
+    if "bare" in workers:
+        left = ((it["tripguard"] - it["bare"]) / (it["stock"] - it["bare"]) for it in rounds)
+        result["overhead_left"] = statistics.median(left)
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("--json", action="store_true", help="one JSON object for each job")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--mode", help="as for torch.compile, such as reduce-overhead for CUDA graphs")
+    options = parser.parse_args()
+    if unknown := set(options.jobs) - set(JOBS):
+        parser.error(f"unknown: {', '.join(sorted(unknown))}")
+
+    # A CUDA graph cannot be replayed outside the step that it belongs to, so with a mode there is no `bare`.
+    engines = ENGINES[1:] if options.mode else ENGINES
+    workers = {engine: Worker(Subject, engine, options.device, options.mode) for engine in engines}
+    for job in options.jobs:
+        result = measure(job, workers)
+        times = "   ".join(f"{engine} {result[engine]:8.1f}" for engine in engines)
+        text = f"{job:10}{times} us   {result['speedup']:.2f}x"
+        text += f", overhead left {result['overhead_left']:.0%}" if "bare" in workers else ""
+        print(json.dumps({"job": job, **result}) if options.json else text, flush=True)
+    for worker in workers.values():
+        worker.close()
+
+
+if __name__ == "__main__":
+    main()
