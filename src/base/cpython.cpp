@@ -216,6 +216,34 @@ PyObject* RepeatedLookup::find(PyObject* dict, PyObject* name) const {
   return value;
 }
 
+size_t frame_size(PyCodeObject* code) {
+#if PY_VERSION_HEX >= 0x030C0000
+  return static_cast<size_t>(code->co_framesize);
+#else
+  constexpr size_t kHeader = 9;
+  return kHeader + static_cast<size_t>(code->co_nlocalsplus + code->co_stacksize);
+#endif
+}
+
+uint64_t globals_of_pushed_frame(uint64_t code, size_t size) {
+  // The places of three words in the header of a frame. From 3.14 the code's low bit is a tag.
+  constexpr bool kIsOld = PY_VERSION_HEX < 0x030C0000;
+  constexpr size_t kCode = kIsOld ? 4 : 0;
+  constexpr size_t kGlobals = kIsOld ? 1 : 3;
+  constexpr size_t kBuiltins = kGlobals + 1;
+  const PyThreadState* thread = PyThreadState_Get();
+  if (thread->datastack_chunk == nullptr || size <= std::max(kCode, kBuiltins) ||
+      static_cast<size_t>(thread->datastack_top - &thread->datastack_chunk->data[0]) < size) {
+    return 0;
+  }
+  const auto word = [&](size_t index) {
+    return reinterpret_cast<uintptr_t>((thread->datastack_top - size)[index]);
+  };
+  const bool is_that_frame = (word(kCode) & ~uintptr_t{1}) == code &&
+                             word(kBuiltins) == reinterpret_cast<uintptr_t>(PyEval_GetBuiltins());
+  return is_that_frame ? word(kGlobals) : 0;
+}
+
 bool dispatches_getattr(PyTypeObject* type) {
   return type->tp_getattro == state.getattr_dispatchers[0] ||
          type->tp_getattro == state.getattr_dispatchers[1];

@@ -118,6 +118,12 @@ inline void set_vectorcall(PyObject* function, vectorcallfunc call) {
 #endif
 }
 
+// How many words a frame of this code takes on the interpreter's stack.
+size_t frame_size(PyCodeObject* code);
+// The address of the globals of a frame that has been pushed, and not yet begun: the one that a frame
+// evaluator such as Dynamo's has just been given. 0 unless the topmost frame is one of this code.
+uint64_t globals_of_pushed_frame(uint64_t code, size_t size);
+
 // Takes the raised exception out of the error indicator, and puts it back.
 Ref take_error();
 void restore_error(Ref error);

@@ -91,6 +91,12 @@ struct State {
 };
 inline constinit State state;
 
+// A frame whose entry is being looked up, or compiled. Both are borrowed, or null.
+struct PendingFrame {
+  PyObject* code;
+  PyObject* globals;
+};
+
 // It has no destructor, since a thread may end without the GIL. Whoever sets a pointer must clear it.
 struct ThreadState {
   LocalKeys* dispatch_keys;  // this thread's copy of PyTorch's variable
@@ -104,7 +110,8 @@ struct ThreadState {
   Wrapper*
       running_wrapper;  // the native wrapper whose call this thread is inside, if the compiler is listening
   const void* expected_forward;  // the plan of the autograd function that is about to be applied
-  PyObject* pending_error;       // raised by a guard where PyTorch would have swallowed it
+  PendingFrame pending_frame;
+  PyObject* pending_error;  // raised by a guard where PyTorch would have swallowed it
 };
 inline ThreadState& this_thread() {
   static constinit thread_local ThreadState thread{};

@@ -48,6 +48,13 @@ Ref MissHook::call(Call call) {
   Feed::withdraw();
   raise_kept_error();
   if (this_thread().connection != host().connection) catch_up(this_thread());
+  if (call.positional().size() < 2) raise(PyExc_TypeError, "expected a frame");
+  const auto field = [&](PyObject* name) {
+    return Ref::checked(PyObject_GetAttr(call.positional()[1], name));
+  };
+  const Ref code = field(TRIPGUARD_NAME("f_code"));
+  const Ref globals = field(TRIPGUARD_NAME("f_globals"));
+  const ForFrame frame(code.get(), globals.get());
   Ref answer = Ref::checked(call.forward(before_.get()).release());
   if (PyCallable_Check(answer.get()) == 0) return answer;
   ++this_thread().misses_served;

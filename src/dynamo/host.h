@@ -103,6 +103,17 @@ class Checking : NonMovable {
   ThreadState& thread_ = this_thread();
 };
 
+// Tells guards which frame they are checked for, until the end of the scope.
+class ForFrame : NonMovable {
+ public:
+  ForFrame(PyObject* code, PyObject* globals)
+      : outer_(std::exchange(this_thread().pending_frame, {code, globals})) {}
+  ~ForFrame() { this_thread().pending_frame = outer_; }
+
+ private:
+  PendingFrame outer_;
+};
+
 // PyTorch turns any exception in a guard into a miss. So it is kept, and raised at the next chance.
 void keep_error();
 void raise_kept_error();

@@ -250,6 +250,7 @@ Rc<FrameEntry> Wrapper::look_up(const Target& target, Call call) {
   const Ref code = Ref::borrow(PyFunction_GET_CODE(target.function));
   if (!parameters->bind(target.function, target.self, call)) return {};
   Scope scope(target.function, reinterpret_cast<PyCodeObject*>(code.get()), parameters->values());
+  const ForFrame frame(code.get(), PyFunction_GET_GLOBALS(target.function));
   Check check(scope);
   Rc<FrameEntry> entry = target.cache->look_up(check);
   if (!entry || !entry->code || code.get() != PyFunction_GET_CODE(target.function)) {

@@ -148,9 +148,7 @@ class KeysWithin : public Guard {
 // A set has exactly the members of this frozen set of constants.
 class Members : public Guard {
  public:
-  explicit Members(Arguments arguments) : members_(arguments.of_type(0, &PyFrozenSet_Type)) {
-    if (!is_constant(members_)) raise(PyExc_TypeError, "expected constants");
-  }
+  explicit Members(Arguments arguments) : Members(arguments.of_type(0, &PyFrozenSet_Type)) {}
   bool holds(PyObject* value, Scope& /*scope*/) const override {
     if (!PyAnySet_Check(value) || PySet_GET_SIZE(value) != PySet_GET_SIZE(members_)) return false;
     if (PySet_GET_SIZE(value) == 0) return true;
@@ -173,7 +171,11 @@ class Members : public Guard {
     return true;
   }
 
- private:
+ protected:
+  explicit Members(PyObject* members) : members_(members) {
+    if (!is_constant(members_)) raise(PyExc_TypeError, "expected constants");
+  }
+  [[nodiscard]] PyObject* members() const { return members_; }
   static std::span<const setentry> table(PyObject* set) {
     const auto* object = reinterpret_cast<PySetObject*>(set);
     return {object->table, static_cast<size_t>(object->mask) + 1};
@@ -185,7 +187,22 @@ class Members : public Guard {
                                [](const setentry& it) { return !is_used(it) || is_constant(it.key); });
   }
 
+ private:
   PyObject* members_;
+};
+
+// A set gives the constants in this tuple, in this order. That follows from its slots, which Members polls.
+class MembersInOrder : public Members {
+ public:
+  explicit MembersInOrder(Arguments arguments) : Members(arguments.of_type(0, &PyTuple_Type)) {}
+  bool holds(PyObject* value, Scope& /*scope*/) const override {
+    if (!PyAnySet_Check(value) || PySet_GET_SIZE(value) != PyTuple_GET_SIZE(members())) return false;
+    Py_ssize_t next = 0;
+    return std::ranges::all_of(table(value), [&](const setentry& it) {
+      return !is_used(it) ||
+             (is_constant(it.key) && exactly_equal(it.key, PyTuple_GET_ITEM(members(), next++)));
+    });
+  }
 };
 
 const Registration kKinds{
@@ -193,6 +210,7 @@ const Registration kKinds{
     maker<DictKeys>("dict_keys"),
     maker<KeysWithin>("keys_within"),
     maker<Members>("members"),
+    maker<MembersInOrder>("members_in_order"),
 };
 
 }  // namespace

@@ -171,6 +171,27 @@ class Unflagged : public Guard {
   PyObject* otherwise_;
 };
 
+// A tensor's own `__dict__` lacks this name. Most tensors have no dict, and this does not give them one.
+class NoOwnAttribute : public Guard {
+ public:
+  explicit NoOwnAttribute(Arguments arguments) : name_(arguments.text(0)) {}
+  bool holds(PyObject* value, Scope& /*scope*/) const override {
+    PyObject** slot = is_tensor(value) ? _PyObject_GetDictPtr(value) : nullptr;
+    const Ref attributes = Ref::borrow(slot == nullptr ? nullptr : *slot);
+    return !attributes || attempt_is(PyDict_Contains(attributes.get(), name_), false);
+  }
+  bool observe(Seen value, Evidence& evidence) const override {
+    const auto attributes = is_tensor(value.object) ? evidence.instance_dict(value, true) : std::nullopt;
+    if (!attributes) return false;
+    if (attributes->object == nullptr) return true;
+    evidence.known_dict(*attributes);
+    return evidence.dict_item(*attributes, name_).has_value();
+  }
+
+ private:
+  PyObject* name_;
+};
+
 // A DispatchKeySet, as the calling thread sees it.
 class DispatchKeys : public Guard {
  public:
@@ -188,6 +209,7 @@ class DispatchKeys : public Guard {
 const Registration kKinds{
     maker<TensorMatch>("tensor"),
     maker<DataPointer>("data_pointer"),
+    maker<NoOwnAttribute>("no_own_attribute"),
     maker<Unflagged>("unflagged"),
     maker<DispatchKeys>("dispatch_keys"),
 };

@@ -82,7 +82,26 @@ class FunctionModes : public Guard {
   std::vector<uint64_t> types_;
 };
 
+// The frame of this code that is about to run has these globals. It passes where there is no such frame.
+class FrameGlobals : public Guard {
+ public:
+  explicit FrameGlobals(Arguments arguments)
+      : code_(arguments.bits(0)), size_(arguments.bits(1)), globals_(arguments.bits(2)) {}
+  bool holds(PyObject* /*value*/, Scope& /*scope*/) const override {
+    const PendingFrame& pending = this_thread().pending_frame;
+    const uint64_t found = address_of(pending.code) == code_ ? address_of(pending.globals)
+                                                             : cpython::globals_of_pushed_frame(code_, size_);
+    return found == 0 || found == globals_;
+  }
+
+ private:
+  uint64_t code_;
+  size_t size_;
+  uint64_t globals_;
+};
+
 const Registration kKinds{
+    maker<FrameGlobals>("frame_globals"),
     maker<Check>("check"),
     maker<ScopePredicate>("scope_predicate"),
     maker<NoSavedHooksOr>("no_saved_hooks_or"),

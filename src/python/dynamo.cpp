@@ -111,6 +111,10 @@ void bind_dynamo(nb::module_& module) {
   module.def("feed", [](std::vector<uint32_t> fetched, const nb::dict& globals, const nb::dict& notes) {
     return to_python(Native<Feed>::make(std::move(fetched), address_of(globals.ptr()), to_ref(notes)));
   });
+  module.def("frame_size", [](nb::handle code) {
+    if (!PyCode_Check(code.ptr())) raise(PyExc_TypeError, "expected a code object");
+    return cpython::frame_size(reinterpret_cast<PyCodeObject*>(code.ptr()));
+  });
   module.def("skip_trampoline", [](nb::handle function) { skip_trampoline(function.ptr()); });
   module.def("use_direct_lookup", [](nb::handle function) { use_direct_lookup(function.ptr()); });
   module.def("resume_factory", [](nb::handle code, const nb::dict& globals, const nb::str& name) {

@@ -78,7 +78,7 @@ def test_a_steady_call_runs_no_python_for_its_guards(stock):
         compiled(x)
     finally:
         sys.setprofile(None)
-    assert __file__ in files
+    assert any(it.startswith("<eval_with_key>") for it in files)  # the graph
     assert not [it for it in files if it == "<string>" or it.endswith(("/guards.py", "/module.py"))]
 
 

@@ -66,7 +66,9 @@ def missed_edits(make_subject):
         scope = {"x": box}
         for _ in range(3):
             subject.entry.check(scope)
-        with contextlib.suppress(ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError):
+        with contextlib.suppress(
+            ArithmeticError, AttributeError, LookupError, RuntimeError, StopIteration, TypeError
+        ):
             exec(edit, {"it": box.value, "Other": Other, "torch": torch})
         if subject.entry.check(scope) == bool(subject.entry.tree.failures(scope, False)):
             yield f"`{edit}` on {make()!r}"

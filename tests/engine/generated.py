@@ -59,6 +59,7 @@ CANDIDATES = {
 # Kinds whose arguments would never fit a value by chance.
 EXAMPLES = {
     guards.Tensor: adapter.metadata_guard,
+    guards.MembersInOrder: lambda members: guards.MembersInOrder(tuple(members)),
     guards.DataPointer: tensors.pointer_guard,
     guards.DispatchKeys: lambda keys: guards.DispatchKeys(_core.effective_keys(keys.raw_repr(), False)),
 }

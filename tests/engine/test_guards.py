@@ -89,6 +89,9 @@ CASES = [
     (("dispatch_keys", 0), [], [MARK, Plain(raw_repr=lambda: "text")]),
     (("check", lambda: True), [None], []),
     (("check", lambda: 1 / 0), [], [None]),
+    (("members_in_order", (0, 8)), [{0, 8}, frozenset([0, 8])], [set([8, 0]), {0}, {0.0, 8}, (0, 8)]),  # noqa: C405
+    (("no_own_attribute", "t"), [1], []),
+    (("frame_globals", 8, 20, 16), [None], []),
     (("no_saved_hooks_or", bool), [None], []),
     (("function_modes", bool, ()), [None], []),
     (("function_modes", bool, (id(Plain),)), [], [None]),

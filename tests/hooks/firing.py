@@ -288,6 +288,28 @@ def guards_that_few_programs_have():
 
 
 @program
+def untraced_code():
+    @torch.compiler.assume_constant_result
+    def gain():
+        return 2
+
+    library = torch.library.Library("firing", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 2, "CompositeImplicitAutograd")
+    taps = {0, 8}
+
+    def function(x):
+        import json
+
+        return torch.ops.firing.twice(x).relu() * gain() * len(json.__name__) + sum(taps)
+
+    run(function, X)
+    with torch._functorch.config.patch(force_autograd_cache=True), torch.no_grad():
+        torch.compile(lambda x: x.sin(), backend="aot_eager")(X)
+    library._destroy()
+
+
+@program
 def the_call_path():
     def function(x):
         x = x.sin()

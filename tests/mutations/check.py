@@ -70,6 +70,7 @@ def play(build, engine, backend, mutated=True, calls_after=3, device=None, afres
         torch.set_default_tensor_type({"cpu": torch.FloatTensor, "cuda": torch.cuda.FloatTensor}[device])
     if engine == "tripguard":
         tripguard.enable(verify=True)
+    os.environ["MUTATION_BACKEND"] = backend or ""  # for a case that compiles a second function
     torch.manual_seed(0)
     function, run, mutate = build()
     if engine != "eager":

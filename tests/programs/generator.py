@@ -1,14 +1,16 @@
 """Writes a program, and a script of calls and changes to play on it."""
 
 import random
+import re
 import textwrap
 from typing import NamedTuple
 
 PRELUDE = """
-import collections, contextlib, os, typing
+import collections, contextlib, os, sys, types, typing
 from unittest import mock
-import torch
+import torch, torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 class Settings:
@@ -36,6 +38,19 @@ def halving_layers(module, args, output): return output / 2 if type(module) is n
 def breaking(module, args, output): return output * round(output.sum().item() * 0 + 3)
 def failing(module, args, output): raise KeyError("a bug in a hook")
 
+@torch.compiler.allow_in_graph
+def softened(x): return (x / tuning.temperature).softmax(-1)
+def walked(x): return sum(x * it / (index + 1) for index, it in enumerate(tuning.taps)) / 8
+def attended(x): return F.scaled_dot_product_attention(*[x.bfloat16()[None, None] * 3] * 3)[0, 0].float()
+def imported(x):
+    import kernels_of_a_program
+    return x * kernels_of_a_program.GAIN
+def module_with(**variables):
+    vars(module := types.ModuleType("kernels_of_a_program")).update(variables)
+    return module
+
+sys.modules["kernels_of_a_program"] = module_with(GAIN=2)
+tuning, SQUARE = types.SimpleNamespace(temperature=1, taps={0, 8}), torch.eye(3)
 layers = nn.ModuleList(nn.Linear(3, 3) for _ in range(3))
 settings, shifted, WEIGHT = Settings(), make_closure(), torch.full((3,), 2.0)
 options, keywords, sizes = {"a": 2, "b": 3}, {"a": 2, "b": 5}, [1, 2]
@@ -68,7 +83,7 @@ def with_item(table, key, value):
     table.update({key: old}) if had else table.pop(key)
 """
 
-# Each is an expression in `x`, with the real changes that bear on it. `N` in a change is a random number.
+# Each is an expression in `x`, with the real changes that bear on it. A lone `N` is a random number.
 _HOOKS = [
     f"layers[N % 3].register_forward_hook({it})" for it in ("halving", "halving", "breaking", "failing")
 ]
@@ -95,6 +110,13 @@ EXPRESSIONS = {
     "x * sum(sizes)": [],
     "x * len(os.getenv('TRIPGUARD_LABEL', 'x'))": ["mock.patch.dict(os.environ, TRIPGUARD_LABEL='x' * N)"],
     "x + abs(-2)": ["with_item(globals(), 'abs', lambda it: N)"],
+    "F.relu(x)": [_PATCH("torch, 'relu', lambda x: x.clamp(0, N / 10)")],
+    "F.leaky_relu(x)": ["with_defaults(F.leaky_relu, (N / 20, False))"],
+    "softened(x)": [_PATCH("tuning, 'temperature', N + 1")],
+    "attended(x)": ["sdpa_kernel(SDPBackend.MATH)"],
+    "imported(x)": ["with_item(sys.modules, 'kernels_of_a_program', module_with(GAIN=N))"],
+    "walked(x)": [_PATCH("tuning, 'taps', set([8, 0])")],
+    "x @ SQUARE.t()": ["with_item(vars(SQUARE), 't', lambda: SQUARE * N)"],
 }
 HARMLESS = [
     "options['noteN'] = N",
@@ -106,6 +128,7 @@ HARMLESS = [
     "layers[N % 3].bias.data.add_(1)",
     "WEIGHT = watched(torch.full((3,), N / 10))",
     "sizes = list(sizes)",
+    "tuning.unreadN = SQUARE.unread = N",
     "typing.Sized.register(type('Unrelated', (), {}))",
 ]
 STATEMENTS = [
@@ -134,6 +157,10 @@ class Program(NamedTuple):
     overlaps: bool
     """Whether a change can be in force while another, or a new kind of call, makes stock compile."""
 
+    @property
+    def is_traced_again(self) -> bool:
+        return any(it in self.source for it in ("F.", "softened", "attended"))
+
 
 def generate(seed: int, length: int) -> Program:
     generator = random.Random(seed)
@@ -151,7 +178,7 @@ def generate(seed: int, length: int) -> Program:
     calls += [Step("call", "plain", 3)] * generator.randrange(2)
 
     def numbered(texts: list[str]) -> str:
-        return generator.choice(texts).replace("N", str(generator.randint(1, largest)))
+        return re.sub(r"(?<![A-Z])N(?![A-Za-z])", str(generator.randint(1, largest)), generator.choice(texts))
 
     largest = generator.choice((2, 3, 12))
     steps, depth = [] if overlaps else calls * 2, 0

@@ -16,6 +16,7 @@ import weakref
 from typing import NamedTuple
 
 import torch
+from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tripguard
@@ -61,7 +62,9 @@ def play(program, mode):
     def backend(graph, inputs):
         operations = [str(it.target) for it in graph.graph.nodes if it.op.startswith("call_")]
         graphs.append(summary := f"{operations} of {len(inputs)}")
-        return lambda *given: (ran.append(summary), graph(*given))[1]
+        # A backend that traces the graph again, so that what its nodes call is compiled in.
+        traced = aot_eager(graph, inputs) if program.is_traced_again else graph
+        return lambda *given: (ran.append(summary), traced(*given))[1]
 
     def watched(tensor):
         references.append((index, weakref.ref(tensor)))

@@ -52,7 +52,7 @@ class _StockCache:
 class _Compiling(threading.local):
     stock_entry: _StockEntry | None = None
     stock_would_compile = False
-    problem = ""
+    problem = unseen = ""
 
 
 class Auditor(Observer):
@@ -80,6 +80,7 @@ class Auditor(Observer):
         self._compiling.stock_entry = None
 
     def guarded(self, managed: ManagedEntry, output_graph: Any, build: Callable[[Any], None]) -> None:
+        self._compiling.unseen = "; ".join(vars(output_graph).get("_tripguard_unseen", ()))
         try:
             guards = StockGuards(output_graph, build, self._differences.unguarded)
         except Exception as error:  # `served` reports it
@@ -105,6 +106,8 @@ class Auditor(Observer):
             return
         if not manager._tripguard_strict:
             self._give_up(function, "it was compiled under enable(strict=False)")
+        elif self._compiling.unseen:
+            self._give_up(function, self._compiling.unseen)
         cache = self._cache(miss, make=True)
         if self._compiling.stock_would_compile:
             self._calls[function] += not cache.entries

@@ -67,7 +67,8 @@ def _lower(draft: Draft | None, output_graph: Any) -> ManagedEntry | str:
         order.attach(entry, draft, inputs)
     owner = weakref.ref(draft.builder.check_fn_manager)
     managed = ManagedEntry(entry, built, draft.kept_alive, manager.root, weakref.ref(manager), owner)
-    managed.ends_the_call = not output_graph.compile_subgraph_reason.graph_break
+    reason = getattr(output_graph, "compile_subgraph_reason", None)  # a trace that failed has none
+    managed.ends_the_call = reason is not None and not reason.graph_break
     managed.needs_stock_lookup = any(it.name.endswith(_PATCHED_FOR_COMPILES) for it in output_graph.guards)
     return managed
 
@@ -144,6 +145,7 @@ class _Follower:
             if variant := budget.current_variant():
                 outcome.is_original, outcome.invalidate = False, owner.invalidate
                 outcome.conditions = variant.conditions
+                outcome.ends_the_call &= not variant.runs_eagerly
             self.reporter.guarded(outcome, output_graph, functools.partial(build, inspect.unwrap(original)))
 
     def entry_returned(self, guarded_code: Any) -> None:

@@ -76,6 +76,10 @@ class LacksAttribute(GuardKind):
         yield Mismatch(ABSENT, PRESENT, steps.Attribute(self.attribute), "attribute")
 
 
+class NoOwnAttribute(LacksAttribute):
+    """A tensor's own `__dict__` lacks it."""
+
+
 class TypeLacks(LacksAttribute):
     """No class in this class's MRO has it."""
 
@@ -206,6 +210,13 @@ class Members(GuardKind):
         yield Mismatch(set(self.members), value)
 
 
+class MembersInOrder(GuardKind):
+    members: tuple[object, ...]
+
+    def mismatches(self, value: Any) -> Found:
+        yield Mismatch(list(self.members), list(value), "list({0})", "value")
+
+
 class TupleIteratorLength(GuardKind):
     length: int
 
@@ -295,3 +306,13 @@ class FunctionModes(GuardKind):
     mode_at: kinds.Function
     addresses: tuple[Address, ...]
     requirement = "torch function modes"
+
+
+class FrameGlobals(GuardKind):
+    code: Address
+    frame_size: int
+    namespace: Address
+    requirement = "the function's globals are the same"
+
+    def mismatches(self, value: Any) -> Found:
+        yield Mismatch(UNKNOWN, Described("another dict"), "__globals__", "function")

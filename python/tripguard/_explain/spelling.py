@@ -75,6 +75,8 @@ class SourceText(NamedTuple):
         if self.role == "environment":
             name = key.decode(errors="backslashreplace") if isinstance(key, bytes) else key
             return self._plus(f"[{summary(name)}]")._replace(role="secret")
+        if type(key) is str and self.parts == ("torch.backends",):
+            return self._plus(f".{key}")
         is_submodule = self.parts[-1:] == ("._modules",)
         if type(key) is str and self.role in ("members", "namespace"):
             owner = SourceText(self.parts[:-1], self.module) if self.role == "members" else self
@@ -86,13 +88,23 @@ class SourceText(NamedTuple):
 
 
 def _held(value: object) -> SourceText:
-    """Strict guards reach classes and modules through a table of their own."""
+    """Strict guards reach classes, functions and modules through a table of their own."""
     if isinstance(value, weakref.ref):
-        kind = value()
-        return SourceText((class_name(kind) if isinstance(kind, type) else "<a freed class>",), role="class")
+        return SourceText((_name(value()),), role="class")
     if isinstance(value, types.ModuleType):
         return SourceText((value.__name__,))
-    return SourceText(role="namespace") if isinstance(value, dict) else SourceText((summary(value),))
+    if not isinstance(value, dict):
+        return SourceText((summary(value),))
+    title = dict.get(value, "__name__")
+    return SourceText((title,) if isinstance(title, str) and title != "__main__" else (), role="namespace")
+
+
+def _name(value: object) -> str:
+    if isinstance(value, type):
+        return class_name(value)
+    if isinstance(value, types.FunctionType):
+        return value.__qualname__.rpartition("<locals>.")[2]
+    return "<a freed object>" if value is None else str(getattr(value, "_qualname", None) or summary(value))
 
 
 class Speller:

@@ -76,9 +76,11 @@ MODULE_CALL = Hook(_MODULE, _CALL, "module_hooks lookups absent_attributes")
 MODULE_METHOD = Hook(_MODULE, _METHOD, "lookups")
 OPTIMIZER_METHOD = Hook(".variables.optimizer:OptimizerVariable", _METHOD, "lookups", inherited_since=15)
 AUTOGRAD_FUNCTION_METHOD = Hook(".variables.misc:AutogradFunctionVariable", _METHOD, "autograd_functions")
-TORCH_FUNCTION_CALL = Hook(".variables.torch:TorchInGraphFunctionVariable", _CALL, "torch_state")
+TORCH_FUNCTION_CALL = Hook(
+    ".variables.torch:TorchInGraphFunctionVariable", _CALL, "torch_state untraced_code"
+)
 TENSOR_INIT = Hook(_TENSOR, "__init__(self, ...)", "tensor_methods")
-TENSOR_GETATTR = Hook(_TENSOR, _GETATTR, "tensor_methods tensor_properties")
+TENSOR_GETATTR = Hook(_TENSOR, _GETATTR, "tensor_methods tensor_properties hidden_methods blind_spots")
 TENSOR_DYNAMIC_GETATTR = Hook(_TENSOR, "dynamic_getattr(self, tx, name)", "absent_attributes")
 TENSOR_METHOD = Hook(_TENSOR, _METHOD, "tensor_methods")
 SUBCLASS_GETATTR = Hook(_SUBCLASS, _GETATTR, "tensor_methods")
@@ -92,7 +94,7 @@ DESCRIBE_TENSOR = Hook(
 REGION_REUSE = Hook(
     ".variables.invoke_subgraph",
     {12: "is_reuse_eligible(tx, body_r, fingerprint, tracing_info, traced_sources, has_reuse_hash_fn)"},
-    "nested_regions",
+    "nested_regions blind_spots",
 )
 
 # Tracing: functions, Python modules and builtins.
@@ -103,10 +105,19 @@ PYTHON_MODULE_GETATTR = Hook(_PYTHON_MODULE, _GETATTR, "absent_attributes")
 PYTHON_MODULE_HASATTR = Hook(_PYTHON_MODULE, _HASATTR, "absent_attributes", inherited_since=14)
 # In later releases `str`, `int`, `list`, `dict` and other builtins have classes of their own, which this
 # misses.
-BUILTIN_CALL = Hook(_BUILTIN, _CALL, "instance_checks texts whole_dicts identity operators names")
+BUILTIN_CALL = Hook(_BUILTIN, _CALL, "instance_checks texts whole_dicts identity operators names set_order")
 BUILTIN_CALLABLE = Hook(_BUILTIN, "call_callable(self, tx, arg)", "operators")
 LOAD_BUILTIN = Hook(
     ".symbolic_convert:InstructionTranslatorBase", "load_builtin(self, inst)", "shadowed_builtins"
+)
+MODULE_IMPORTED = Hook(".symbolic_convert:InstructionTranslatorBase", Name("import_source"), "surroundings")
+INLINED_GLOBAL = Hook(
+    ".symbolic_convert:InliningInstructionTranslator",
+    "get_globals_source_and_value(self, name)",
+    "surroundings",
+)
+CONSTANT_RESULT = Hook(
+    ".variables.functions", "invoke_and_store_as_constant(tx, fn, name, args, kwargs)", "untraced_code"
 )
 COMPARISONS = {
     operator: Hook(".symbolic_convert:compare_op_handlers", Name(operator), "identity")
@@ -142,14 +153,34 @@ ATTRIBUTES_BY_KEY = (
     Hook(_ATTRIBUTES, {12: "__getitem__(self, key)"}, "absent_attributes"),
     Hook(_ATTRIBUTES, {12: "__contains__(self, key)"}, "absent_attributes"),
 )
+SET_ITEMS = (
+    Hook(".variables.sets:SetVariable", {12: Field("items"), 15: None}, "set_order"),
+    Hook(".variables.sets:BaseSetVariable", {15: Field("items")}, "set_order"),
+)
+
+# Custom operators.
+KERNEL_REGISTERED = Hook(
+    "torch.library:Library", "impl(self, op_name, fn, dispatch_key, ...)", "registrations"
+)
+LIBRARY_DESTROYED = Hook("torch.library:Library", "_destroy(self)", "registrations")
 
 # Tracing: inputs and the graph.
 VALUE_REACHED = Hook(_VARIABLE_BUILDER, "__call__(self, value)", "identity storage")
-VALUE_WRAPPED = Hook(_VARIABLE_BUILDER, "_wrap(self, value)", "functions operators")
+VALUE_WRAPPED = Hook(
+    _VARIABLE_BUILDER, "_wrap(self, value)", "functions operators stored_constants blind_spots"
+)
 FLOAT_WRAPPED = Hook(_VARIABLE_BUILDER, "wrap_symfloat(self, value)", "values")
-NODE_MADE = Hook(".output_graph:SubgraphTracer", "create_proxy(self, kind, target, ...)", "tensor_methods")
+NODE_MADE = Hook(
+    ".output_graph:SubgraphTracer", "create_proxy(self, kind, target, ...)", "tensor_methods untraced_code"
+)
+NODE_RUN = Hook(".utils", "run_node(tracer, node, args, kwargs, nnmodule)", "untraced_code")
 GRAPH_FINISHED = Hook(".output_graph:OutputGraph", "compile_subgraph(self, ...)", "identity whole_dicts")
-BACKEND_CALLED = Hook(".output_graph:OutputGraph", "call_user_compiler(self, gm, ...)", "storage")
+BACKEND_CALLED = Hook(
+    ".output_graph:OutputGraph", "call_user_compiler(self, gm, ...)", "storage untraced_code blind_spots"
+)
+BACKEND_KEY = Hook(
+    "torch._functorch._aot_autograd.autograd_cache", Name("autograd_cache_key"), "untraced_code"
+)
 GRAPH_CALL_EMITTED = Hook(".codegen:PyCodegen", "make_call_generated_code(self, fn_name)", "feed")
 
 

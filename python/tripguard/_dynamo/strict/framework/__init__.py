@@ -2,7 +2,7 @@
 
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import PASS, Patches
-from tripguard._dynamo.strict.framework import notes
+from tripguard._dynamo.strict.framework import backend_key, notes
 from tripguard._dynamo.strict.framework.assembly import traces_strictly
 from tripguard._dynamo.strict.framework.cursor import GuardCursor, strict_guard
 from tripguard._dynamo.strict.framework.trace import UNREACHABLE, Reader, Trace

@@ -99,13 +99,13 @@ class GuardCursor:
         return self.step("getattr", f"{self.text}.{name}", getattr(self.value, name), name)
 
     def held(self, value: Any, text: str) -> "GuardCursor":
-        """The cursor of an object that no source leads to. A class is held weakly."""
+        """The cursor of an object that no source leads to. Only a dict or a module is kept alive."""
         if "_tripguard_held" not in vars(self.builder):
             table: dict[int, object] = {}
             root = self.builder.guard_manager.root
             self.builder._tripguard_held = table, root.globals_dict_manager(table, "strict", table, _PLAIN)
         table, manager = self.builder._tripguard_held
-        weak = isinstance(value, type)
+        weak = bool(type(value).__weakrefoffset__) and not isinstance(value, dict | types.ModuleType)
         kept = table.setdefault(id(value), weakref.ref(value) if weak else value)
         cursor = GuardCursor(self.builder, self.guard, manager, "strict", table)
         if not weak:

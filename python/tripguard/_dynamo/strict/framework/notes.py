@@ -36,6 +36,12 @@ def note(name: str, key: object) -> None:
         known[key] = TracingContext.extract_stack()
 
 
+def unseen(reason: str) -> None:
+    """Say that the trace relies on something that no guard can see. An audit names the function for it."""
+    if tx := tracer():
+        vars(tx.output).setdefault("_tripguard_unseen", {})[reason] = None
+
+
 def take(output: Any) -> Notes:
     notes: Notes = vars(output).pop(_ATTRIBUTE, {})
     return notes

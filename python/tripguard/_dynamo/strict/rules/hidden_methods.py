@@ -1,0 +1,62 @@
+"""An attribute of one tensor that hides a method of its class, as quantisation libraries attach."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import VariableTracker
+
+from tripguard._engine import guards
+
+from ..framework import (
+    PASS,
+    UNREACHABLE,
+    GuardCursor,
+    Label,
+    Patches,
+    Trace,
+    manifest,
+    notes,
+    strict_guard,
+    traces_strictly,
+)
+from .classes import ABSENT, lookup
+
+
+def install(patches: Patches) -> None:
+    patches.instead(manifest.TENSOR_GETATTR, _attribute_read)
+
+
+def _own_attribute(variable: Any, tx: Any, name: str) -> Any:
+    """Dynamo goes by the class, even on a fresh compile. Gives the tensor's own attribute, or else `PASS`."""
+    method = lookup(variable.python_type(), name)
+    if variable.source is None or method is ABSENT or not callable(method) or name.startswith("__"):
+        return PASS
+    argument = variable.proxy.node.meta.get("grapharg")
+    tensor = argument and argument.example
+    if not isinstance(tensor, torch.Tensor) or not traces_strictly(tx):
+        return PASS
+    # `vars` would give the tensor a dict for good.
+    if guards.NoOwnAttribute(name).native()(tensor):
+        notes.note("tensor methods", (variable.source, name))
+        return PASS
+    if tx.output.side_effects.has_pending_mutation_of_attr(variable, name):
+        return PASS
+    return VariableTracker.build(tx, vars(tensor)[name], AttrSource(variable.source, name))
+
+
+def _attribute_read(original: Any, variable: Any, tx: Any, name: str) -> Any:
+    return _own_attribute(variable, tx, name)
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    for (source, name), stack in trace.topic("tensor methods").items():
+        if (tensor := trace.value(source)) is not UNREACHABLE and isinstance(tensor, torch.Tensor):
+            yield strict_guard(
+                Label("ABSENT_ATTRIBUTE", f"Tensor.{name}", type(tensor)), source, stack, _require, name
+            )
+
+
+def _require(cursor: GuardCursor, name: str) -> None:
+    cursor.require(guards.NoOwnAttribute(name), f"{name!r} not in vars({cursor.text})")

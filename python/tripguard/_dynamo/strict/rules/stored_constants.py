@@ -1,0 +1,46 @@
+"""Objects that Dynamo takes for constants, and whose fields can be assigned all the same."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._library import opaque_object
+from torch.utils import _pytree
+
+from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from . import values
+from .absent_attributes import instance_dict
+
+_AUTOCAST = ("device", "fast_dtype", "_enabled", "_cache_enabled")
+
+
+def install(patches: Patches) -> None:
+    patches.after(manifest.VALUE_WRAPPED, _wrapped)
+
+
+def _wrapped(variable: Any, builder: Any, value: object) -> None:
+    if issubclass(type(value), torch.autocast):
+        notes.note("stored constants", (builder.source, _AUTOCAST))
+    elif type(instance_dict(value)) is dict and (
+        type(value) in _pytree.CONSTANT_NODES or _is_value_type(type(value))
+    ):
+        notes.note("stored constants", (builder.source, tuple(instance_dict(value))))
+
+
+def _is_value_type(cls: type) -> bool:
+    names = ("is_opaque_constant_type", "is_opaque_value_type")  # PyTorch has renamed it
+    return any(getattr(opaque_object, it)(cls) for it in names if hasattr(opaque_object, it))
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    for (source, names), stack in trace.topic("stored constants").items():
+        if (value := trace.value(source)) is not UNREACHABLE:
+            fields = [it for it in names if values.is_plain(instance_dict(value).get(it, UNREACHABLE))]
+            yield strict_guard(
+                Label("EXACT_VALUE", source.name, type(value)), source, stack, _require_fields, fields
+            )
+
+
+def _require_fields(cursor: GuardCursor, names: list[str]) -> None:
+    for name in names:
+        values.require_exact(cursor.attribute(name))

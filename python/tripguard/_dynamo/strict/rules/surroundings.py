@@ -1,0 +1,85 @@
+"""Which module an `import` in the traced code finds, and which globals the compiled function has."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch._dynamo import symbolic_convert
+from torch._dynamo.source import DictGetItemSource, GlobalSource
+from torch._dynamo.variables.builder import VariableBuilder
+
+from tripguard import _core
+from tripguard._dynamo.hooks import survey
+from tripguard._engine import guards
+
+from ..framework import (
+    PASS,
+    GuardCursor,
+    Label,
+    Patches,
+    Trace,
+    manifest,
+    notes,
+    strict_guard,
+    traces_strictly,
+)
+from .reach import owners
+
+
+def install(patches: Patches) -> None:
+    patches.instead(manifest.MODULE_IMPORTED, _module_source)
+    patches.instead(manifest.INLINED_GLOBAL, _global_source)
+
+
+def _is_outdated(name: str) -> bool:
+    """Dynamo remembers the first module that it imports under each name."""
+    return name not in sys.modules or symbolic_convert._import_module(name) is not sys.modules[name]
+
+
+def _module_source(original: Any, tx: Any, name: str, *module: Any) -> Any:
+    instruction = tx.current_instruction
+    if instruction.opname != "IMPORT_NAME" or not owners.is_users(name) or not traces_strictly(tx):
+        return PASS
+    # `import a.b` gives `a`, and has `a.b` looked up as well.
+    for key in {name, instruction.argval if instruction.argval.startswith(f"{name}.") else name}:
+        notes.note("imports", key)
+    if module or name not in sys.modules or not _is_outdated(name):  # from 2.16 the caller passes the module
+        return PASS
+    alias = tx.output.install_global_by_id(f"__import_{name.replace('.', '_dot_')}", sys.modules[name])
+    tx.output.update_co_names(alias)
+    return GlobalSource(alias)
+
+
+def _global_source(original: Any, tx: Any, name: str) -> Any:
+    """Dynamo reads an inlined function's globals from the module of that name, which need not be the same."""
+    namespace, module = tx.f_globals, tx.f_globals.get("__name__")
+    if not isinstance(module, str) or not owners.is_users(module) or "torch_package" in module:
+        return PASS
+    is_registered = module in sys.modules and vars(sys.modules[module]) is namespace
+    is_right = not _is_outdated(module) if is_registered else survey.release() >= 16
+    if is_right or not traces_strictly(tx):
+        return PASS
+    source = GlobalSource(tx.output.install_global_by_id("___unnamed_scope", namespace))
+    return namespace, VariableBuilder(tx, source)(namespace), DictGetItemSource(source, name)
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    yield strict_guard(
+        Label("OWN_GLOBALS", "__globals__"), None, None, _require_globals, trace.output.global_scope
+    )
+    for name, stack in trace.topic("imports").items():
+        if name in sys.modules:
+            yield strict_guard(Label("IMPORTED_MODULE", name), None, stack, _require_module, name)
+
+
+def _require_globals(root: GuardCursor, namespace: dict[str, Any]) -> None:
+    """Functions that share a code object share its entries. PyTorch's entry keeps these globals alive."""
+    code = root.builder.f_code
+    root.require(
+        guards.FrameGlobals(id(code), _core.frame_size(code), id(namespace)), "the globals are the same"
+    )
+
+
+def _require_module(root: GuardCursor, name: str) -> None:
+    modules = root.held(sys, "sys").attribute("modules")
+    modules.step("dict_getitem", f"sys.modules[{name!r}]", sys.modules[name], name).require_same()
