@@ -18,6 +18,8 @@ Ref plan_of(PyObject* graph, PyObject* inner, Feed::Shared& feed) {
   const Ref attributes = Ref::checked(PyObject_GenericGetDict(graph, nullptr));
   PyObject* name = TRIPGUARD_NAME("_tripguard_plan");
   if (PyObject* known = feed.plan.find(attributes.get(), name)) return Ref::borrow(known);
+  // Until the plan is ready, other threads use PyTorch's wrappers and make no second one.
+  if (PyDict_SetItem(attributes.get(), name, inner) < 0) throw PythonError();
   Ref made =
       Ref::checked(PyObject_CallFunctionObjArgs(host().make_plan.get(), inner, feed.notes.get(), nullptr));
   if (PyDict_SetItem(attributes.get(), name, made.get()) < 0) throw PythonError();
@@ -133,6 +135,7 @@ std::optional<Ref> Feed::run_without_frame(const FrameEntry& entry, PyObject* fu
   const Feed* feed = held ? Native<Feed>::from(held.get()) : nullptr;
   ThreadState& thread = this_thread();
   if (feed == nullptr || !feed->graph_name_ || !code || thread.ready_feed != feed->id_) return std::nullopt;
+  if (PyThreadState_Get()->c_tracefunc != nullptr) return std::nullopt;  // a debugger wants to see the frame
   PyObject* globals = PyFunction_GET_GLOBALS(function);
   const Ref graph = Ref::borrow(feed->graph_.find(globals, feed->graph_name_.get()));
   if (!graph || address_of(globals) != feed->globals_) return std::nullopt;

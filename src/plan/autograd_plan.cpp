@@ -163,7 +163,6 @@ Ref Backward::call(Call call) {
     return call.forward(stock_);
   }
   ++state.counters.planned_backwards;
-  const CompilerOff compiler_off;
   return run(arguments[0], gather_inputs(arguments[0], arguments[1]).get());
 }
 
@@ -187,6 +186,8 @@ Ref Backward::gather_inputs(PyObject* context, PyObject* gradients) const {
 }
 
 Ref Backward::run(PyObject* context, PyObject* inputs) const {
+  const CompilerOff
+      compiler_off;  // only now, since PyTorch lets Dynamo see the hooks that unpack saved tensors
   const InContext callers_variables(Ref::checked(PyObject_CallNoArgs(context_variables_)));
   call_method(context, TRIPGUARD_NAME("maybe_clear_saved_tensors"));
   PyObject* found = nullptr;

@@ -180,3 +180,24 @@ def test_code_that_reads_a_setting_of_the_compile_sees_it_patched():
     static, dynamic = (torch.compile(function, backend="eager", dynamic=it) for it in (None, True))
     for _ in range(2):
         assert [warm(it, torch.zeros(())).item() for it in (static, dynamic)] == [1, 0]
+
+
+def test_the_autograd_function_keeps_the_names_of_its_methods():
+    compiled = torch.compile(double, backend="aot_eager")
+    function = warm(compiled, sample().requires_grad_()).grad_fn._forward_cls
+    assert (function.forward.__name__, function.backward.__name__) == ("forward", "backward")
+
+
+def test_a_hook_that_unpacks_inside_a_compiled_step_stays_compiled():
+    layer = torch.compile(torch.sin, backend="aot_eager")
+
+    @torch.compiler.disable
+    def forward(x):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda it: it, lambda it: it + torch.compiler.is_compiling()
+        ):
+            return layer(x).sum()
+
+    step = torch.compile(lambda x: torch.autograd.grad(forward(x), x)[0], backend="eager")
+    gradients = [step(sample().requires_grad_()) for _ in range(8)]
+    assert all(torch.equal(it, gradients[0]) for it in gradients)

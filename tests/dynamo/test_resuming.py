@@ -97,3 +97,26 @@ def test_an_argument_of_the_breaking_call_is_freed_before_the_frame_resumes(stoc
         tripguard.enable()
     warm(torch.compile(function, backend="eager"), sample())
     assert alive == [False] * 6
+
+
+def test_a_temporary_is_freed_when_the_breaking_call_raises(enabled):
+    references = []
+    note = torch.compiler.disable(lambda it: references.append(weakref.ref(it)) or it)
+
+    @torch.compiler.disable
+    def fail(x):
+        raise MemoryError
+
+    compiled = torch.compile(lambda x: torch.add(note(x * 2), fail(x + 1)), backend="eager")
+    for _ in range(6):
+        with pytest.raises(MemoryError) as caught:
+            compiled(sample())
+        assert caught.tb and references[-1]() is None
+
+
+def test_the_code_can_be_hashed_as_tracers_do(enabled):
+    def function(x, log):
+        log.append(x + 1)
+
+    torch.compile(function, backend="eager")(sample(), [])
+    assert {it.code for it in entries.live_entries(function.__code__)}

@@ -16,13 +16,13 @@ from tripguard._engine.builder import TreeBuilder
 
 torch = pytest.importorskip("torch")
 
-from tripguard import _core  # noqa: E402
-from tripguard._core import Guard, Step  # noqa: E402
-from tripguard._torch import layout  # noqa: E402
+from tripguard import _core
+from tripguard._core import Guard, Step
+from tripguard._torch import layout
 
-from .support import LONG_STEPS, Box, Counting, Subject, assert_noticed_when_blind  # noqa: E402
-from .tensor_trials import TENSOR_CHANGES, Subclass, TensorTrial, guard_for  # noqa: E402
-from .trials import run_machine, run_steps  # noqa: E402
+from .support import LONG_STEPS, Box, Counting, Subject, assert_noticed_when_blind
+from .tensor_trials import TENSOR_CHANGES, Subclass, TensorTrial, guard_for
+from .trials import run_machine, run_steps
 
 LAYOUT = layout.connect().layout
 

@@ -57,7 +57,9 @@ def note_each_firing():
         wrap(patches, hook, lambda original: noting((hook, patches.feature), wrapper(original)))
 
     def noting_set(patches, hook, value):
-        attached.add(key := (hook, patches.feature))
+        key = (hook, patches.feature)
+        if name_of(hook):
+            attached.add(key)
         is_property = isinstance(value, property)
         put(
             patches,
@@ -296,12 +298,16 @@ def untraced_code():
     library = torch.library.Library("firing", "DEF")
     library.define("twice(Tensor x) -> Tensor")
     library.impl("twice", lambda x: x * 2, "CompositeImplicitAutograd")
-    taps = {0, 8}
+    taps, cached = {0, 8}, functools.lru_cache(lambda: 1)
+
+    def reflect():
+        absent = getattr(cached, "gain", 1) + hasattr(cached, "bias")
+        return len(str(Settings)) + len(reflect.__annotations__) + absent
 
     def function(x):
         import json
 
-        return torch.ops.firing.twice(x).relu() * gain() * len(json.__name__) + sum(taps)
+        return torch.ops.firing.twice(x).relu() * gain() * len(json.__name__) + sum(taps) + reflect()
 
     run(function, X)
     with torch._functorch.config.patch(force_autograd_cache=True), torch.no_grad():

@@ -60,7 +60,9 @@ def play(program, mode):
     calls, references, graphs, ran, in_force = [], [], [], [], []
 
     def backend(graph, inputs):
-        operations = [str(it.target) for it in graph.graph.nodes if it.op.startswith("call_")]
+        operations = [
+            getattr(it.target, "__name__", it.target) for it in graph.graph.nodes if it.op.startswith("call_")
+        ]
         graphs.append(summary := f"{operations} of {len(inputs)}")
         # A backend that traces the graph again, so that what its nodes call is compiled in.
         traced = aot_eager(graph, inputs) if program.is_traced_again else graph

@@ -134,3 +134,31 @@ def test_every_mutation_on_which_stock_is_stale_is_flagged():
     assert [line for line in done.stdout.splitlines() if ": FAILED" in line] == []
     assert done.returncode == 0, done.stderr
     assert ": flagged" in done.stdout
+
+
+def test_it_counts_the_calls_under_a_patch_that_only_the_backend_sees(auditor, monkeypatch):
+    step = torch.compile(lambda x: torch.nn.functional.relu(x), backend="aot_eager")
+    step(X)
+    monkeypatch.setattr(torch, "relu", torch.sin)
+    step(X), step(X)
+    assert stale(auditor) == 2
+
+
+def test_it_names_a_function_that_relies_on_what_no_guard_can_see(auditor):
+    def versioned(x):
+        return x + x._version
+
+    def plain(x):
+        return x + 1
+
+    inner = torch.compile(Net(), backend="eager")
+    inner.register_forward_hook(lambda *_: None)
+
+    def outer(x):
+        return inner(x)
+
+    for function in (versioned, plain, outer):
+        torch.compile(function, backend="eager")(X)
+    unaudited = auditor.report()["unaudited"]
+    assert sorted(unaudited) == ["outer", "versioned"]
+    assert "_version" in unaudited["versioned"] and "hooks" in unaudited["outer"]

@@ -56,10 +56,10 @@ RULES = {
         "environment",
         guards="UNTRACED_CODE",
     ),
+    "reflection": _rule("the text of a class, and annotations", guards="EXACT_VALUE"),
     "set_order": _rule("the order of a set", guards="SET_ORDER"),
     "stored_constants": _rule("the fields of stored constants", guards="EXACT_VALUE"),
     "hidden_methods": _rule("attributes that hide a tensor's method", guards="ABSENT_ATTRIBUTE"),
-    "blind_spots": _rule("naming what no guard can see"),
     "torch_state": _rule("process groups and autocast dtypes", guards="TORCH_STATE"),
     "identity": _rule("objects that become one, or two", guards="DISTINCT_OBJECTS SAME_OBJECT"),
     "tensor_metadata": _rule("tensors matched by identity", guards="TENSOR_METADATA"),
@@ -68,6 +68,7 @@ RULES = {
     "storage": _rule("inputs that share storage", guards="SEPARATE_STORAGE"),
     "randomness": _rule("random generators"),
     "nested_regions": _rule("layers that share a nested region"),
+    "blind_spots": _rule("naming what no guard can see"),
 }
 
 FEATURES = {

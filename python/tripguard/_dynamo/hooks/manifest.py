@@ -12,6 +12,7 @@ _TENSOR = ".variables.tensor:TensorVariable"
 _SUBCLASS = ".variables.torch_function:TensorWithTFOverrideVariable"
 _FUNCTION = ".variables.functions:UserFunctionVariable"
 _CLOSURE = ".variables.functions:NestedUserFunctionVariable"
+_WRAPPER = ".variables.functions:WrapperUserFunctionVariable"  # a function under `lru_cache`
 _PYTHON_MODULE = ".variables.misc:PythonModuleVariable"
 _BUILTIN = ".variables.builtin:BuiltinVariable"
 _DICT = ".variables.dicts:ConstDictVariable"
@@ -52,6 +53,8 @@ _BY_MRO = "get_source_by_walking_mro(self, tx, name)"
 OBJECT_MRO_SOURCE = Hook(_OBJECT, {12: _BY_MRO, 15: None}, "shared_sources audit")
 CLASS_MRO_SOURCE = Hook(_CLASS, {13: _BY_MRO, 15: None}, "shared_sources audit")
 CLASS_GETATTR = Hook(_CLASS, _GETATTR, "lookups names")
+CLASS_REPR = Hook(_CLASS, {13: "repr_impl(self, tx)", 14: "tp_repr_impl(self, tx)"}, "reflection")
+CLASS_AS_CONSTANT = Hook(_CLASS, "as_python_constant(self)", "reflection")
 CLASS_CALL = Hook(_CLASS, _CALL, "lookups")
 CLASS_METHOD = Hook(_CLASS, _METHOD, "lookups")
 METACLASS_LOOKUP = Hook(_CLASS, {12: "lookup_metaclass_attr(self, name)"}, "lookups")
@@ -99,8 +102,13 @@ REGION_REUSE = Hook(
 
 # Tracing: functions, Python modules and builtins.
 FUNCTION_INLINED = Hook(_FUNCTION, "bind_args(self, parent, args, kwargs)", "functions environment")
-FUNCTION_GETATTR = Hook(_FUNCTION, _GETATTR, "absent_attributes names", inherited_since=14)
+FUNCTION_GETATTR = Hook(_FUNCTION, _GETATTR, "absent_attributes names reflection", inherited_since=14)
 FUNCTION_HASATTR = Hook(_FUNCTION, _HASATTR, "absent_attributes", inherited_since=14)
+FUNCTION_FIELD = Hook(_FUNCTION, {14: "_fn_getattr(self, tx, name)", 15: None}, "reflection")
+WRAPPER_READS = (
+    Hook(_WRAPPER, {14: _GETATTR[14]}, "absent_attributes", inherited_since=14),
+    Hook(_WRAPPER, {14: _HASATTR}, "absent_attributes", inherited_since=14),
+)
 PYTHON_MODULE_GETATTR = Hook(_PYTHON_MODULE, _GETATTR, "absent_attributes")
 PYTHON_MODULE_HASATTR = Hook(_PYTHON_MODULE, _HASATTR, "absent_attributes", inherited_since=14)
 # In later releases `str`, `int`, `list`, `dict` and other builtins have classes of their own, which this

@@ -118,6 +118,17 @@ def _backward(function: Any, without_autocast: Function | None) -> Backward:
     )
 
 
+def _like(stock: Function, native: Function) -> Any:
+    """A static method with the name and signature of `stock`. Calls go straight to `native`."""
+
+    @functools.wraps(stock)
+    def method(*arguments: Any) -> Any:
+        return native(*arguments)
+
+    _core.skip_trampoline(method)
+    return staticmethod(method)
+
+
 def plan_function(apply: Any, layouts: Mapping[int, Layout | None]) -> Function | None:
     """Gives the class native methods, and returns a boxed function that applies it, or else None."""
     function = apply.__self__
@@ -127,5 +138,5 @@ def plan_function(apply: Any, layouts: Mapping[int, Layout | None]) -> Function 
     without_autocast = torch._C._DisableAutocast if settings["disable_amp"] else None
     forward = _core.forward_plan(_forward(function, without_autocast, layouts))
     backward = _core.backward_plan(_backward(function, without_autocast))
-    function.forward, function.backward = staticmethod(forward), staticmethod(backward)
+    function.forward, function.backward = _like(function.forward, forward), _like(function.backward, backward)
     return _core.apply_plan(apply, forward)

@@ -154,25 +154,40 @@ class _Model:
         )
         operands = self._pop(1 if name == "RETURN_VALUE" else (name in _WITH_A_RESULT) - effect)
         for operand in operands:
+            self._build(operand)
+        # If a call raises, the stack is emptied, but a traceback keeps the variables.
+        parked = list(dict.fromkeys(_variables(self._stack))) if name.startswith("CALL") else []
+        self.code += [create_instruction("LOAD_FAST", argval=it) for it in parked]
+        for operand in operands:
             self._load(operand)
         self._release()
-        self.code += sequence
+        self.code += [*(create_instruction("DELETE_FAST", argval=it) for it in parked), *sequence]
         if name in _WITH_A_RESULT:
             results = [_Value(self._store()), *[_NULL] * pushes_null]
             self._stack += results if sys.version_info >= (3, 13) else results[::-1]
+        self.code += [create_instruction("STORE_FAST", argval=it) for it in reversed(parked)]
+
+    def _build(self, value: Any) -> None:
+        if (items := _items(value)) is not None:
+            for item in items:
+                self._build(item)
+            for item in items:
+                self._load(item)
+            self.code.append(create_instruction("BUILD_LIST", arg=len(items)))
+            value.name, value.items = self._store(), None
 
     def _load(self, value: Any) -> None:
         if value is _NULL:
             self.code.append(create_instruction("PUSH_NULL"))
-        elif isinstance(value, _Constant):
-            self.code.append(create_instruction("LOAD_CONST", argval=value.value))
-        else:
-            if value.name is None:
-                for item in value.items:
-                    self._load(item)
-                self.code.append(create_instruction("BUILD_LIST", arg=len(value.items)))
-                value.name, value.items = self._store(), None
+        elif isinstance(value, _Value):
             self.code.append(create_instruction("LOAD_FAST", argval=value.name))
+        elif type(key := value.value) is slice:  # among its constants, a slice makes code unhashable on 3.11
+            self.code += [
+                create_instruction("LOAD_CONST", argval=it) for it in (key.start, key.stop, key.step)
+            ]
+            self.code.append(create_instruction("BUILD_SLICE", arg=3))
+        else:
+            self.code.append(create_instruction("LOAD_CONST", argval=key))
 
     def _store(self) -> str:
         self._bound.append(name := self._free.pop() if self._free else self._new_variable())

@@ -18,6 +18,7 @@ def install(patches: Patches) -> None:
     patches.before(manifest.MODULE_CALL, _module_called)
     patches.before([manifest.PYTHON_MODULE_GETATTR, manifest.PYTHON_MODULE_HASATTR], _namespace_read)
     patches.before([manifest.FUNCTION_GETATTR, manifest.FUNCTION_HASATTR], _namespace_read)
+    patches.before(manifest.WRAPPER_READS, _wrapper_read)
     patches.before(manifest.TENSOR_DYNAMIC_GETATTR, _tensor_read)
     patches.before(manifest.ATTRIBUTES_BY_KEY, _dict_read)
 
@@ -44,6 +45,11 @@ def _module_called(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> None:
 def _namespace_read(variable: Any, tx: Any, name: str) -> None:
     value = variable.value if isinstance(variable, PythonModuleVariable) else variable.fn
     if name not in instance_dict(value) and _is_unwritten(variable, tx, name):
+        notes.note("attributes", (variable.source, name))
+
+
+def _wrapper_read(variable: Any, tx: Any, name: str) -> None:
+    if name not in instance_dict(variable.wrapper_obj) and _is_unwritten(variable, tx, name):
         notes.note("attributes", (variable.source, name))
 
 

@@ -21,6 +21,9 @@ def walked(items: dict[Any, Any]) -> None:
     for origin, count in origins.items():
         if count > 1:
             notes.note("walked dicts", origin)
+    # Where values have been replaced, only the keys tell what this may be a copy of.
+    if len(items) > 1 and max(origins.values(), default=0) < len(items):
+        notes.note("walked keys", frozenset(filter(values.is_plain, (_constant_key(it.vt) for it in items))))
 
 
 def _constant_key(key: Any) -> object:
@@ -30,9 +33,23 @@ def _constant_key(key: Any) -> object:
     return vars(key).get("value", key)
 
 
+def _taken_whole(trace: Trace) -> list[Any]:
+    if "sources" not in (known := trace.topic("whole dicts")):
+        by_stock = (it.originating_source for it in trace.guards if it.create_fn_name() == "DICT_KEYS_MATCH")
+        known["sources"] = [*by_stock, *trace.topic("key sets")]
+    return known["sources"]  # type: ignore[no-any-return]
+
+
+def _may_be_copied(table: object, keys: frozenset[object]) -> bool:
+    return type(table) is dict and len(table) > 1 and all(values.is_plain(it) and it in keys for it in table)
+
+
 def make_guards(trace: Trace) -> Iterator[Any]:
     by_stock = {id(trace.value(source)) for source in trace.output.guard_on_key_order}
-    for source, stack in trace.topic("walked dicts").items():
+    walked_dicts = trace.topic("walked dicts")
+    for keys, stack in trace.topic("walked keys").items():
+        walked_dicts |= {it: stack for it in _taken_whole(trace) if _may_be_copied(trace.value(it), keys)}
+    for source, stack in walked_dicts.items():
         table = trace.value(source)
         is_whole = trace.stock_guards(source, "DICT_KEYS_MATCH") or source in trace.topic("key sets")
         is_plain = type(table) in (dict, collections.OrderedDict, collections.defaultdict)

@@ -1,0 +1,54 @@
+"""What code reads about a class or function itself: a class's text, and a function's annotations."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tripguard._engine.objects import is_mutable
+
+from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from . import values
+
+
+def install(patches: Patches) -> None:
+    patches.before(manifest.CLASS_REPR, _class_printed)
+    patches.before(manifest.CLASS_AS_CONSTANT, _class_folded)
+    patches.before([manifest.FUNCTION_GETATTR, manifest.FUNCTION_FIELD], _function_read)
+
+
+def _class_printed(variable: Any, *_: Any) -> None:
+    if variable.source is not None and is_mutable(variable.value):
+        notes.note("printed classes", variable.source)
+
+
+def _class_folded(variable: Any) -> None:
+    """Dynamo formats a constant itself."""
+    if (root := notes.tracer()) and root.output.current_tx.current_instruction.opname.startswith(
+        ("FORMAT", "CONVERT")
+    ):
+        _class_printed(variable)
+
+
+def _function_read(variable: Any, tx: Any, name: str) -> None:
+    if name == "__annotations__" and variable.source is not None:
+        notes.note("annotations", variable.source)
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    for source, stack in trace.topic("printed classes").items():
+        if isinstance(cls := trace.value(source), type):
+            yield strict_guard(Label("EXACT_VALUE", f"str({source.name})", cls), source, stack, _require_name)
+    for source, stack in trace.topic("annotations").items():
+        if type(getattr(trace.value(source), "__annotations__", None)) is dict:
+            label = Label("EXACT_VALUE", f"{source.name}.__annotations__")
+            yield strict_guard(label, source, stack, _require_annotations)
+
+
+def _require_name(cls: GuardCursor) -> None:
+    values.require_exact(cls.attribute("__module__"))
+    values.require_exact(cls.attribute("__qualname__"))
+
+
+def _require_annotations(function: GuardCursor) -> None:
+    table = function.attribute("__annotations__")
+    expected = list(table.value.items())
+    table.require(lambda now: list(now.items()) == expected, f"{table.text} is unchanged")
