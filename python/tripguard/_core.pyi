@@ -40,6 +40,7 @@ class Node:
     ) -> None: ...
     guards: Final[list[Guard]]
     edges: Final[list[tuple[Step, Node]]]
+    kept: Final[bool]
     size: Final[int]
     weight: Final[int]
 
@@ -48,6 +49,7 @@ class Tree:
     def __init__(self, root: Node, relations: Sequence[Relation], outputs: Sequence[int], /) -> None: ...
     root: Final[Node]
     relations: Final[list[Relation]]
+    outputs: Final[list[int]]
     def path(self, position: int, /) -> list[tuple[Step, Node]]: ...
     def failures(
         self, locals: dict[str, Any], exhaustive: bool, /

@@ -10,6 +10,7 @@ from torch._dynamo import convert_frame
 
 from tripguard import _core
 from tripguard._diagnostics import observers, writers
+from tripguard._dynamo import saving
 from tripguard._dynamo import strict as strictness
 from tripguard._dynamo.hooks import survey
 from tripguard._dynamo.hooks.attachment import Attachment
@@ -85,6 +86,10 @@ def _attach(attached: Attachment, strict: bool) -> None:
     tally.unknown_wrappers.update(it for it in _WRAPPERS if attached.cause(it) == it)
 
 
+def _saved_entries() -> Any:
+    return importlib.import_module("tripguard._diagnostics.saved_entries")
+
+
 def _warning(attached: Attachment, strict: bool) -> str | None:
     """Names all that is off. The shortcuts that go with the engine are not listed one by one."""
     listed = [
@@ -106,7 +111,7 @@ def _warning(attached: Attachment, strict: bool) -> str | None:
     return f"{start}: {'; '.join(listed)}. Run `tripguard doctor` to see what is on."
 
 
-def enable(*, strict: bool, verify: bool, trace_changes: bool = False) -> None:
+def enable(*, strict: bool, verify: bool, trace_changes: bool = False, cache: str | None = None) -> None:
     global _enabled
     # No compile may see half of the patches.
     with convert_frame.compile_lock:
@@ -128,6 +133,9 @@ def enable(*, strict: bool, verify: bool, trace_changes: bool = False) -> None:
                 raise
         if trace_changes and not _core.can_watch_dicts():
             warn_once("trace_changes needs dict watchers, which came with Python 3.12.", stacklevel=3)
+        saving.stop()
+        if cache is not None:
+            saving.start(cache, _enabled.attachment, strict, _saved_entries)
         writers.set_wanted("enable", trace_changes)
         _core.set_verify(verify)
         _core.set_active(_enabled.attachment.is_on("engine"))
@@ -142,5 +150,6 @@ def disable() -> None:
         _core.set_verify(False)
         writers.set_wanted("enable", False)
         if enabled is not None:
+            saving.stop()
             observers.detach()
             enabled.attachment.detach()

@@ -11,6 +11,10 @@ class Tally:
     """What the Python side counts."""
 
     entries: int = 0
+    loaded_entries: int = 0
+    saved_entries: int = 0
+    rejected_entries: int = 0
+    unsaveable_entries: int = 0
     fallbacks: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     unknown_wrappers: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
@@ -38,6 +42,14 @@ class Stats:
     """Calls that went from the native wrapper straight to the compiled code."""
     stepped_aside: dict[str, int]
     """Times that a shortcut left the work to PyTorch, by reason."""
+    loaded_entries: int = 0
+    """Entries that came from the cache on disk, with no tracing. They are not among `entries`."""
+    saved_entries: int = 0
+    """Entries that were written to it."""
+    rejected_entries: int = 0
+    """Saved entries that did not fit, so that their function was compiled again."""
+    unsaveable_entries: int = 0
+    """Entries that were compiled while it was on, and could not be saved."""
 
 
 Stats.__module__ = "tripguard"
@@ -55,4 +67,8 @@ def stats() -> Stats:
         invalidations=counters["invalidations"],
         direct_calls=counters["direct_calls"],
         stepped_aside={**counters["asides"], "unknown_wrapper": tally.unknown_wrappers.total()},
+        loaded_entries=tally.loaded_entries,
+        saved_entries=tally.saved_entries,
+        rejected_entries=tally.rejected_entries,
+        unsaveable_entries=tally.unsaveable_entries,
     )

@@ -20,7 +20,22 @@ def is_wanted() -> bool:
     return _wanted.is_set()
 
 
-def enable(*, strict: bool = True, verify: bool = False, trace_changes: bool = False) -> None:
+def _cache_folder(cache: object) -> str | None:
+    if cache is not None and not isinstance(cache, str | os.PathLike):
+        raise TypeError(f"cache must be the path of a folder, not {cache!r}")
+    path = os.environ.get("TRIPGUARD_CACHE", "") if cache is None else os.fsdecode(cache)
+    if cache is not None and not path:
+        raise ValueError("cache must be the path of a folder, and is empty")
+    return os.path.abspath(os.path.expanduser(path)) if path else None
+
+
+def enable(
+    *,
+    strict: bool = True,
+    verify: bool = False,
+    trace_changes: bool = False,
+    cache: str | os.PathLike[str] | None = None,
+) -> None:
     """Check the guards of all code that `torch.compile` compiles from now on, in every thread.
 
     Calling it again changes the settings, and is otherwise harmless. It does nothing if the environment
@@ -35,10 +50,14 @@ def enable(*, strict: bool = True, verify: bool = False, trace_changes: bool = F
             for tests.
         trace_changes: Have `explain()` name the line that made each change. This slows writes to the
             attributes and dicts that guards read, and needs Python 3.12.
+        cache: A folder in which to save each compiled function with its guards, so that a later process
+            starts without tracing. By default, the one that `TRIPGUARD_CACHE` names, if any. It holds code
+            that will run, so it is refused if other users can write to it.
     """
     for name, value in (("strict", strict), ("verify", verify), ("trace_changes", trace_changes)):
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
+    folder = _cache_folder(cache)
     _wanted.set()
     if os.environ.get("TRIPGUARD_DISABLE", "") not in ("", "0"):
         return
@@ -56,7 +75,7 @@ def enable(*, strict: bool = True, verify: bool = False, trace_changes: bool = F
         try:
             from tripguard import _plugin
 
-            _plugin.enable(strict=strict, verify=verify, trace_changes=trace_changes)
+            _plugin.enable(strict=strict, verify=verify, trace_changes=trace_changes, cache=folder)
         except (ImportError, AttributeError) as error:
             warn_once(
                 f"Tripguard does not know PyTorch {torch.__version__} ({type(error).__name__}: {error}), "

@@ -101,6 +101,7 @@ void bind_trees(nb::module_& module) {
            })
       .def_prop_ro("guards", [](const Rc<const Node>& self) { return self->guards; })
       .def_prop_ro("size", [](const Rc<const Node>& self) { return self->size; })
+      .def_prop_ro("kept", [](const Rc<const Node>& self) { return self->kept; })
       .def_prop_ro("weight", [](const Rc<const Node>& self) { return self->weight; })
       .def_prop_ro("edges", [](const Rc<const Node>& self) {
         Edges edges;
@@ -116,6 +117,7 @@ void bind_trees(nb::module_& module) {
            })
       .def_prop_ro("root", [](const Rc<const Tree>& self) { return self->root; })
       .def_prop_ro("relations", [](const Rc<const Tree>& self) { return self->relations; })
+      .def_prop_ro("outputs", [](const Rc<const Tree>& self) { return self->outputs; })
       .def("path",
            [](const Rc<const Tree>& self, Position position) {
              Edges edges;

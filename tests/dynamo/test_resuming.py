@@ -101,17 +101,24 @@ def test_an_argument_of_the_breaking_call_is_freed_before_the_frame_resumes(stoc
 
 def test_a_temporary_is_freed_when_the_breaking_call_raises(enabled):
     references = []
-    note = torch.compiler.disable(lambda it: references.append(weakref.ref(it)) or it)
+
+    def noting(graph, _inputs):
+        def run(*inputs):
+            results = graph(*inputs)
+            references[:] = map(weakref.ref, results)
+            return results
+
+        return run
 
     @torch.compiler.disable
     def fail(x):
         raise MemoryError
 
-    compiled = torch.compile(lambda x: torch.add(note(x * 2), fail(x + 1)), backend="eager")
+    compiled = torch.compile(lambda x: torch.add(x * 2, fail(x + 1)), backend=noting)
     for _ in range(6):
         with pytest.raises(MemoryError) as caught:
-            compiled(sample())
-        assert caught.tb and references[-1]() is None
+            compiled(torch.ones(1) * 3)
+        assert caught.tb and [it().item() for it in references if it() is not None] == [4]
 
 
 def test_the_code_can_be_hashed_as_tracers_do(enabled):

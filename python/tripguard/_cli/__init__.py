@@ -4,13 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from tripguard._cli import audit, demo, doctor, profile, program, run
+from tripguard._cli import audit, cache, demo, doctor, profile, program, run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tripguard", description="A C++ guard engine for torch.compile.")
     commands = parser.add_subparsers(title="commands", dest="command", required=True, metavar="COMMAND")
-    for command in (run, profile, audit, doctor, demo):
+    for command in (run, profile, audit, cache, doctor, demo):
         command.register(commands)
     options = parser.parse_args(arguments)
     try:

@@ -18,10 +18,13 @@ class Job:
     folder: str = ""
     """Where each process leaves its report."""
     began: float = dataclasses.field(default_factory=time.time)
+    cache: str | None = None
+    """The folder of saved entries."""
 
     def environment(self) -> dict[str, str]:
         path = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
-        return {**os.environ, "PYTHONPATH": path, _VARIABLE: json.dumps(dataclasses.asdict(self))}
+        cache = {"TRIPGUARD_CACHE": os.path.abspath(os.path.expanduser(self.cache))} if self.cache else {}
+        return {**os.environ, **cache, "PYTHONPATH": path, _VARIABLE: json.dumps(dataclasses.asdict(self))}
 
     @classmethod
     def of_this_process(cls) -> "Job":

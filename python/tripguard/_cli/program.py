@@ -37,6 +37,7 @@ def add_parser(commands: Any, name: str, summary: str) -> argparse.ArgumentParse
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-strict", action="store_true", help="keep exactly PyTorch's guards")
     parser.add_argument("--trace-changes", action="store_true", help="name the line that made each change")
+    parser.add_argument("--cache", metavar="FOLDER", help="save compiled code there, and start from it")
 
 
 def _has_module(name: str) -> bool:

@@ -14,4 +14,5 @@ def register(commands: Any) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    return program.become(program.command(options), Job("run", not options.no_strict, options.trace_changes))
+    job = Job("run", not options.no_strict, options.trace_changes, cache=options.cache)
+    return program.become(program.command(options), job)

@@ -12,6 +12,7 @@ import torch
 from torch._C._dynamo import eval_frame as frame_hooks
 
 from tripguard import _core
+from tripguard._dynamo import saving
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import Patches
@@ -102,12 +103,17 @@ class _Follower:
             if runs_eagerly:
                 self.reporter.pass_over(frame, backend)
                 return budget.eager_call()
+        visit = saving.current and saving.current.visit(frame, frame_state, callback, backend)
+        if visit and (loaded := visit.load(attempt if attempt and attempt.group else None)):
+            return loaded
         report = self.reporter.begin(frame, backend)
 
         def after(outcome: Any, error: BaseException | None) -> Any:
             if attempt:
                 outcome = budget.end(attempt, outcome, error)
                 self.reporter.warn(attempt)
+            if visit:
+                visit.end_compile(outcome)
             manager = outcome and outcome.guarded_code and outcome.guarded_code.guard_manager
             if managed := manager and managed_entry(manager):
                 managed.backend = backend
@@ -119,6 +125,8 @@ class _Follower:
 
         if attempt:
             budget.begin(attempt)
+        if visit:
+            visit.begin_compile()
         return after
 
     def building_guards(
@@ -153,7 +161,7 @@ class _Follower:
         _core.new_epoch()
         if (outcome := vars(manager).get("_tripguard")) is None:
             return
-        tally.entries += 1
+        tally.entries += not (isinstance(outcome, ManagedEntry) and outcome.is_loaded)
         if isinstance(outcome, ManagedEntry):
             entries.watch(outcome, guarded_code.code)
         if not self.attachment.is_on("engine"):  # `enable()` has warned of it

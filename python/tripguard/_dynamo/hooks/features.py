@@ -94,4 +94,5 @@ FEATURES = {
     "epilogues": Feature("shortcut", "shorter bytecode after a graph", ("feed",), since=13),
     "plans": Feature("shortcut", "the native run-time wrappers", ("disable_wrapper",), since=13),
     "build_speedups": Feature("shortcut", "quicker guard building"),
+    "saving": Feature("shortcut", "the cache on disk", ("engine", "variants", *RULES), since=14),
 }

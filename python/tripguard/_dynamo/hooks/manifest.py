@@ -101,7 +101,7 @@ REGION_REUSE = Hook(
 )
 
 # Tracing: functions, Python modules and builtins.
-FUNCTION_INLINED = Hook(_FUNCTION, "bind_args(self, parent, args, kwargs)", "functions environment")
+FUNCTION_INLINED = Hook(_FUNCTION, "bind_args(self, parent, args, kwargs)", "functions environment saving")
 FUNCTION_GETATTR = Hook(_FUNCTION, _GETATTR, "absent_attributes names reflection", inherited_since=14)
 FUNCTION_HASATTR = Hook(_FUNCTION, _HASATTR, "absent_attributes", inherited_since=14)
 FUNCTION_FIELD = Hook(_FUNCTION, {14: "_fn_getattr(self, tx, name)", 15: None}, "reflection")
@@ -113,7 +113,9 @@ PYTHON_MODULE_GETATTR = Hook(_PYTHON_MODULE, _GETATTR, "absent_attributes")
 PYTHON_MODULE_HASATTR = Hook(_PYTHON_MODULE, _HASATTR, "absent_attributes", inherited_since=14)
 # In later releases `str`, `int`, `list`, `dict` and other builtins have classes of their own, which this
 # misses.
-BUILTIN_CALL = Hook(_BUILTIN, _CALL, "instance_checks texts whole_dicts identity operators names set_order")
+BUILTIN_CALL = Hook(
+    _BUILTIN, _CALL, "instance_checks texts whole_dicts identity operators names set_order saving"
+)
 BUILTIN_CALLABLE = Hook(_BUILTIN, "call_callable(self, tx, arg)", "operators")
 LOAD_BUILTIN = Hook(
     ".symbolic_convert:InstructionTranslatorBase", "load_builtin(self, inst)", "shadowed_builtins"
@@ -125,7 +127,7 @@ INLINED_GLOBAL = Hook(
     "surroundings",
 )
 CONSTANT_RESULT = Hook(
-    ".variables.functions", "invoke_and_store_as_constant(tx, fn, name, args, kwargs)", "untraced_code"
+    ".variables.functions", "invoke_and_store_as_constant(tx, fn, name, args, kwargs)", "untraced_code saving"
 )
 COMPARISONS = {
     operator: Hook(".symbolic_convert:compare_op_handlers", Name(operator), "identity")
@@ -184,7 +186,9 @@ NODE_MADE = Hook(
 NODE_RUN = Hook(".utils", "run_node(tracer, node, args, kwargs, nnmodule)", "untraced_code")
 GRAPH_FINISHED = Hook(".output_graph:OutputGraph", "compile_subgraph(self, ...)", "identity whole_dicts")
 BACKEND_CALLED = Hook(
-    ".output_graph:OutputGraph", "call_user_compiler(self, gm, ...)", "storage untraced_code blind_spots"
+    ".output_graph:OutputGraph",
+    "call_user_compiler(self, gm, ...)",
+    "storage untraced_code blind_spots saving",
 )
 BACKEND_KEY = Hook(
     "torch._functorch._aot_autograd.autograd_cache", Name("autograd_cache_key"), "untraced_code"
@@ -206,7 +210,9 @@ SKIPPED_GUARDS = (
 )
 
 # Building guards. `builder.py` has the methods of the guard managers.
-GUARDS_BUILT = Hook(_GUARDS, "__init__(self, f_code, output_graph, ...)", "assembly misses build_speedups")
+GUARDS_BUILT = Hook(
+    _GUARDS, "__init__(self, f_code, output_graph, ...)", "assembly misses build_speedups saving"
+)
 GUARDS_SORTED = Hook(_GUARDS, "build_guards(self, sorted_guards, ...)", "assembly")
 BUILDER_MADE = Hook(".guards:GuardBuilder", "__init__(self, f_code, ...)", "recording")
 GUARD_CREATED = Hook("torch._guards:Guard", "create(self, builder)", "recording")
@@ -269,7 +275,7 @@ COMPILE_WRAPPER = _reproduced(
 )
 DISABLE_WRAPPER = _reproduced(
     ".eval_frame:DisableContext __call__._fn",
-    "disable_wrapper",
+    "disable_wrapper saving",
     "10:a0ea7880f56b 11:b7c35fc19502 14:f32cec84d55e",
 )
 STANCES = _reproduced(
@@ -290,7 +296,7 @@ IN_MODULE = _reproduced(".eval_frame _set_in_optimized_module", _WRAPPED, "10:f8
 GLOBAL_HOOKS = _reproduced("torch.nn.modules.module _has_any_global_hook", _WRAPPED, "10:492e28497ebb")
 ANNOTATION = _reproduced("torch.fx.traceback _get_current_annotation", "annotations", "16:2d6d36120337")
 RESUME_INSTALLED = _reproduced(
-    ".output_graph:OutputGraph install_resume_function_global", "resuming", "13:7c3b769dbded", True
+    ".output_graph:OutputGraph install_resume_function_global", "resuming saving", "13:7c3b769dbded", True
 )
 
 # The hooks that run before each call.
@@ -321,12 +327,12 @@ GRAPH_IN_MODES = {  # by the variable that holds the graph
 }
 AOT_FORWARD = _reproduced(
     "torch._functorch.aot_autograd aot_module_simplified",
-    "plans",
+    "plans saving",
     "13:26a0f1b4820f 14:e34b5e7d2d97 16:fcc6632ab9b1",
 )
 SERIALIZABLE_CALL = _reproduced(f"{_AOT}:SerializableCompiledFunction __call__", "plans", "13:fadd3f30e85e")
 RUNTIME_WRAPPER_MADE = _reproduced(
-    f"{_AOT} _create_runtime_wrapper", "plans", "13:8b7ea024b8b1 14:6c54371fe1d1 16:b023dba81e33", True
+    f"{_AOT} _create_runtime_wrapper", "plans saving", "13:8b7ea024b8b1 14:6c54371fe1d1 16:b023dba81e33", True
 )
 RUNTIME_WRAPPER = _reproduced(
     f"{_AOT} _create_runtime_wrapper.runtime_wrapper", "plans", "13:4d3d7da2c9c9 16:249290c8663e"
@@ -366,4 +372,21 @@ INDUCTOR_CALL = _reproduced(
 )
 INPUTS_ALIGNED = _reproduced(
     "torch._inductor.utils align_inputs_from_check_idxs.run", "plans", "13:fdebc28e8100"
+)
+
+
+# What the cache on disk calls, or does in PyTorch's place.
+def _called_for_saving(owner: str, signature: str) -> Hook:
+    return Hook(owner, {14: signature}, "saving", patched=False)
+
+
+SAVING = (
+    _called_for_saving(".convert_frame", "get_compile_id(frame_state)"),
+    _called_for_saving(".utils:CleanupHook", "create(scope, name, val)"),
+    _called_for_saving(_GUARDS, "id_ref(self, obj, obj_str)"),
+    _called_for_saving(".resume_execution:ContinueExecutionCache", "lookup(code, lineno, init_offset, *key)"),
+    _called_for_saving(
+        "torch._functorch._aot_autograd.aot_autograd_result:GenericAOTAutogradResult",
+        "wrap_post_compile(self, args, aot_config, fx_config)",
+    ),
 )

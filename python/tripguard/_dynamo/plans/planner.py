@@ -98,7 +98,7 @@ def _graph_plan(forward: Any, own_inputs: list[Any], wrapper: Any, notes: Notes)
     )
 
 
-def _is_aot_forward(function: object) -> bool:
+def is_aot_forward(function: object) -> bool:
     """There are two functions of this name. The other takes a list, for compiled autograd."""
     return (
         isinstance(function, types.FunctionType)
@@ -118,7 +118,7 @@ def _plan(graph: Any, notes: Notes) -> Function | None:
             return inner and closures.replacing(graph, name, inner)
     if closures.runs(graph, manifest.DISABLE_WRAPPER):
         return _plan(parts["fn"], notes)
-    if not _is_aot_forward(graph):
+    if not is_aot_forward(graph):
         return None
     wrapper = parts.get("runtime_fn") or parts["compiled_fn"]
     if type(wrapper) is manifest.SERIALIZABLE_CALL.owner():

@@ -47,6 +47,8 @@ class ManagedEntry:
     needs_stock_lookup: bool = False
     ends_the_call: bool = False
     """Whether its code runs to the function's end, with no graph break."""
+    is_loaded: bool = False
+    """Whether it came from the cache on disk. Its `stock_root` then only calls the plain evaluator."""
     journal_time: int | None = None
     """When it was compiled, if writes to what it reads have been followed since."""
     code_watch: "weakref.finalize[Any, Any] | None" = None

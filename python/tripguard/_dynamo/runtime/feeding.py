@@ -47,6 +47,7 @@ class Order:
     as_tensor: list[int]
     positions: list[int]
     """Where each fed input stands among all of the graph's."""
+    unfed: list[int]
     notes: dict[str, Any]
     """What the feed passes on to `plans.planner.make_plan`."""
     graph_name: str
@@ -71,6 +72,9 @@ class Order:
         self.notes.update(
             layouts=dict(zip(self.positions, layouts, strict=True)), layouts_by_address=by_address
         )
+        self.connect(entry)
+
+    def connect(self, entry: _core.Entry) -> None:
         _core.set_feed(entry, self.feed, torch._as_tensor_fullprec, self.as_tensor)
         if self.returned_result is not None and not _core.is_verifying():
             _core.set_returned_result(entry, self.graph_name, self.returned_result)
@@ -113,7 +117,7 @@ def _is_feedable(source: Any) -> bool:
 
 
 def _keeps_stock_bytecode(output: Any) -> bool:
-    """A feed cannot be saved, so it is only for code that is compiled on a miss, to run here.
+    """PyTorch cannot save a feed, so it is only for code that is compiled on a miss, to run here.
 
     A bytecode hook may decompile the code, or run it on its own.
     """
@@ -158,7 +162,8 @@ def _with_feed(original: Any, codegen: Any, graph_name: str) -> None:
     feed = _core.feed(list(unfed), output.global_scope, notes)
     positions = [index for index in range(len(inputs)) if index not in unfed]
     start, stock_branch, end = (create_instruction("NOP") for _ in range(3))
-    order = Order(feed, [it.source.name for it in fed], as_tensor, positions, notes, graph_name, (start, end))
+    source_names = [it.source.name for it in fed]
+    order = Order(feed, source_names, as_tensor, positions, list(unfed), notes, graph_name, (start, end))
     output._tripguard_order = order
 
     codegen.append_output(start)

@@ -57,6 +57,10 @@ class Waiver:
             return owner is not None and type.__subclasscheck__(target, owner)
         return target is code
 
+    def may_cover(self, code: CodeType) -> bool:
+        """Whether this could waive any guard of a compiled function."""
+        return self._target is None or isinstance(target := self._target(), type) or target is code
+
 
 _in_force: dict[Waiver, None] = {}
 

@@ -182,6 +182,15 @@ def end(attempt: Attempt, outcome: Any, error: BaseException | None) -> Any:
     return outcome
 
 
+def adopt(attempt: Attempt, outcome: Any) -> None:
+    """Count a variant that has been loaded from disk, as if it had been compiled."""
+    assert attempt.group is not None
+    attempt.state.compile_ids.add(outcome.guarded_code.compile_id)
+    attempt.group.limit = max(attempt.group.limit, config.recompile_limit)
+    begin(attempt)
+    end(attempt, outcome, None)
+
+
 def _evict_oldest(attempt: Attempt, group: VariantGroup) -> None:
     """Drop the least recently used variant, if the new one is past the budget."""
     alive = [it for it in _entries_among(attempt.frame.f_code, group.compile_ids) if it.code is not None]

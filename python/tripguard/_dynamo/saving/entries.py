@@ -1,0 +1,165 @@
+"""Turns one of Dynamo's cache entries into the parts of a file, and back."""
+
+import functools
+import pickle
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo import convert_frame, pgo
+from torch._dynamo.guards import CheckFunctionManager, GuardManagerWrapper
+from torch._dynamo.types import GuardedCode
+from torch._dynamo.utils import CleanupManager, orig_code_map
+
+from tripguard import _core
+from tripguard._dynamo.hooks import survey
+from tripguard._dynamo.lowering.draft import Note
+from tripguard._dynamo.runtime import feeding
+from tripguard._dynamo.runtime.entries import ManagedEntry
+from tripguard._dynamo.saving import bytecode, graphs, observations, requirements, secrets, trees
+from tripguard._dynamo.saving.locations import Locations
+from tripguard._dynamo.saving.observations import Observations
+from tripguard._dynamo.saving.reading import Reader
+from tripguard._dynamo.saving.writing import Call, Writer
+from tripguard._engine.builder import Built
+from tripguard._engine.objects import is_mutable
+
+Parts = dict[str, bytes]
+
+
+class _Code(NamedTuple):
+    code: Any
+    order: feeding.Order | None
+    matched_by_identity: dict[str, Any]
+    """Dynamo counts a function's entries apart for each such set of arguments."""
+    needs_stock_lookup: bool
+
+
+def _order_special(order: feeding.Order | None, scope: dict[str, Any]) -> Any:
+    """The bytecode holds the feed and, under `verify`, the order. The pickle makes them once, together."""
+    if order is None:
+        return lambda _writer, _value: None
+    fields = {name: it for name, it in vars(order).items() if name not in ("feed", "instructions", "entry")}
+    made = Call(_new_order, fields, scope)
+    return lambda _, it: made if it is order else Call(_feed_of, made) if it is order.feed else None
+
+
+def _new_order(fields: dict[str, Any], scope: dict[str, Any]) -> feeding.Order:
+    feed = _core.feed(fields["unfed"], scope, fields["notes"])
+    return feeding.Order(feed=feed, instructions=(None, None), **fields)
+
+
+def _feed_of(order: feeding.Order) -> object:
+    return order.feed
+
+
+def dump(
+    frame: Any,
+    guarded: Any,
+    managed: ManagedEntry,
+    seen: Observations,
+    spell: Callable[[int], str],
+    resumes_directly: bool,
+) -> Parts:
+    """Raises NotSaveable."""
+    built, scope = managed.built, frame.f_globals
+    generated = {name: scope[name] for name in seen.generated if name in scope}
+    hidden = secrets.Secrets(observations.environment_read({it.label for it in built.guard_notes}))
+    with torch._C.DisableTorchFunction():
+        locations = Locations(built.tree, frame, generated)
+        specials = [trees.special, bytecode.special, graphs.special, _order_special(seen.order, scope)]
+        writer = Writer(locations, generated, hidden, spell, specials)
+        for name in generated.keys() & seen.resumes.keys():
+            generated[name] = bytecode.resume_function(writer, *seen.resumes[name], resumes_directly)
+        loaded = bytecode.globals_loaded(guarded.code) - generated.keys()
+        matched = {name: it for name, it in guarded.guard_manager.id_matched_objs.items() if it() is not None}
+        code = _Code(
+            bytecode.saved(guarded.code, frame.f_code), seen.order, matched, managed.needs_stock_lookup
+        )
+        return {
+            "guards": writer.write(trees.saved(built, writer)),
+            "requirements": writer.write(list(requirements.of_entry(seen, writer, loaded))),
+            "code": writer.write(code),
+            "notes": trees.saved_notes(built, writer),
+            "shapes": pickle.dumps(dict(_shapes_seen(frame.f_code))),
+        }
+
+
+def _shapes_seen(code: types.CodeType) -> Any:
+    return pgo.get_code_state()[pgo.CodeId.make(code)].automatic_dynamic
+
+
+def recall_shapes(code: types.CodeType, part: bytes) -> None:
+    """Tell Dynamo of the sizes that a loaded entry was compiled for, as if it had traced them itself."""
+    known = _shapes_seen(code)
+    for name, sizes in pickle.loads(part).items():
+        known[name] |= sizes
+
+
+def load_guards(reader: Reader, parts: Parts) -> Built[Note]:
+    """Raises Rejected if an object has no match. The guards have yet to be checked."""
+    with torch._C.DisableTorchFunction():
+        saved: trees.SavedTree = reader.read(parts["guards"])
+    return saved.build(parts["notes"])
+
+
+def _passes(tree: _core.Tree, variables: dict[str, Any]) -> bool:
+    return not tree.failures(variables, False)
+
+
+def _manager_for(built: Built[Note], scope: dict[str, Any]) -> Any:
+    """There is no stock tree. The plain evaluator stands in for it, such as after `disable()`."""
+    manager = GuardManagerWrapper()
+    text = survey.explanation(
+        ["the guards of an entry from Tripguard's cache; see tripguard.explain()"], None
+    )
+    manager.root.add_lambda_guard(functools.partial(_passes, built.tree), *text)
+    manager.diff_guard_root, manager.global_scope, manager.closure_vars = manager.root, {"G": scope}, {}
+    return manager
+
+
+def _owner_for(manager: Any, reader: Reader) -> tuple[Any, list[object]]:
+    """It drops the entry when an object dies that a guard knows by address. The others must be kept alive."""
+    owner = CheckFunctionManager.__new__(CheckFunctionManager)
+    owner._weakrefs, owner.guard_manager = {}, manager
+    kept_alive = []
+    for value, source in reader.by_address.values():
+        is_immortal = value is reader.frame.f_code or (isinstance(value, type) and not is_mutable(value))
+        if type(value).__weakrefoffset__ and not is_immortal:
+            owner.id_ref(value, source)
+        elif value is not reader.frame.f_code:
+            kept_alive.append(value)
+    return owner, kept_alive
+
+
+def load_code(
+    reader: Reader, parts: Parts, built: Built[Note], frame_state: dict[str, Any]
+) -> tuple[GuardedCode, ManagedEntry, Any]:
+    """For an entry whose guards have passed. Also gives the owner of its guards, which the caller keeps."""
+    reader.read(parts["requirements"])
+    with torch._C.DisableTorchFunction():
+        saved: _Code = reader.read(parts["code"])
+    frame = reader.frame
+    manager = _manager_for(built, frame.f_globals)
+    manager.id_matched_objs = saved.matched_by_identity
+    owner, kept_alive = _owner_for(manager, reader)
+    entry = _core.frame_entry(built.tree)
+    entry.set_oracle(manager.root.check)
+    if saved.order:
+        saved.order.connect(entry)
+    managed = ManagedEntry(entry, built, kept_alive, manager.root, weakref.ref(manager), weakref.ref(owner))
+    managed.needs_stock_lookup, managed.is_loaded = saved.needs_stock_lookup, True
+    manager._tripguard, manager._tripguard_strict = managed, True
+
+    convert_frame.input_codes.add(frame.f_code)
+    convert_frame.output_codes.add(saved.code)
+    orig_code_map[saved.code] = frame.f_code
+    CleanupManager.instance[saved.code], reader.cleanups = reader.cleanups, []
+    compile_id = convert_frame.get_compile_id(frame_state)
+    return (
+        GuardedCode(saved.code, manager, compile_id, f"Torch-Compiled Region: {compile_id}"),
+        managed,
+        owner,
+    )

@@ -1,0 +1,160 @@
+"""The folder of saved entries. It has a subfolder for each function, and in that one file for each entry.
+
+A file is a zip archive, whose checksums expose damage. Its time of modification is that of its last use.
+"""
+
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import re
+import stat
+import tempfile
+import time
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+FORMAT = 1
+_MANIFEST = "tripguard.json"
+_SUBFOLDER = re.compile(r"[0-9a-f]{16}")
+_FILE = re.compile(r"[0-9a-f]{16}-\d{3}-[0-9a-f]{16}\.tripguard(\.\w+\.part)?", re.ASCII)
+_MOST_PER_FUNCTION = 256  # each may be tried on a miss
+_ABANDONED_AFTER = 3600  # seconds, for a file that was never finished
+
+
+class UnsafeError(OSError):
+    """Another user could put code there."""
+
+
+class DamagedError(Exception):
+    """A file is not what its name says."""
+
+
+class Archive(NamedTuple):
+    manifest: dict[str, Any]
+    parts: dict[str, bytes]
+
+
+class File(NamedTuple):
+    path: Path
+    size: int
+    used: float
+
+    @property
+    def is_finished(self) -> bool:
+        return self.path.suffix == ".tripguard"
+
+
+def _require_private(path: Path, status: os.stat_result) -> None:
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise UnsafeError(f"other users can write to {path}; `chmod go-w` mends that")
+    if status.st_uid not in (0, os.geteuid()):
+        raise UnsafeError(f"{path} belongs to another user")
+
+
+def read(path: Path) -> Archive:
+    with open(path, "rb") as file:
+        _require_private(path, os.fstat(file.fileno()))
+        data = file.read()
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            parts = {name: archive.read(name) for name in archive.namelist()}
+        manifest = json.loads(parts.pop(_MANIFEST))
+        version = manifest["format"]
+    except Exception as error:  # zipfile raises all sorts on damaged input
+        raise DamagedError(f"it is damaged or was not written by Tripguard ({error})") from error
+    if version != FORMAT:
+        raise DamagedError(f"it has format {version!r}, and this Tripguard reads format {FORMAT}")
+    return Archive(manifest, parts)
+
+
+def _listed(folder: Path, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
+    try:
+        return [it for it in os.scandir(folder) if pattern.fullmatch(it.name) and not it.is_symlink()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _files_in(subfolder: Path) -> Iterator[File]:
+    for entry in _listed(subfolder, _FILE):
+        with contextlib.suppress(FileNotFoundError):  # another process has just removed it
+            if entry.is_file():
+                yield File(Path(entry), entry.stat().st_size, entry.stat().st_mtime)
+
+
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    path: Path
+    most_bytes: int = 0
+
+    def open(self) -> None:
+        """Create it if need be. Raises OSError if it cannot be used."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _require_private(self.path, self.path.stat())
+
+    def files(self) -> list[File]:
+        return [it for entry in _listed(self.path, _SUBFOLDER) for it in _files_in(Path(entry))]
+
+    def entries_of(self, function: str) -> list[File]:
+        """`function` is a digest. The most recently used come first."""
+        found = [it for it in _files_in(self.path / function[:16]) if it.is_finished]
+        return sorted(found, key=lambda it: -it.used)
+
+    def path_for(self, function: str, key: str, number: int, guards: str) -> Path:
+        """All but `number` are digests. That says how many entries the function had before this one."""
+        return self.path / function[:16] / f"{key[:16]}-{min(number, 999):03}-{guards[:16]}.tripguard"
+
+    def write(self, path: Path, archive: Archive) -> None:
+        """Readers see the whole file or none of it."""
+        if sum(map(len, archive.parts.values())) > self.most_bytes:
+            raise OSError(f"an entry is larger than the limit of {self.most_bytes / 2**20:g} MB")
+        self.open()
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
+        try:
+            with open(descriptor, "wb") as file, zipfile.ZipFile(file, "w") as zipped:
+                zipped.writestr(_MANIFEST, json.dumps({"format": FORMAT, **archive.manifest}))
+                for name, data in archive.parts.items():
+                    zipped.writestr(name, data)
+            os.chmod(draft, 0o644)  # the folder keeps others out, until its owner shares it
+            os.replace(draft, path)
+        except BaseException:
+            remove(Path(draft))
+            raise
+        self._trim(path)
+
+    def _trim(self, newest: Path) -> None:
+        total, siblings = 0, 0
+        for file in sorted(self.files(), key=lambda it: (it.path != newest, -it.used)):
+            total, siblings = total + file.size, siblings + (file.path.parent == newest.parent)
+            if not file.is_finished:
+                is_spare = time.time() - file.used > _ABANDONED_AFTER
+            else:
+                is_crowded = file.path.parent == newest.parent and siblings > _MOST_PER_FUNCTION
+                is_spare = file.path != newest and (total > self.most_bytes or is_crowded)
+            if is_spare:
+                remove(file.path)
+                total -= file.size * (not file.is_finished or total <= self.most_bytes)
+
+    def clear(self) -> list[File]:
+        """Remove what Tripguard wrote, and nothing else."""
+        files = self.files()
+        for file in files:
+            file.path.unlink(missing_ok=True)
+        for entry in _listed(self.path, _SUBFOLDER):
+            with contextlib.suppress(OSError):  # it has other files
+                os.rmdir(entry)
+        return files
+
+
+def mark_used(path: Path) -> None:
+    with contextlib.suppress(OSError):  # the folder may be read-only
+        os.utime(path)
+
+
+def remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

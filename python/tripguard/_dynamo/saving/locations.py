@@ -1,0 +1,173 @@
+"""Where another process can find each object that a tree's guards have met.
+
+The best way is the one that the trace took: `self.act.__class__` finds a local class, and finds whichever
+class has taken its place. A name serves only for what no such way leads to.
+"""
+
+import dataclasses
+import types
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from tripguard import _core
+from tripguard._dynamo.saving import descriptions, names
+from tripguard._dynamo.saving.errors import NotSaveable
+from tripguard._dynamo.strict.rules.reach import owners
+from tripguard._engine import steps
+
+_TYPE, _CONSTANTS = steps.Type().native(), steps.Attribute("co_consts").native()
+_CHECKS_TYPE = ("type", "tensor", "unwrapped_type")
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Location:
+    value: Any
+    parent: "Location | None" = None
+    step: _core.Step | None = None
+    """From the parent or, without one, from the frame's variables."""
+    position: int | None = None
+    """In the tree, to name the value to the user."""
+    name: names.Name | None = None
+    """In place of a step."""
+
+
+@dataclasses.dataclass
+class _Root:
+    """An object that the tree holds by itself, with the guards below it."""
+
+    value: Any
+    node: _core.Node
+    position: int
+
+
+def _is_held_table(value: object) -> bool:
+    """See `GuardCursor.held`."""
+    return type(value) is dict and bool(value) and all(type(key) is int for key in value)
+
+
+def is_trusted_by_name(value: Any) -> bool:
+    """A function of the user's is not: its name says nothing of whether it is the one that will be called."""
+    if type(value) is types.FunctionType:
+        return not owners.is_users(value.__globals__.get("__name__"))
+    return issubclass(type(value), type | types.ModuleType) or not owners.is_users(type(value).__module__)
+
+
+class Locations:
+    """Walks a tree beside the values of the call that it was made for.
+
+    Args:
+        generated: The globals that Dynamo has added. They are not there until the entry is loaded.
+    """
+
+    def __init__(self, tree: _core.Tree, frame: Any, generated: Collection[str]) -> None:
+        self.globals = Location(frame.f_globals)
+        self.code = Location(frame.f_code)
+        self.by_address: dict[int, Location] = {id(it.value): it for it in (self.globals, self.code)}
+        self.at_nodes: dict[_core.Node, Any] = {}
+        """One of the values that each node has guarded."""
+        self.values: dict[int, Any] = {}
+        """By position."""
+        self._variables, self._generated_keys = frame.f_locals, [(it,) for it in generated]
+        self._parts: dict[_core.Node, tuple[bool, list[tuple[_core.Step, _core.Node, int]]]] = {}
+        self._roots: list[_Root] = []
+        self._add_nested_code(self.code)
+        self._walk(Location(None), tree.root, 0)
+        self._walk_roots()
+        for index, mode in enumerate(torch.overrides._get_current_function_mode_stack()):
+            self._add(Location(type(mode), name=(mode_class, index)))
+
+    def find(self, value: object) -> Location | None:
+        if (known := self.by_address.get(id(value))) is not None:
+            return known
+        name = names.name_of(value) if is_trusted_by_name(value) else None
+        return self._add(Location(value, name=name)) if name else None
+
+    def _add(self, location: Location) -> Location:
+        first = self.by_address.setdefault(id(location.value), location)
+        if first is location and type(location.value) is types.CodeType:
+            self._add_nested_code(location)
+        return first
+
+    def _add_nested_code(self, outer: Location) -> None:
+        constants = Location(outer.value.co_consts, outer, _CONSTANTS)
+        for index, constant in enumerate(constants.value):
+            if type(constant) is types.CodeType:
+                self._add(Location(constant, constants, steps.TupleItem(index).native(), outer.position))
+
+    def _parts_of(self, node: _core.Node) -> tuple[bool, list[tuple[_core.Step, _core.Node, int]]]:
+        """Whether a guard knows the value's type, and each edge with its child's offset."""
+        if (known := self._parts.get(node)) is None:
+            edges, offset = [], 1
+            for step, child in node.edges:
+                edges.append((step, child, offset))
+                offset += child.size
+            known = self._parts[node] = any(it.kind in _CHECKS_TYPE for it in node.guards), edges
+        return known
+
+    def _walk(self, start: Location, start_node: _core.Node, start_position: int) -> None:
+        pending = [(start, start_node, start_position)]
+        for location, node, position in pending:  # the shortest ways come first
+            value = self.values[position] = self.at_nodes[node] = location.value
+            checks_type, edges = self._parts_of(node)
+            if checks_type and id(type(value)) not in self.by_address:
+                self._add(Location(type(value), location, _TYPE, position))
+            for step, child, offset in edges:
+                if position == 0 and step.kind == "constant":
+                    self._hold(step.arguments[0], child, offset)
+                elif value is self.globals.value and step.arguments[:1] in self._generated_keys:
+                    self._roots.append(_Root(step(value), child, position + offset))
+                else:
+                    found = step(value) if position else from_variables(self._variables, step)
+                    further = Location(found, location if position else None, step, position + offset)
+                    self._add(further)
+                    pending.append((further, child, position + offset))
+
+    def _hold(self, value: Any, node: _core.Node, position: int) -> None:
+        if not _is_held_table(value):
+            self._roots.append(_Root(value, node, position))
+            return
+        for step, child, offset in self._parts_of(node)[1]:
+            self._roots.append(_Root(step(value), child, position + offset))
+
+    def _walk_roots(self) -> None:
+        """A root waits for a way to it from those that come before, and only then falls back on its name."""
+        while self._roots:
+            roots, self._roots = [it for root in self._roots for it in self._unwrapped(root)], []
+            ready = [it for it in roots if id(it.value) in self.by_address]
+            for are_users in (False, True):
+                alike = (
+                    it for it in roots if isinstance(it.value, type) and _is_users(it.value) is are_users
+                )
+                others = (it for it in roots if not isinstance(it.value, type))
+                ready = ready or [it for it in (*others, *alike) if self.find(it.value)]
+            if roots and not ready:
+                raise NotSaveable(
+                    f"it relies on {descriptions.title(roots[0].value)}, which a new process could not find"
+                )
+            done = set(map(id, ready))
+            self._roots = [it for it in roots if id(it) not in done]
+            for root in ready:
+                self._walk(self.by_address[id(root.value)], root.node, root.position)
+
+    def _unwrapped(self, root: _Root) -> list[_Root]:
+        if not isinstance(root.value, weakref.ref):
+            return [root]
+        edges = self._parts_of(root.node)[1]
+        return [_Root(step(root.value), child, root.position + offset) for step, child, offset in edges]
+
+
+def _is_users(cls: type) -> bool:
+    return owners.is_users(cls.__module__)
+
+
+def from_variables(variables: dict[str, Any], step: _core.Step) -> Any:
+    if step.kind == "local":
+        return variables[step.arguments[0]]
+    return variables if step.kind == "locals" else step(variables)
+
+
+def mode_class(index: int) -> type:
+    return type(torch.overrides._get_current_function_mode_stack()[index])

@@ -1,0 +1,104 @@
+"""Finds the objects that a module gives a name to, such as `torch.relu`, in this process and in the next."""
+
+import importlib
+import inspect
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._library import custom_ops, simple_registry
+
+from tripguard._dynamo.strict.rules import backend_settings, registrations
+
+Name = tuple[Any, ...]
+"""A function of this module, and the arguments with which it gives the object."""
+
+
+def module(name: str) -> Any:
+    return sys.modules.get(name) or importlib.import_module(name)
+
+
+def namespace(name: str) -> Any:
+    return vars(module(name))
+
+
+def member(module_name: str, path: str) -> Any:
+    found = module(module_name)
+    for name in path.split("."):
+        found = getattr(found, name)
+    return found
+
+
+def nested_code(module_name: str, qualified_name: str, line: int) -> types.CodeType | None:
+    outer = inspect.unwrap(member(module_name, qualified_name.partition(".<locals>.")[0]))
+    codes = codes_in(outer.__code__)
+    return next((it for it in codes if (it.co_qualname, it.co_firstlineno) == (qualified_name, line)), None)
+
+
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield constant
+            yield from codes_in(constant)
+
+
+def definition(operator: str) -> Any:
+    return custom_ops.OPDEFS[operator]
+
+
+def rules(operator: str, field: str) -> Any:
+    return getattr(simple_registry.singleton.find(operator), field)
+
+
+def backend_getters() -> dict[str, Any]:
+    settings = [it for it in backend_settings._SETTINGS if hasattr(torch._C, it.getter)]
+    backend_settings._GETTERS.update((it.name, getattr(torch._C, it.getter)) for it in settings)
+    return backend_settings._GETTERS
+
+
+def _guesses(value: Any) -> Iterator[Name]:
+    kind = type(value)
+    if kind is dict:
+        yield namespace, value.get("__name__")
+        yield member, "sys", "modules"
+        yield member, registrations.__name__, "_counts"
+        yield (backend_getters,)
+    elif issubclass(kind, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        yield member, "torch", f"ops.{value}"
+    elif issubclass(kind, torch._ops.HigherOrderOperator):
+        yield member, "torch", f"ops.{value.namespace}.{value.name()}"
+    elif issubclass(kind, types.ModuleType):
+        yield module, vars(value).get("__name__")
+        yield member, "torch", str(vars(value).get("__name__")).removeprefix("torch.")
+    elif kind is torch.library.CustomOpDef:
+        yield definition, value._qualname
+    elif kind.__module__.startswith("torch._library.") and "qualname" in vars(value):
+        yield from ((rules, value.qualname, it) for it in ("fake_impl", "torch_dispatch_rules"))
+    elif inspect.isroutine(value) or issubclass(kind, type):
+        owner = getattr(getattr(value, "__objclass__", value), "__module__", None)
+        for home in (owner, "types", "torch", "torch._C", "torch._C._nn", "torch._C._VariableFunctions"):
+            yield from ((member, home, getattr(value, it, "")) for it in ("__qualname__", "__name__"))
+        yield from _searched(value, owner)
+        yield from _searched(value, "types")
+    else:
+        yield from _searched(value, kind.__module__)
+
+
+def _searched(value: object, module_name: Any) -> Iterator[Name]:
+    members = list(vars(sys.modules[module_name]).items()) if module_name in sys.modules else []
+    return ((member, module_name, name) for name, it in members if it is value)
+
+
+def name_of(value: object) -> Name | None:
+    """It imports nothing."""
+    for function, *arguments in _guesses(value):
+        if function in (module, namespace, member) and arguments[0] not in sys.modules:
+            continue
+        try:
+            if function(*arguments) is value:
+                return function, *arguments
+        except (AttributeError, LookupError):
+            continue
+    return None

@@ -1,0 +1,124 @@
+"""What a compile relied on that holds for as long as its process lives, and so has no guard."""
+
+import dataclasses
+import os
+import threading
+import types
+from typing import Any
+
+from torch._dynamo import exc
+
+from tripguard import _core
+from tripguard._dynamo.hooks import manifest
+from tripguard._dynamo.hooks.patches import Patches, first_line
+from tripguard._dynamo.runtime import feeding
+from tripguard._dynamo.saving import graphs
+from tripguard._dynamo.strict.framework import backend_key, notes
+
+
+@dataclasses.dataclass
+class Observations:
+    """Of one miss. It holds the user's objects, so it must not outlive the miss."""
+
+    backend: str
+    obstacles: list[str] = dataclasses.field(default_factory=list)
+    """Why the entry cannot be saved."""
+    constant_calls: list[tuple[Any, list[Any], dict[str, Any], object]] = dataclasses.field(
+        default_factory=list
+    )
+    """The function, arguments and result of each call under `assume_constant_result`."""
+    inlined: dict[int, types.FunctionType] = dataclasses.field(default_factory=dict)
+    """Also in attempts that ended at a graph break, and left no guard."""
+    resumes: dict[str, tuple[types.CodeType, dict[str, Any]]] = dataclasses.field(default_factory=dict)
+    """The code and globals of each resume function, by its name."""
+    generated: set[str] = dataclasses.field(default_factory=set)
+    """The names of the globals that Dynamo has added."""
+    order: feeding.Order | None = None
+    outer: "Observations | None" = None
+
+    def __enter__(self) -> None:
+        self.outer, _current.observations = _current.observations, self
+
+    def __exit__(self, *_: object) -> None:
+        _current.observations = self.outer
+
+
+class _Current(threading.local):
+    observations: Observations | None = None
+
+
+_current = _Current()
+
+
+def _inlined(variable: Any, *_: Any, **__: Any) -> None:
+    if (seen := _current.observations) and type(variable.fn) is types.FunctionType:
+        seen.inlined[id(variable.fn)] = variable.fn
+
+
+def _builtin_called(_result: Any, builtin: Any, _tx: Any, args: Any, _kwargs: Any) -> None:
+    if (seen := _current.observations) and (builtin.fn is id or builtin.fn is hash):
+        is_number = builtin.fn is hash and args[0].python_type() in (int, bool)
+        if not is_number:
+            seen.obstacles.append(f"it calls {builtin.fn.__name__}(), whose result differs in each process")
+
+
+def _constant_result(result: Any, _tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> None:
+    def plain(variable: Any) -> object:
+        is_object = "value" in vars(variable := variable.realize()) and variable.source is not None
+        return variable.value if is_object else variable.as_python_constant()
+
+    if seen := _current.observations:
+        try:
+            keywords = {key: plain(it) for key, it in kwargs.items()}
+            seen.constant_calls.append(
+                (function, list(map(plain, args)), keywords, result.as_python_constant())
+            )
+        except NotImplementedError:
+            seen.obstacles.append(f"{name} takes or gives more than constants under assume_constant_result")
+
+
+def _resume_installed(_output: Any, name: str, code: types.CodeType, f_globals: dict[str, Any]) -> None:
+    if seen := _current.observations:
+        seen.resumes[name] = code, f_globals
+
+
+def _calling_backend(original: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+    seen = _current.observations
+    if seen is None or seen.obstacles or seen.backend == "eager":
+        return original(output, *args, **kwargs)
+    backend_key.add(seen.backend)
+    try:
+        with graphs.recording():
+            return original(output, *args, **kwargs)
+    except exc.BackendCompilerFailed as error:
+        # Stock compiles less, and later, and may never meet this. The backend has used up the graph.
+        seen.obstacles.append(f"the backend failed to compile it for saving ({first_line(error)})")
+        raise exc.RestartAnalysis(restart_reason="Tripguard compiles it as stock would") from error
+
+
+def _building_guards(_owner: Any, _code: Any, output: Any, *_: Any, **__: Any) -> None:
+    if (seen := _current.observations) is None or not _core.is_serving_miss():
+        return
+    seen.generated = {*output.installed_globals, *output.import_sources}
+    seen.order = feeding.order_of(output)
+    seen.obstacles += vars(output).get("_tripguard_unseen", ())
+    if None in notes.topic("backend key"):
+        seen.obstacles.append("its untraced code reads an object that only its identity tells apart")
+    if output.shape_env.specializations:
+        seen.obstacles.append("it compiles further graphs for sizes that are marked as special")
+
+
+def environment_read(strict_labels: set[str | None]) -> set[str]:
+    """The variables that an entry's strict guards are about."""
+    labels = (it for it in strict_labels if it and it.startswith("ENVIRONMENT("))
+    return {name for it in labels if (name := it[len("ENVIRONMENT(") : -1]) in os.environ}
+
+
+def install(patches: Patches) -> None:
+    patches.before(manifest.FUNCTION_INLINED, _inlined)
+    patches.after(manifest.BUILTIN_CALL, _builtin_called)
+    patches.after(manifest.CONSTANT_RESULT, _constant_result)
+    patches.before(manifest.RESUME_INSTALLED, _resume_installed)
+    patches.around(manifest.BACKEND_CALLED, _calling_backend)
+    patches.after(manifest.RUNTIME_WRAPPER_MADE, graphs.wrapper_made)
+    patches.before(manifest.GUARDS_BUILT, _building_guards)

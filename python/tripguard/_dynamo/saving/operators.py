@@ -1,0 +1,32 @@
+"""What a saved entry requires of a custom operator, beyond the rules that have guards of their own."""
+
+import re
+
+import torch
+
+from tripguard import _core
+from tripguard._dynamo.saving.errors import NotSaveable, Rejected
+from tripguard._dynamo.strict.rules import registrations
+from tripguard._engine import guards
+from tripguard._engine.digests import digest
+
+
+def kernels(name: str) -> str:
+    """A digest of its schemas, and of the dispatch keys for which it has kernels."""
+    space, _, short = name.partition("::")
+    if (packet := getattr(getattr(torch.ops, space), short, None)) is None:
+        return ""
+    parts = []
+    for overload in (getattr(packet, it) for it in packet.overloads()):
+        keys = re.findall(r"^(\w+)(?:\[alias\])?: ", torch._C._dispatch_dump(overload.name()), re.MULTILINE)
+        if "CompositeImplicitAutograd" in keys:
+            raise NotSaveable(f"it has compiled in the kernel of {name}, which only the dispatcher can see")
+        parts.append((str(overload._schema), sorted(keys), list(map(str, overload.tags))))
+    return digest(parts)
+
+
+def guard_for(name: str, expected: str) -> _core.Guard:
+    """The guard on this process's count of the operator's registrations."""
+    if kernels(name) != expected:
+        raise Rejected(f"the operator {name} has another schema, or other kernels")
+    return guards.Equals(registrations._counts.setdefault(name, 0)).native()

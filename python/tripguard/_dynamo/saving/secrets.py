@@ -1,0 +1,47 @@
+"""Keeps the values of environment variables out of saved entries."""
+
+import os
+from collections.abc import Iterable
+
+from tripguard._dynamo.saving.errors import NotSaveable, Rejected
+from tripguard._engine.digests import digest
+
+# A shorter value is hidden only where the trace has read the variable. Elsewhere it is a coincidence.
+_SHORTEST = 8
+
+
+class Secrets:
+    def __init__(self, read: Iterable[str]) -> None:
+        """`read` has the names of the variables that the trace has read."""
+        self._read = {name: os.environ[name] for name in read if os.environ.get(name)}
+        self.variables: dict[str | bytes, str] = {}
+        """The name of the variable that has each value."""
+        long = {name: value for name, value in os.environ.items() if len(value) >= _SHORTEST}
+        for name, value in (long | self._read).items():
+            self.variables[os.fsencode(value)] = name
+            if name in long:
+                self.variables[value] = name
+
+    def is_in(self, value: object, depth: int = 3) -> bool:
+        if isinstance(value, str | bytes):
+            return value in self.variables
+        if type(value) not in (tuple, list, set, frozenset, dict) or depth == 0:
+            return False
+        items = value.items() if type(value) is dict else value
+        return any(self.is_in(it, depth - 1) for it in items)  # type: ignore[attr-defined]
+
+    def require_absent(self, data: bytes) -> None:
+        """The trace may have made the value a part of other text."""
+        for name, value in self._read.items():
+            if len(value) >= _SHORTEST and os.fsencode(value) in data:
+                raise NotSaveable(f"it would hold the value of the environment variable {name}")
+
+
+def fingerprint(name: str) -> str:
+    return digest(name, os.environ.get(name))
+
+
+def value_of(name: str, expected: str, as_bytes: bool) -> str | bytes:
+    if fingerprint(name) != expected:
+        raise Rejected(f"os.environ[{name!r}] has changed")
+    return os.fsencode(os.environ[name]) if as_bytes else os.environ[name]

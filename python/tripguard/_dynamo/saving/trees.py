@@ -1,0 +1,207 @@
+"""Saves a guard tree, and builds it again. Equal subtrees are written once, as the engine holds them."""
+
+import array
+import functools
+import pickle
+import traceback
+import typing
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple, overload
+
+from torch._C._dynamo.guards import dict_version
+from torch._functorch._aot_autograd import utils as aot_utils
+
+from tripguard import _core
+from tripguard._dynamo.lowering.draft import Note
+from tripguard._dynamo.saving import descriptions, operators
+from tripguard._dynamo.saving.errors import NotSaveable, Rejected
+from tripguard._dynamo.saving.writing import READER, Call, Writer
+from tripguard._dynamo.strict.rules import registrations
+from tripguard._engine import guards
+from tripguard._engine.builder import Built
+from tripguard._engine.digests import digest
+from tripguard._engine.kinds import Address, GuardKind, RelationKind
+
+_NOTES_PER_CHUNK = 256
+
+
+class SavedTree(NamedTuple):
+    nodes: list[tuple[list[Any], list[tuple[Any, int]], bool]]
+    """The guards, the edges and `kept` of each. An edge has the index of its node, which comes earlier."""
+    relations: list[tuple[RelationKind, list[int]]]
+    outputs: list[int]
+    first_note: bytes
+
+    def build(self, notes: bytes) -> Built[Note]:
+        nodes: list[_core.Node] = []
+        for node_guards, edges, kept in self.nodes:
+            nodes.append(_core.Node(node_guards, [(step, nodes[index]) for step, index in edges], kept))
+        tree = _core.Tree(nodes[-1], [kind(operands) for kind, operands in self.relations], self.outputs)
+        guard_notes, relation_notes = (typing.cast(list[Note], _Notes(*it)) for it in pickle.loads(notes))
+        first_note, kinds = array.array("I", self.first_note), [kind for kind, _ in self.relations]
+        return Built(tree, guard_notes, first_note, relation_notes, kinds)
+
+
+class _Flattener:
+    def __init__(self, writer: Writer) -> None:
+        self.nodes: list[Any] = []
+        self._writer = writer
+        self._indices: dict[_core.Node, int] = {}
+        self._shared: dict[object, object] = {}
+
+    def add(self, root: _core.Node) -> None:
+        pending = [root]  # no recursion: a tree can be deeper than Python's stack
+        while pending:
+            if (node := pending[-1]) in self._indices:
+                pending.pop()
+            elif waiting := [child for _, child in node.edges if child not in self._indices]:
+                pending += reversed(waiting)
+            else:
+                self._indices[node] = self._append(*self._parts(node, is_root=node is root), node.kept)
+
+    def _append(self, *node: object) -> int:
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+    def _parts(self, node: _core.Node, is_root: bool) -> tuple[list[object], list[tuple[object, int]]]:
+        value = self._writer.locations.at_nodes.get(node)
+        if value is registrations._counts:
+            return [], [(step, self._registration(*step.arguments)) for step, _ in node.edges]
+        edges = [(self._step(step), self._indices[child]) for step, child in node.edges]
+        return [self._guard(it, value) for it in node.guards], edges
+
+    def _registration(self, operator: str) -> int:
+        return self._append([Call(operators.guard_for, operator, operators.kernels(operator))], [], False)
+
+    def _step(self, step: _core.Step) -> object:
+        if step.kind == "constant" and type(table := step.arguments[0]) is dict:
+            return Call(_constant, self._table(table))
+        return self._shared.setdefault(step, step)
+
+    def _table(self, table: dict[Any, Any]) -> object:
+        """A table of held objects is made anew. Any other dict is the program's."""
+        if table and all(type(key) is int for key in table):
+            held = {key: self._writer.reference(it) if type(it) is dict else it for key, it in table.items()}
+            return {key: it for key, it in held.items() if key in self._writer.locations.by_address}
+        return self._writer.reference(table)
+
+    def _guard(self, guard: _core.Guard, value: Any) -> object:
+        if guard not in self._shared:
+            self._shared[guard] = self._new_guard(guard, value)
+        return self._shared[guard]
+
+    def _new_guard(self, guard: _core.Guard, value: Any) -> object:
+        kind, writer = GuardKind.of(guard), self._writer
+        if isinstance(kind, guards.DictStamp):
+            return Call(_stamp, writer.reference(value))
+        if isinstance(kind, guards.DictIs):
+            source = writer.source(writer.locations.by_address[id(value)])
+            return Call(_same_items, READER, writer.reference(value), _items(value), source)
+        for name, argument in vars(kind).items():
+            if kind.types[name] in (Address, tuple[Address, ...]):
+                addresses = argument if isinstance(argument, tuple) else [argument]
+                for address in filter(None, addresses):
+                    writer.address(address)  # it raises for an object that cannot be found
+        return guard
+
+
+def saved(built: Built[Note], writer: Writer) -> SavedTree:
+    flattener, tree = _Flattener(writer), built.tree
+    flattener.add(tree.root)
+    relations = [(kind, it.operands) for kind, it in zip(built.relation_kinds, tree.relations, strict=True)]
+    return SavedTree(flattener.nodes, relations, tree.outputs, array.array("I", built.first_note).tobytes())
+
+
+def _constant(table: dict[Any, Any]) -> _core.Step:
+    return _core.Step("constant", table)
+
+
+def _stamp(table: dict[Any, Any]) -> _core.Guard:
+    return guards.DictStamp(dict_version, dict_version(table)).native()
+
+
+def _items(table: dict[Any, Any]) -> str:
+    return digest(descriptions.contents(dict(dict.items(table))))
+
+
+def _same_items(reader: Any, table: dict[Any, Any], expected: str, source: str) -> _core.Guard:
+    if _items(table) != expected:
+        raise Rejected(f"{source} has other items")
+    parts = [part for item in dict.items(table) for part in item]
+    reader.by_address[id(parts)] = parts, source  # a list cannot be watched, and so is kept alive
+    return guards.DictIs(tuple(map(id, parts))).native()
+
+
+def _has_no_hooks_to_inline(_variables: object = None) -> bool:
+    return not aot_utils.saved_tensors_hooks_are_inlineable(aot_utils.top_saved_tensors_hooks())
+
+
+def _hooks_check() -> object:
+    return _has_no_hooks_to_inline
+
+
+def special(_writer: Writer, value: object) -> Call | None:
+    """PyTorch's native guard on saved tensor hooks cannot be pickled."""
+    if type(value).__name__ != "AUTOGRAD_SAVED_TENSORS_HOOKS":
+        return None
+    if not _has_no_hooks_to_inline():
+        raise NotSaveable("it has compiled in saved tensor hooks")
+    return Call(_hooks_check)
+
+
+# Notes are most of an entry's bytes, and are read only to explain a miss.
+
+
+def saved_notes(built: Built[Note], writer: Writer) -> bytes:
+    notes = list(built.guard_notes)
+    for position, value in writer.locations.values.items():
+        if writer.secrets.is_in(value):
+            for index in range(built.first_note[position], built.first_note[position + 1]):
+                notes[index] = notes[index]._replace(verbose_parts=["a value is unchanged"])
+    return pickle.dumps([(len(it), _chunks(it, writer)) for it in (notes, built.relation_notes)])
+
+
+def _chunks(notes: list[Note], writer: Writer) -> list[bytes]:
+    stacks: dict[object, object] = {}
+
+    def plain(note: Note) -> tuple[object, ...]:
+        stack = tuple((it.filename, it.lineno, it.name) for it in note.user_stack or ())
+        return list(note.verbose_parts), stacks.setdefault(stack, stack), *note[2:]
+
+    chunks = []
+    for start in range(0, len(notes), _NOTES_PER_CHUNK):
+        data = pickle.dumps([plain(it) for it in notes[start : start + _NOTES_PER_CHUNK]])
+        writer.secrets.require_absent(data)
+        chunks.append(zlib.compress(data, 1))
+    return chunks
+
+
+class _Notes(Sequence[Note]):
+    def __init__(self, length: int, chunks: list[bytes]) -> None:
+        self._length = length
+        self._chunk = functools.cache(
+            lambda number: list(map(_note, pickle.loads(zlib.decompress(chunks[number]))))
+        )
+
+    def __len__(self) -> int:
+        return self._length
+
+    @overload
+    def __getitem__(self, index: int) -> Note: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Note]: ...
+    def __getitem__(self, index: int | slice) -> Note | list[Note]:
+        chosen = range(self._length)[index]
+        if isinstance(chosen, range):
+            return [self[it] for it in chosen]
+        return self._chunk(chosen // _NOTES_PER_CHUNK)[chosen % _NOTES_PER_CHUNK]
+
+
+@functools.lru_cache(maxsize=256)
+def _stack(frames: tuple[tuple[str, int, str], ...]) -> list[traceback.FrameSummary]:
+    return [traceback.FrameSummary(*it, lookup_line=False) for it in frames]
+
+
+def _note(fields: Any) -> Note:
+    return Note(fields[0], _stack(fields[1]), *fields[2:])

@@ -1,0 +1,287 @@
+"""One miss's visit to the cache on disk: it loads an entry that fits, or saves the one that Dynamo makes."""
+
+import dataclasses
+import json
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch._dynamo import compiled_autograd, config, convert_frame, distributed, trace_rules
+from torch._functorch import config as aot_config
+
+from tripguard import _warnings
+from tripguard._dynamo.hooks.patches import Patches, first_line
+from tripguard._dynamo.lowering.draft import Note
+from tripguard._dynamo.runtime.entries import managed_entry
+from tripguard._dynamo.saving import bytecode, entries, events, folder, observations, settings
+from tripguard._dynamo.saving.errors import NotSaveable, Rejected
+from tripguard._dynamo.saving.events import Event
+from tripguard._dynamo.saving.observations import Observations
+from tripguard._dynamo.saving.reading import Reader
+from tripguard._dynamo.strict import waivers
+from tripguard._dynamo.strict.framework.assembly import written_code
+from tripguard._dynamo.variants import budget
+from tripguard._engine.builder import Built, Failure
+from tripguard._engine.digests import digest
+from tripguard._stats import tally
+from tripguard._warnings import warn_once
+
+_MOST_REASONS = 5
+
+
+class Wording(Protocol):
+    """Whoever knows the user's own names for things."""
+
+    def is_auditing(self) -> bool:
+        """An audit needs the trace of each entry."""
+
+    def speller(self, frame: Any, built: Built[Note]) -> Callable[[int], str]:
+        """The result gives the source at a position."""
+
+    def differences(self, frame: Any, built: Built[Note], failures: list[Failure]) -> list[str]:
+        """One line for each."""
+
+
+@dataclasses.dataclass
+class DiskCache:
+    folder: folder.Folder
+    wording: Wording
+    resumes_directly: bool
+    met: set[Path] = dataclasses.field(default_factory=set)
+    """The files that this process has written, loaded or counted as rejected."""
+
+    def visit(
+        self, frame: Any, frame_state: dict[str, Any], callback: Any, backend: object
+    ) -> "Visit | None":
+        """None for a frame that Dynamo will not compile."""
+        is_passed_over = config.disable or torch._C._len_torch_dispatch_stack() > 0
+        if is_passed_over or trace_rules.check(frame.f_code, frame=frame):
+            return None
+        return Visit(self, frame, frame_state, callback, backend)
+
+
+def _obstacle(code: Any, callback: Any, wording: Wording) -> str | None:
+    """Why this compile can neither be saved nor be replaced by a saved one."""
+    converter = getattr(
+        callback._torchdynamo_orig_backend, "_inner_convert", callback._torchdynamo_orig_backend
+    )
+    hooks = callback.hooks
+    obstacles = {
+        "PyTorch's caches are disabled": torch.compiler.config.force_disable_caches,
+        "the job is being audited": wording.is_auditing(),
+        "tripguard.relax() is in force": any(it.may_cover(code) for it in waivers.in_force()),
+        "a filter drops some of its guards": hooks.guard_filter_fn,
+        "a hook wants to see its guards or bytecode": hooks.guard_export_fn or convert_frame._bytecode_hooks,
+        "PyTorch is saving or exporting it": converter._package or converter._export,
+        "it is a graph of compiled autograd": compiled_autograd.in_compiled_autograd_region,
+        "the ranks compile in step": distributed.get_compile_pg()
+        or getattr(aot_config, "_sync_cache_decision_cross_ranks", False),
+        "Tripguard has failed on some code": _warnings.has_warned("failure of "),
+    }
+    return next((text for text, applies in obstacles.items() if applies), None)
+
+
+class Visit:
+    """It holds the frame, so it must not outlive the miss."""
+
+    def __init__(
+        self, cache: DiskCache, frame: Any, frame_state: dict[str, Any], callback: Any, backend: object
+    ) -> None:
+        self._cache, self._frame, self._frame_state, self._backend = cache, frame, frame_state, backend
+        self._began = time.perf_counter()
+        code = written_code(frame.f_code)
+        self._name = f"{frame.f_globals.get('__name__')}:{code.co_qualname}"
+        self._resumes_at = None if code is frame.f_code else frame.f_code.co_firstlineno
+        self._function = digest(self._name, code is frame.f_code)
+        self._globals_before = set(frame.f_globals)
+        self._seen = Observations("")
+        try:
+            if obstacle := _obstacle(code, callback, cache.wording):
+                raise NotSaveable(obstacle)
+            self._settings = settings.of_compile(callback, backend)
+            self._settings["the function's code"] = f"#{bytecode.fingerprint(frame.f_code)}"
+            self._key = digest(self._settings)
+            self._seen.backend = self._settings["the backend"]
+        except Exception as error:
+            self._seen.obstacles.append(_reason(error))
+
+    # Loading.
+
+    def load(self, variant: budget.Attempt | None) -> Any:
+        """Gives Dynamo's answer to the miss, or None if the frame has to be compiled."""
+        if self._seen.obstacles:
+            return None
+        try:
+            files = [it.path for it in self._cache.folder.entries_of(self._function)]
+        except OSError as error:
+            self._warn_of(self._cache.folder.path, error)
+            return None
+        # An entry for fixed sizes was compiled before the one for any size, and is faster.
+        alike = sorted(
+            (it for it in files if it.name.startswith(self._key[:16])), key=lambda it: it.name[:20]
+        )
+        rejected: dict[Path, tuple[str, ...]] = {}
+        for path in alike:
+            try:
+                if outcome := self._load(path, variant):
+                    return outcome
+            except Rejected as error:
+                rejected[path] = error.args
+        if files and not alike:
+            rejected[files[0]] = self._other_settings(files[0])
+        self._report_rejected(
+            {path: it for path, it in rejected.items() if path not in self._cache.met and it}
+        )
+        return None
+
+    def _load(self, path: Path, variant: budget.Attempt | None) -> Any:
+        reader = Reader(self._frame, self._backend)
+        try:
+            with convert_frame.compile_lock:
+                return self._load_with(reader, path, variant)
+        except FileNotFoundError:  # another process has made room
+            return None
+        except Rejected:
+            raise
+        except Exception as error:
+            self._warn_of(path, error)
+            if isinstance(error, folder.DamagedError):
+                folder.remove(path)
+                self._cache.met.discard(path)
+            raise Rejected(f"its file could not be loaded: {first_line(error)}") from error
+        finally:
+            reader.undo()
+
+    def _load_with(self, reader: Reader, path: Path, variant: budget.Attempt | None) -> Any:
+        manifest, parts = folder.read(path)
+        if (manifest.get("key"), manifest.get("function")) != (self._key, self._name):
+            raise folder.DamagedError("it holds the entry of other code")
+        # A variant that breaks the graph needs conditions, which only a trace can give it.
+        if variant and not manifest["ends_the_call"]:
+            return None
+        built = self._check(reader, parts, explains=path not in self._cache.met)
+        guarded, managed, owner = entries.load_code(reader, parts, built, self._frame_state)
+        managed.backend, managed.ends_the_call = self._backend, manifest["ends_the_call"]
+        outcome = convert_frame.wrap_guarded_code(guarded)
+        if variant:
+            managed.is_original, managed.invalidate = False, owner.invalidate
+            budget.adopt(variant, outcome)
+        else:
+            self._frame_state.setdefault("_tripguard_shapes", []).append(parts["shapes"])
+        folder.mark_used(path)
+        self._cache.met.add(path)
+        tally.loaded_entries += 1
+        self._report(Event("loaded", (), time.perf_counter() - self._began, guarded.guard_manager))
+        return outcome
+
+    def _check(self, reader: Reader, parts: entries.Parts, explains: bool) -> Built[Note]:
+        try:
+            built = entries.load_guards(reader, parts)
+        except NotSaveable as error:
+            raise Rejected(*error.args) from error
+        if built.failures(self._frame.f_locals, exhaustive=False):
+            failures = built.failures(self._frame.f_locals) if explains else []
+            raise Rejected(*self._cache.wording.differences(self._frame, built, failures[:_MOST_REASONS]))
+        return built
+
+    def _other_settings(self, path: Path) -> tuple[str, ...]:
+        if path in self._cache.met:
+            return ()
+        try:
+            saved = json.loads(zlib.decompress(folder.read(path).parts["settings"]))
+            return tuple(settings.differences(saved, self._settings))
+        except Exception:  # it was not going to be used
+            return ("it was saved by another version of Tripguard",)
+
+    def _report_rejected(self, rejected: dict[Path, tuple[str, ...]]) -> None:
+        if rejected:
+            self._cache.met.update(rejected)
+            tally.rejected_entries += len(rejected)
+            reasons = min(rejected.values(), key=len)[:_MOST_REASONS]
+            self._report(Event("rejected", reasons, time.perf_counter() - self._began))
+
+    def _warn_of(self, path: Path, error: BaseException) -> None:
+        warn_once(
+            f"Tripguard cannot load {path}, so it compiles the function again: {first_line(error)}.",
+            cause="an entry that cannot be loaded",
+        )
+
+    # Saving.
+
+    def begin_compile(self) -> None:
+        for part in self._frame_state.pop("_tripguard_shapes", ()):
+            entries.recall_shapes(self._frame.f_code, part)
+        self._seen.__enter__()
+
+    def end_compile(self, outcome: Any) -> None:
+        self._seen.__exit__()
+        if not (guarded := outcome and outcome.guarded_code):
+            return
+        self._began = time.perf_counter()
+        try:
+            self._save(guarded)
+        except Exception as error:
+            if isinstance(error, OSError):
+                warn_once(
+                    f"Tripguard cannot save to {self._cache.folder.path}, so the next run will compile this "
+                    f"code again: {error}.",
+                    cause="an entry that cannot be written",
+                )
+            tally.unsaveable_entries += 1
+            self._report(Event("unsaveable", (_reason(error),), time.perf_counter() - self._began))
+        else:
+            tally.saved_entries += 1
+            self._report(Event("saved", (), time.perf_counter() - self._began))
+
+    def _save(self, guarded: Any) -> None:
+        frame, seen, cache = self._frame, self._seen, self._cache
+        if seen.obstacles:
+            raise NotSaveable(seen.obstacles[0])
+        if (managed := managed_entry(guarded.guard_manager)) is None:
+            raise NotSaveable("it is left on PyTorch's own guards")
+        if not managed.is_original and not managed.ends_the_call:
+            raise NotSaveable("it serves only while a change lasts that breaks the graph")
+        seen.generated |= frame.f_globals.keys() - self._globals_before & bytecode.globals_loaded(
+            guarded.code
+        )
+        spell = cache.wording.speller(frame, managed.built)
+        parts = entries.dump(frame, guarded, managed, seen, spell, cache.resumes_directly)
+        self._try_out(parts)
+        parts["settings"] = zlib.compress(json.dumps(self._settings).encode(), 1)
+        manifest = {
+            "function": self._name,
+            "resumes_at": self._resumes_at,
+            "backend": seen.backend,
+            "torch": str(torch.__version__),
+            "key": self._key,
+            "ends_the_call": managed.ends_the_call,
+        }
+        identity = digest(parts["guards"], parts["requirements"])
+        path = cache.folder.path_for(self._function, self._key, guarded.compile_id.frame_compile_id, identity)
+        cache.folder.write(path, folder.Archive(manifest, parts))
+        cache.met.add(path)
+
+    def _try_out(self, parts: entries.Parts) -> None:
+        """An entry that this process would reject is of no use to the next."""
+        reader = Reader(self._frame, self._backend)
+        try:
+            self._check(reader, parts, explains=True)
+        except Rejected as error:
+            raise NotSaveable(f"its saved guards would not hold ({'; '.join(error.args)})") from error
+        finally:
+            reader.undo()
+
+    def _report(self, event: Event) -> None:
+        for listener in events.listeners:
+            listener(self._frame, event)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, NotSaveable | OSError) else f"saving it raised {first_line(error)}"
+
+
+def install(patches: Patches) -> None:
+    observations.install(patches)

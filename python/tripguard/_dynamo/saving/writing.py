@@ -1,0 +1,235 @@
+"""Pickles the parts of an entry, with a call to `reading` in place of each object of this process's."""
+
+import enum
+import functools
+import io
+import pickle
+import types
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from tripguard import _core
+from tripguard._dynamo.hooks import closures
+from tripguard._dynamo.saving import descriptions, names, reading, secrets
+from tripguard._dynamo.saving.errors import NotSaveable
+from tripguard._dynamo.saving.locations import Location, Locations
+from tripguard._engine.digests import digest
+
+_CONTAINERS = (tuple, list, set, frozenset, dict)
+_SMALLEST_ADDRESS = 1 << 16
+_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+# These compare by identity, and yet are nothing but their fields.
+_COPIED = (functools.partial, torch._C._dynamo.guards.GlobalStateGuard)
+
+
+class Call:
+    """Stands for what `function(*arguments)` gives when the entry is read. It is called just once."""
+
+    __slots__ = ("arguments", "function")
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self.function, self.arguments = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments
+
+
+def _nothing() -> None:
+    """Gives the persistent id of the reader, for which `persistent_id` cannot itself return None."""
+
+
+READER: Any = object()
+"""Stands for the `reading.Reader`."""
+
+Special = Callable[["Writer", Any], Call | None]
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+class Writer(pickle.Pickler):
+    """
+    Args:
+        generated: The globals that Dynamo has added for the entry. Each is added again under a new name.
+        spell: Gives the source at a position of the tree.
+        specials: Each knows how to write some kinds of object, and gives None for the others.
+    """
+
+    def __init__(
+        self,
+        locations: Locations,
+        generated: Mapping[str, object],
+        hidden: secrets.Secrets,
+        spell: Callable[[int], str],
+        specials: list[Special],
+    ) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
+        self.locations = locations
+        self.secrets = hidden
+        self._generated, self._spell, self._specials = generated, spell, specials
+        self._calls: dict[object, tuple[Call | None, object]] = {}
+
+    def write(self, part: object) -> bytes:
+        self._stream.__init__()  # type: ignore[misc]
+        try:
+            self.dump(part)
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+            raise NotSaveable(f"a part of it cannot be pickled ({error!s:.200})") from error
+        self.secrets.require_absent(data := self._stream.getvalue())
+        return data
+
+    def persistent_id(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is int:
+            is_address = value >= _SMALLEST_ADDRESS and value in self.locations.by_address
+            return self.address(value) if is_address else None
+        if kind is str or kind is bytes:
+            is_replaced = value in self.secrets.variables or (kind is str and value in self._generated)
+            return self._once((kind, value), value, self._text) if is_replaced else None
+        if kind is Call or value is None or kind in (bool, float, tuple, list, set, frozenset):
+            return None
+        return self._once(id(value), value, self._object)
+
+    def _once(self, key: object, value: Any, make: Callable[[Any], Call | None]) -> Any:
+        """One `Call` for each object, so that the reader makes one object. The value keeps its address."""
+        if key not in self._calls:
+            self._calls[key] = make(value), value
+        return self._calls[key][0]
+
+    def _text(self, text: str | bytes) -> Call:
+        if isinstance(text, str) and text in self._generated:
+            value = self._generated[text]
+            held = self.reference(value) if type(value) in (dict, list, set) else value
+            return Call(reading.add_global, READER, _Verbatim(text), held)
+        name = self.secrets.variables[text]
+        return Call(secrets.value_of, _Verbatim(name), secrets.fingerprint(name), isinstance(text, bytes))
+
+    def _object(self, value: Any) -> Call | None:
+        """None has pickle copy the value."""
+        kind = type(value)
+        if value is READER:
+            return Call(_nothing)
+        if kind is _Verbatim:
+            return None
+        if kind is dict:
+            is_namespace = value is self.locations.globals.value or (
+                "__name__" in value and names.name_of(value)
+            )
+            return self.reference(value) if is_namespace else None
+        if kind in (_core.Step, _core.Guard):
+            return Call(reading.native, kind.__name__, value.kind, value.arguments)
+        if _is_our_own(value):
+            return None
+        if made := next(filter(None, (special(self, value) for special in self._specials)), None):
+            return made
+        is_known = id(value) in self.locations.by_address
+        if kind is weakref.ref:
+            return Call(reading.reference, self.reference(value()))
+        if kind in _METHODS and not names.name_of(value):
+            return Call(reading.attribute, value.__self__, value.__name__)
+        if kind is types.FunctionType and not is_known and _is_made_by_the_compiler(value):
+            return self.function(value)
+        return None if _is_copied(value, is_known) else self.reference(value)
+
+    def reference(self, value: Any) -> Call:
+        """Stands for the object that takes this one's place."""
+        return self._once(("reference", id(value)), value, self._bound)  # type: ignore[no-any-return]
+
+    def _bound(self, value: Any) -> Call:
+        title = descriptions.title(value)
+        if (location := self.locations.find(value)) is None:
+            raise NotSaveable(f"it relies on {title}, which a new process could not find")
+        if location in (self.locations.globals, self.locations.code):
+            return self._way(location)
+        expected = digest(descriptions.describe(value))
+        return Call(reading.bind, READER, self._way(location), expected, self.source(location), title)
+
+    def address(self, address: int) -> Call:
+        if (location := self.locations.by_address.get(address)) is None:
+            raise NotSaveable("it relies on the identity of an object that a new process could not find")
+
+        def make(value: object) -> Call:
+            return Call(reading.address, READER, self.reference(value), self.source(location))
+
+        return self._once(("address", address), location.value, make)  # type: ignore[no-any-return]
+
+    def source(self, location: Location) -> str:
+        if location.position is None:
+            return ".".join(map(str, location.name[1:])) if location.name else "the function"
+        text = self._spell(location.position).removesuffix(".__code__")
+        return f"type({text})" if location.step and location.step.kind == "type" else text
+
+    def _way(self, location: Location) -> Call:
+        return self._once(location, location, self._new_way)  # type: ignore[no-any-return]
+
+    def _new_way(self, location: Location) -> Call:
+        if location.name:
+            return Call(reading.named, *location.name)
+        if location.step is None:
+            return Call(
+                reading.of_frame, READER, "f_code" if location is self.locations.code else "f_globals"
+            )
+        if location.parent is None:
+            return Call(reading.variable, READER, location.step)
+        return Call(reading.follow, self._way(location.parent), location.step)
+
+    def function(self, function: types.FunctionType, **replaced: object) -> Call:
+        """A copy of a closure of PyTorch's or of ours, or of a guard that was made from text."""
+        code, scope = function.__code__, function.__globals__
+        written: object = code
+        if module := scope.get("__name__"):
+            name = module, code.co_qualname, code.co_firstlineno
+            written = Call(names.nested_code, *name) if _is_nested_code(code, name) else code
+        else:
+            used = {name for it in (code, *names.codes_in(code)) for name in it.co_names}
+            scope = {name: it for name, it in scope.items() if name in used}
+        cells = closures.variables(function) | replaced
+        return Call(reading.function, written, scope, cells, function.__defaults__, function.__kwdefaults__)
+
+
+class _Verbatim:
+    """Text that is written as it is, whatever else has the same letters."""
+
+    def __init__(self, text: str) -> None:
+        self._pieces = text[:1], text[1:]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _joined, self._pieces
+
+
+def _joined(*pieces: str) -> str:
+    return "".join(pieces)
+
+
+def _is_nested_code(code: types.CodeType, name: tuple[str, str, int]) -> bool:
+    try:
+        return names.nested_code(*name) is code
+    except AttributeError:
+        return False
+
+
+def _is_our_own(value: Any) -> bool:
+    """Tripguard's version is in the key, so pickle may write its functions and classes by name."""
+    is_definition = type(value) is types.FunctionType or issubclass(type(value), type)
+    return is_definition and _package(value.__module__) == "tripguard" and "<" not in value.__qualname__
+
+
+def _is_made_by_the_compiler(function: types.FunctionType) -> bool:
+    if (module := function.__globals__.get("__name__")) is None:
+        return function.__code__.co_filename == "<string>"
+    return _package(module) in ("torch", "tripguard") and not names.name_of(function)
+
+
+def _is_copied(value: Any, is_known: bool) -> bool:
+    """Whether a copy will do as well as the object itself."""
+    kind: Any = type(value)
+    if issubclass(kind, type | enum.Enum | torch.Tensor | types.CodeType | types.BuiltinFunctionType):
+        return False
+    if kind in _COPIED or _package(kind.__module__) == "tripguard":
+        return not is_known
+    return _core.is_constant(value) or (kind.__eq__ is not object.__eq__ and not (is_known and kind.__hash__))
