@@ -93,7 +93,9 @@ def stores_into_pytorch(text):
 
     for node in nodes:
         if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-            if is_pytorch(node):
+            # These tables have a row for each piece of compiled code, which goes when the code does.
+            is_a_row = ast.unparse(node.value) in ("orig_code_map", "CleanupManager.instance")
+            if is_pytorch(node) and not is_a_row:
                 yield node.lineno
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("setattr", "delattr"):
             yield node.lineno

@@ -93,15 +93,15 @@ def play(build, engine, backend, mutated=True, calls_after=3, device=None, afres
     }
 
 
-def in_child(*arguments, **options):
-    """Return `play(...)`, or a string that says how the child failed."""
+def forked(function, *arguments, **options):
+    """Return `function(...)` as a forked child runs it, or a string that says how the child failed."""
     reader, writer = os.pipe()
     if (pid := os.fork()) == 0:
         try:
             signal.alarm(180)
             torch.set_num_threads(1)  # after a fork, two threads that both make the pool anew can abort
             try:
-                result = play(*arguments, **options)
+                result = function(*arguments, **options)
             except Exception as error:
                 result = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
             with os.fdopen(writer, "wb") as pipe:
@@ -113,6 +113,10 @@ def in_child(*arguments, **options):
         data = pipe.read()
     status = os.waitpid(pid, 0)[1]
     return pickle.loads(data) if data else f"died with wait status {status}"
+
+
+def in_child(*arguments, **options):
+    return forked(play, *arguments, **options)
 
 
 def fault(name, engine, backend, thorough, device=None):
@@ -170,6 +174,11 @@ def pay_for_lazy_imports(backend):
     gc.freeze()
 
 
+def selected(patterns):
+    files = {name: case.build.__module__.rpartition(".")[2] for name, case in CASES.items()}
+    return [it for it in CASES if any(fnmatch.filter([it, f"{files[it]}/{it}"], each) for each in patterns)]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], help="cases to run, by name or as FILE/NAME")
@@ -180,12 +189,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many cases to play at once")
     parser.add_argument("--serve", action="store_true", help="answer each name on stdin with a line of JSON")
     arguments = parser.parse_args()
-    files = {name: case.build.__module__.rpartition(".")[2] for name, case in CASES.items()}
-    names = [
-        name
-        for name in CASES
-        if any(fnmatch.filter([name, f"{files[name]}/{name}"], pattern) for pattern in arguments.patterns)
-    ]
+    names = selected(arguments.patterns)
     if not names:
         parser.error("no case matches")
 

@@ -4,7 +4,7 @@ A declaration is a class with the name of a C++ kind, whose fields are that kind
 instances build the engine's objects, word them in reports, and tell the property tests what to generate.
 """
 
-import dataclasses
+import inspect
 import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform
@@ -51,14 +51,29 @@ class Kind:
     types: ClassVar[dict[str, Any]]
     """The type of each argument, by its name."""
     table: ClassVar[dict[str, type[Self]]]
+    __match_args__: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls: Any) -> None:
         cls.name = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
-        cls.types = {field.name: field.type for field in dataclasses.fields(dataclasses.dataclass(cls))}
         if Kind in cls.__bases__:
-            cls.table = {}
+            cls.table, cls.types = {}, {}
         else:
-            cls.table[cls.name] = cls
+            cls.table[cls.name], cls.types = cls, cls.types | inspect.get_annotations(cls)
+        cls.__match_args__ = tuple(cls.types)  # type: ignore[misc]
+
+    # As in a dataclass. To make so many of those would take a third of the time that `enable()` does.
+    def __init__(self, *arguments: object, **named: object) -> None:
+        if named:
+            arguments += tuple(named.pop(it) for it in self.__match_args__[len(arguments) :] if it in named)
+        if named or len(arguments) != len(self.__match_args__):
+            raise TypeError(f"{self.name} takes ({', '.join(self.types)})")
+        self.__dict__ = dict(zip(self.__match_args__, arguments, strict=False))
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, vars(self).values()))})"
 
     @classmethod
     def of(cls, native: _core.Step | _core.Guard) -> Self:

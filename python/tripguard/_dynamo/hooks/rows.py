@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import importlib
 import inspect
+import linecache
 import re
 import types
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ RELEASES = range(10, 17)
 """The PyTorch releases that Tripguard has been ported to, each as the N of 2.N."""
 
 _ABSENT: Any = object()
+_STARS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 def member(owner: Any, name: str) -> Any:
@@ -29,6 +31,13 @@ def member(owner: Any, name: str) -> Any:
 
 def parameters(function: Any) -> list[str]:
     """The names of a function's parameters. One that pybind11 leaves unnamed is `_`."""
+    if (
+        type(function) is types.FunctionType
+        and not vars(function)
+        and not function.__code__.co_flags & _STARS
+    ):
+        code = function.__code__  # the usual case, for which `inspect` is slow
+        return list(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
     try:
         listed = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # pybind11 has the signature in the first line of the docstring
@@ -43,11 +52,21 @@ def source(function: Any) -> str:
     # A function that `contextmanager` has made does nothing but run the one that it wraps.
     if getattr(function, "__code__", None) and function.__code__.co_filename.endswith("contextlib.py"):
         function = function.__wrapped__
-    try:
-        lines = [line.rstrip() for line in inspect.getsourcelines(getattr(function, "__code__", function))[0]]
-    except (OSError, TypeError):
+    if not isinstance(code := getattr(function, "__code__", function), types.CodeType):
         return ""
-    return "\n".join(line for line in lines if line and not line.lstrip().startswith("#"))
+    # `inspect.getsource` would take most of the time that `enable()` does.
+    lines, start = linecache.getlines(code.co_filename), code.co_firstlineno - 1
+    if start >= len(lines):
+        return ""
+    deeper = " " * (len(lines[start]) - len(lines[start].lstrip()) + 1)
+    end = max(it or 0 for _, _, it in code.co_lines())
+    while end < len(lines) and (lines[end].startswith(deeper) or not _is_code(lines[end])):
+        end += 1
+    return "\n".join(line.rstrip() for line in lines[start:end] if _is_code(line))
+
+
+def _is_code(line: str) -> bool:
+    return line.lstrip()[:1] not in ("", "#")
 
 
 def digest(function: Any) -> str:

@@ -5,6 +5,7 @@ PyTorch, `inspect`, `pickle` and method binding all want a function. Dynamo must
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch._C._dynamo import eval_frame as frame_hooks
@@ -50,7 +51,10 @@ def hide_from_dynamo() -> None:
     Compiled code can reach any of Tripguard's patches, say by calling `torch.compile` itself, as compiled
     autograd does. Dynamo skips PyTorch's own frames there, and so must skip ours.
     """
-    for package in ("_plugin", "_diagnostics", "_dynamo", "_explain", "_torch", "_engine"):
-        trace_rules.add(f"tripguard.{package}")
+    # `trace_rules.add` builds a long pattern anew, so it is called just once.
+    home = Path(__file__).parents[2]
+    packages = ("_diagnostics", "_dynamo", "_explain", "_torch", "_engine")
+    trace_rules.SKIP_DIRS.extend(f"{(home / it).as_posix()}/" for it in packages)
+    trace_rules.add("tripguard._plugin")
     eval_frame.skip_code(WRAPPER_CODE)
     eval_frame.skip_code(for_wrapper_module(print).__code__)

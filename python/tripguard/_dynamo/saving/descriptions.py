@@ -6,12 +6,12 @@ as a class's methods or a function's defaults, has guards of its own.
 
 import collections
 import contextvars
-import dataclasses
 import enum
 import functools
 import logging
 import random
 import re
+import sys
 import threading
 import types
 import weakref
@@ -50,6 +50,8 @@ def describe(value: Any, depth: int = _DEPTH) -> str:
         return f"{_class(kind)} {value._name_} {contents(value._value_, depth - 1)}"
     if name := digests.name_of(value):
         return name
+    if kind is dict and (module := sys.modules.get(str(value.get("__name__")))) and vars(module) is value:
+        return f"the globals of {module.__name__}"
     if kind is types.FunctionType:
         return f"function {value.__module__}:{value.__qualname__} {digests.code_digest(value.__code__)}"
     if kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
@@ -141,8 +143,8 @@ def _structure(members: Any) -> list[object]:
     parts: list[object] = [sorted(special)]
     parts += [_plain(members[it]) for it in _LAYOUT if it in members]
     for field in members.get("__dataclass_fields__", {}).values():
-        default = "" if field.default is dataclasses.MISSING else _plain(field.default)
-        parts.append((field.name, field.init, field.compare, field.kw_only, repr(field._field_type), default))
+        flags = field.init, field.compare, field.kw_only is True, repr(field._field_type)
+        parts.append((field.name, flags, _plain(field.default)))
     parts += [(name, _plain(it._value_)) for name, it in members.get("_member_map_", {}).items()]
     return parts
 

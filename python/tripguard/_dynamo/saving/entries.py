@@ -18,7 +18,7 @@ from tripguard._dynamo.hooks import survey
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.runtime import feeding
 from tripguard._dynamo.runtime.entries import ManagedEntry
-from tripguard._dynamo.saving import bytecode, graphs, observations, requirements, secrets, trees
+from tripguard._dynamo.saving import bytecode, fx_graphs, graphs, observations, requirements, secrets, trees
 from tripguard._dynamo.saving.locations import Locations
 from tripguard._dynamo.saving.observations import Observations
 from tripguard._dynamo.saving.reading import Reader
@@ -64,13 +64,15 @@ def dump(
     resumes_directly: bool,
 ) -> Parts:
     """Raises NotSaveable."""
-    built, scope = managed.built, frame.f_globals
+    built = trees.without(managed.built, managed.conditions) if managed.conditions else managed.built
+    scope = frame.f_globals
     generated = {name: scope[name] for name in seen.generated if name in scope}
     hidden = secrets.Secrets(observations.environment_read({it.label for it in built.guard_notes}))
     with torch._C.DisableTorchFunction():
         locations = Locations(built.tree, frame, generated)
-        specials = [trees.special, bytecode.special, graphs.special, _order_special(seen.order, scope)]
-        writer = Writer(locations, generated, hidden, spell, specials)
+        specials = [it.special for it in (trees, bytecode, graphs, fx_graphs)]
+        specials.append(_order_special(seen.order, scope))
+        writer = Writer(locations, generated, hidden, seen.addresses, spell, specials)
         for name in generated.keys() & seen.resumes.keys():
             generated[name] = bytecode.resume_function(writer, *seen.resumes[name], resumes_directly)
         loaded = bytecode.globals_loaded(guarded.code) - generated.keys()
@@ -78,9 +80,10 @@ def dump(
         code = _Code(
             bytecode.saved(guarded.code, frame.f_code), seen.order, matched, managed.needs_stock_lookup
         )
+        tree, checks = trees.saved(built, writer)
         return {
-            "guards": writer.write(trees.saved(built, writer)),
-            "requirements": writer.write(list(requirements.of_entry(seen, writer, loaded))),
+            "guards": writer.write(tree),
+            "requirements": writer.write([*checks, *requirements.of_entry(seen, writer, loaded)]),
             "code": writer.write(code),
             "notes": trees.saved_notes(built, writer),
             "shapes": pickle.dumps(dict(_shapes_seen(frame.f_code))),
@@ -98,11 +101,11 @@ def recall_shapes(code: types.CodeType, part: bytes) -> None:
         known[name] |= sizes
 
 
-def load_guards(reader: Reader, parts: Parts) -> Built[Note]:
+def load_guards(reader: Reader, parts: Parts) -> tuple[trees.SavedTree, Built[Note]]:
     """Raises Rejected if an object has no match. The guards have yet to be checked."""
     with torch._C.DisableTorchFunction():
         saved: trees.SavedTree = reader.read(parts["guards"])
-    return saved.build(parts["notes"])
+    return saved, saved.build(parts["notes"], [])
 
 
 def _passes(tree: _core.Tree, variables: dict[str, Any]) -> bool:
@@ -120,31 +123,33 @@ def _manager_for(built: Built[Note], scope: dict[str, Any]) -> Any:
     return manager
 
 
-def _owner_for(manager: Any, reader: Reader) -> tuple[Any, list[object]]:
+def _owner_for(manager: Any, reader: Reader, kept_alive: list[object]) -> Any:
     """It drops the entry when an object dies that a guard knows by address. The others must be kept alive."""
     owner = CheckFunctionManager.__new__(CheckFunctionManager)
     owner._weakrefs, owner.guard_manager = {}, manager
-    kept_alive = []
     for value, source in reader.by_address.values():
         is_immortal = value is reader.frame.f_code or (isinstance(value, type) and not is_mutable(value))
         if type(value).__weakrefoffset__ and not is_immortal:
             owner.id_ref(value, source)
         elif value is not reader.frame.f_code:
             kept_alive.append(value)
-    return owner, kept_alive
+    return owner
 
 
 def load_code(
-    reader: Reader, parts: Parts, built: Built[Note], frame_state: dict[str, Any]
+    reader: Reader, parts: Parts, tree: trees.SavedTree, built: Built[Note], frame_state: dict[str, Any]
 ) -> tuple[GuardedCode, ManagedEntry, Any]:
     """For an entry whose guards have passed. Also gives the owner of its guards, which the caller keeps."""
     reader.read(parts["requirements"])
     with torch._C.DisableTorchFunction():
         saved: _Code = reader.read(parts["code"])
     frame = reader.frame
+    kept_alive: list[object] = []
+    if tree.has_whole_dicts:  # loading the code may have written to them, as compiling it does
+        built = tree.build(parts["notes"], kept_alive)
     manager = _manager_for(built, frame.f_globals)
     manager.id_matched_objs = saved.matched_by_identity
-    owner, kept_alive = _owner_for(manager, reader)
+    owner = _owner_for(manager, reader, kept_alive)
     entry = _core.frame_entry(built.tree)
     entry.set_oracle(manager.root.check)
     if saved.order:
@@ -153,6 +158,7 @@ def load_code(
     managed.needs_stock_lookup, managed.is_loaded = saved.needs_stock_lookup, True
     manager._tripguard, manager._tripguard_strict = managed, True
 
+    # What Dynamo notes of code that it has compiled.
     convert_frame.input_codes.add(frame.f_code)
     convert_frame.output_codes.add(saved.code)
     orig_code_map[saved.code] = frame.f_code

@@ -1,13 +1,12 @@
-"""Saves what a backend has made of a graph: AOTAutograd's own record of it, or else the FX graph itself."""
+"""Saves what a backend has made of a graph: AOTAutograd's own record of it."""
 
 import contextlib
 import copy
-import dataclasses
+import io
 import pickle
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import fx
 from torch._dynamo import decorators
 from torch._functorch import config as aot_config
@@ -16,11 +15,12 @@ from tripguard._dynamo.hooks import closures, manifest
 from tripguard._dynamo.plans import planner
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.writing import READER, Call, Writer
+from tripguard._dynamo.strict.framework import backend_key
+from tripguard._dynamo.strict.rules.reach import owners
 
 _FOR_SAVING = {
     "bundled_autograd_cache": True,  # the record holds the generated code, and not just a key to it
     "force_autograd_cache": True,  # for `aot_eager` too
-    "bypass_autograd_cache_key": True,  # and for graphs that AOTAutograd would not cache
     "force_non_lazy_backward_lowering": True,  # the entry is saved whole, at once
     "donated_buffer": False,  # or a backward that is compiled so early could not keep its graph
 }
@@ -29,8 +29,9 @@ _LOGGED = ("runnable_graph_str", "inductor_post_grad_graph_str")
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[None]:
+def recording(backend: str) -> Iterator[None]:
     """While this is in force, AOTAutograd keeps a record of each graph that it compiles."""
+    backend_key.insist(may_be_shared=backend == "inductor")  # stock caches nothing for other backends
     with aot_config.patch(_FOR_SAVING):
         yield
 
@@ -41,32 +42,64 @@ def wrapper_made(_wrapper: Any, _compiled_fn: Any, *, runtime_metadata: Any, **_
         runtime_metadata.bw_donated_idxs = []
 
 
-def _record_of(forward: Any) -> bytes:
+def keeping_record(original: Any, key: str, *args: Any, **kwargs: Any) -> None:
+    """A record under a key that nothing will ask for stays out of AOTAutograd's own cache."""
+    if not backend_key.is_unique(key):
+        original(key, *args, **kwargs)
+
+
+class _RecordPickler(pickle.Pickler):
+    """It sets aside what needs more than pickle can do: graphs, and classes that may be local."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self.set_aside: list[object] = []
+
+    def persistent_id(self, value: object) -> int | None:
+        is_a_class = isinstance(value, type) and owners.is_users(value.__module__)
+        if not is_a_class and not issubclass(type(value), fx.GraphModule):
+            return None
+        self.set_aside.append(value)
+        return len(self.set_aside) - 1
+
+
+class _RecordUnpickler(pickle.Unpickler):
+    set_aside: list[object]
+
+    def persistent_load(self, index: int) -> object:
+        return self.set_aside[index]
+
+
+def _saved_record(forward: Any) -> Call:
     record = copy.copy(forward.serialize and forward.serialize())
     if record is None:
         raise NotSaveable("AOTAutograd kept no record of its graph")
-    for name in vars(record):
-        if name.endswith("_str") and vars(record)[name]:
-            setattr(record, name, "")
+    fields = vars(record)
+    fields.update({name: "" for name, text in fields.items() if name.endswith("_str") and text})
     for name in ("compiled_fw", "compiled_bw"):
-        if half := copy.copy(getattr(record, name)):
+        if half := copy.copy(fields[name]):
             half.result, half.example_inputs = copy.copy(half.result), None
-            vars(half.result).update((it, "") for it in _LOGGED if hasattr(half.result, it))
-            setattr(record, name, half)
+            if hasattr(half.result, "source_code"):  # Inductor's
+                half.result.prepare_for_serialization()
+                vars(half.result).update(dict.fromkeys(_LOGGED, ""))
+            fields[name] = half
     record.guards_expr = None  # they are among the entry's shape guards
     try:
-        return pickle.dumps(record, pickle.HIGHEST_PROTOCOL)
+        (pickler := _RecordPickler(stream := io.BytesIO())).dump(record)
     except Exception as error:
         raise NotSaveable(f"its compiled graph cannot be pickled ({error!s:.200})") from error
+    return Call(_runtime_function, READER, stream.getvalue(), pickler.set_aside)
 
 
-def _runtime_function(reader: Any, data: bytes) -> Any:
+def _runtime_function(reader: Any, data: bytes, set_aside: list[object]) -> Any:
     from torch._inductor import config
     from torch._inductor.cudagraph_utils import BoxedDeviceIndex
     from torch._inductor.utils import BoxedBool
 
+    unpickler = _RecordUnpickler(io.BytesIO(data))
+    unpickler.set_aside = set_aside
     with config.patch(getattr(reader.backend, "config", {})):
-        record = pickle.loads(data)
+        record = unpickler.load()
         options = {
             "cudagraphs": BoxedBool(config.triton.cudagraphs),
             "boxed_forward_device_index": BoxedDeviceIndex(None),
@@ -78,45 +111,6 @@ def _disabled(function: Any) -> Any:
     return decorators.disable(function, reason="do not trace Dynamo-compiled graph")
 
 
-@dataclasses.dataclass
-class _NodeAt:
-    index: int
-
-
-def _graph_module(attributes: dict[str, object], rows: list[Any]) -> fx.GraphModule:
-    graph = fx.Graph()
-    nodes: list[fx.Node] = []
-    for operation, target, name, *inputs in rows:
-        args, kwargs = fx.node.map_aggregate(
-            inputs, lambda it: nodes[it.index] if type(it) is _NodeAt else it
-        )
-        nodes.append(graph.create_node(operation, target, tuple(args), dict(kwargs), name))
-    return fx.GraphModule(attributes, graph)
-
-
-def _saved_graph(module: fx.GraphModule) -> Call:
-    places = {node: _NodeAt(index) for index, node in enumerate(module.graph.nodes)}
-    rows = [(it.op, it.target, it.name, *fx.node.map_arg((it.args, it.kwargs), places.get)) for it in places]
-    targets = [it.target for it in places if it.op in ("get_attr", "call_module")]
-    return Call(_graph_module, {it: fx.graph_module._get_attr(module, it) for it in targets}, rows)
-
-
-class _Bucket(torch.nn.Module):  # type: ignore[misc]
-    """One of the pieces into which Dynamo splits a graph under DDP, so that gradients are sent early."""
-
-    def __init__(self, graph: Any, has_one_result: bool) -> None:
-        super().__init__()
-        self.graph, self.has_one_result = graph, has_one_result
-
-    def forward(self, *inputs: object) -> Any:
-        results = self.graph(*inputs)
-        return results[0] if self.has_one_result and isinstance(results, tuple | list) else results
-
-
-def _forward_of(module: fx.GraphModule) -> Any:
-    return module.forward
-
-
 def special(writer: Writer, value: Any) -> Call | None:
     if id(value) in writer.locations.by_address:
         return None
@@ -124,11 +118,5 @@ def special(writer: Writer, value: Any) -> Call | None:
         return Call(_disabled, closures.variables(value)["fn"])
     if planner.is_aot_forward(value):
         variable = "runtime_fn" if "runtime_fn" in value.__code__.co_freevars else "compiled_fn"
-        return writer.function(value, **{variable: Call(_runtime_function, READER, _record_of(value))})
-    if issubclass(type(value), fx.GraphModule):
-        return _saved_graph(value)
-    if type(value).__name__ == "method" and isinstance(value.__self__, fx.GraphModule):
-        return Call(_forward_of, value.__self__)
-    if type(value).__qualname__ == "SubmodCompiler.compile_submod.<locals>.WrapperModule":
-        return Call(_Bucket, value.submod, value.unwrap_singleton_tuple)
+        return writer.function(value, **{variable: _saved_record(value)})
     return None

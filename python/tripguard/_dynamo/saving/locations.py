@@ -4,6 +4,7 @@ The best way is the one that the trace took: `self.act.__class__` finds a local 
 class has taken its place. A name serves only for what no such way leads to.
 """
 
+import collections
 import dataclasses
 import types
 import weakref
@@ -19,7 +20,8 @@ from tripguard._dynamo.strict.rules.reach import owners
 from tripguard._engine import steps
 
 _TYPE, _CONSTANTS = steps.Type().native(), steps.Attribute("co_consts").native()
-_CHECKS_TYPE = ("type", "tensor", "unwrapped_type")
+_GLOBALS = steps.Attribute("__globals__").native()
+_Edges = list[tuple[_core.Step, _core.Node, int]]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -66,12 +68,14 @@ class Locations:
         self.globals = Location(frame.f_globals)
         self.code = Location(frame.f_code)
         self.by_address: dict[int, Location] = {id(it.value): it for it in (self.globals, self.code)}
+        self.other_ways: dict[int, list[Location]] = collections.defaultdict(list)
+        """By address: where else the object was met, with no guard on its identity."""
         self.at_nodes: dict[_core.Node, Any] = {}
         """One of the values that each node has guarded."""
         self.values: dict[int, Any] = {}
         """By position."""
         self._variables, self._generated_keys = frame.f_locals, [(it,) for it in generated]
-        self._parts: dict[_core.Node, tuple[bool, list[tuple[_core.Step, _core.Node, int]]]] = {}
+        self._edges: dict[_core.Node, _Edges] = {}
         self._roots: list[_Root] = []
         self._add_nested_code(self.code)
         self._walk(Location(None), tree.root, 0)
@@ -97,24 +101,25 @@ class Locations:
             if type(constant) is types.CodeType:
                 self._add(Location(constant, constants, steps.TupleItem(index).native(), outer.position))
 
-    def _parts_of(self, node: _core.Node) -> tuple[bool, list[tuple[_core.Step, _core.Node, int]]]:
-        """Whether a guard knows the value's type, and each edge with its child's offset."""
-        if (known := self._parts.get(node)) is None:
-            edges, offset = [], 1
+    def _edges_of(self, node: _core.Node) -> _Edges:
+        """Each with its child's offset."""
+        if (edges := self._edges.get(node)) is None:
+            edges = self._edges[node] = []
+            offset = 1
             for step, child in node.edges:
                 edges.append((step, child, offset))
                 offset += child.size
-            known = self._parts[node] = any(it.kind in _CHECKS_TYPE for it in node.guards), edges
-        return known
+        return edges
 
     def _walk(self, start: Location, start_node: _core.Node, start_position: int) -> None:
         pending = [(start, start_node, start_position)]
         for location, node, position in pending:  # the shortest ways come first
             value = self.values[position] = self.at_nodes[node] = location.value
-            checks_type, edges = self._parts_of(node)
-            if checks_type and id(type(value)) not in self.by_address:
+            if position and id(type(value)) not in self.by_address:
                 self._add(Location(type(value), location, _TYPE, position))
-            for step, child, offset in edges:
+            if type(value) is types.FunctionType:
+                self._add(Location(value.__globals__, location, _GLOBALS, position))
+            for step, child, offset in self._edges_of(node):
                 if position == 0 and step.kind == "constant":
                     self._hold(step.arguments[0], child, offset)
                 elif value is self.globals.value and step.arguments[:1] in self._generated_keys:
@@ -122,14 +127,15 @@ class Locations:
                 else:
                     found = step(value) if position else from_variables(self._variables, step)
                     further = Location(found, location if position else None, step, position + offset)
-                    self._add(further)
+                    if self._add(further) is not further and not _checks_identity(child):
+                        self.other_ways[id(found)].append(further)
                     pending.append((further, child, position + offset))
 
     def _hold(self, value: Any, node: _core.Node, position: int) -> None:
         if not _is_held_table(value):
             self._roots.append(_Root(value, node, position))
             return
-        for step, child, offset in self._parts_of(node)[1]:
+        for step, child, offset in self._edges_of(node):
             self._roots.append(_Root(step(value), child, position + offset))
 
     def _walk_roots(self) -> None:
@@ -155,8 +161,12 @@ class Locations:
     def _unwrapped(self, root: _Root) -> list[_Root]:
         if not isinstance(root.value, weakref.ref):
             return [root]
-        edges = self._parts_of(root.node)[1]
+        edges = self._edges_of(root.node)
         return [_Root(step(root.value), child, root.position + offset) for step, child, offset in edges]
+
+
+def _checks_identity(node: _core.Node) -> bool:
+    return any(it.kind == "is" for it in node.guards)
 
 
 def _is_users(cls: type) -> bool:

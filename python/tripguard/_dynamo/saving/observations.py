@@ -1,19 +1,34 @@
 """What a compile relied on that holds for as long as its process lives, and so has no guard."""
 
 import dataclasses
+import operator
 import os
 import threading
 import types
 from typing import Any
 
+import torch
 from torch._dynamo import exc
+from torch.utils import _pytree as pytree
 
 from tripguard import _core
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches, first_line
+from tripguard._dynamo.hooks.rows import Hook
 from tripguard._dynamo.runtime import feeding
 from tripguard._dynamo.saving import graphs
-from tripguard._dynamo.strict.framework import backend_key, notes
+from tripguard._dynamo.strict.framework import notes
+
+_RECORD_CACHED = Hook(
+    "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache",
+    {14: "save(key, entry, remote)"},
+    "saving",
+)
+_KEEP_AN_ADDRESS = (
+    *(operator.eq, operator.ne, operator.is_, operator.is_not, operator.contains, isinstance, len),
+    *(operator.getitem, operator.setitem, operator.delitem, set, frozenset, tuple, list, dict, iter),
+)
+_COMPUTES_WITH_AN_ADDRESS = "it computes with an id() or a hash(), which differs in each process"
 
 
 @dataclasses.dataclass
@@ -27,6 +42,8 @@ class Observations:
         default_factory=list
     )
     """The function, arguments and result of each call under `assume_constant_result`."""
+    addresses: set[int] = dataclasses.field(default_factory=set)
+    """What `id()` and `hash()` have given. Loading replaces the id of each object that it finds."""
     inlined: dict[int, types.FunctionType] = dataclasses.field(default_factory=dict)
     """Also in attempts that ended at a graph break, and left no guard."""
     resumes: dict[str, tuple[types.CodeType, dict[str, Any]]] = dataclasses.field(default_factory=dict)
@@ -55,11 +72,27 @@ def _inlined(variable: Any, *_: Any, **__: Any) -> None:
         seen.inlined[id(variable.fn)] = variable.fn
 
 
-def _builtin_called(_result: Any, builtin: Any, _tx: Any, args: Any, _kwargs: Any) -> None:
-    if (seen := _current.observations) and (builtin.fn is id or builtin.fn is hash):
-        is_number = builtin.fn is hash and args[0].python_type() in (int, bool)
-        if not is_number:
-            seen.obstacles.append(f"it calls {builtin.fn.__name__}(), whose result differs in each process")
+def _builtin_called(result: Any, builtin: Any, _tx: Any, args: Any, _kwargs: Any) -> None:
+    """An id or a hash may be a key, or be compared. Nothing may be computed from it."""
+    if (seen := _current.observations) is None:
+        return
+    if builtin.fn is id or builtin.fn is hash:
+        if builtin.fn is id or args[0].python_type() not in (int, bool):
+            seen.addresses.add(result.as_python_constant())
+    elif seen.addresses and builtin.fn not in _KEEP_AN_ADDRESS:
+        values = (vars(it).get("value") for arg in args for it in (arg, *_items(arg)))
+        if any(type(it) is int and it in seen.addresses for it in values):
+            seen.obstacles.append(_COMPUTES_WITH_AN_ADDRESS)
+
+
+def _items(variable: Any) -> list[Any]:
+    return items if type(items := vars(variable).get("items")) is list else []
+
+
+def _has_an_address(module: Any, addresses: set[int]) -> bool:
+    graphs = (it.graph for it in module.modules() if isinstance(it, torch.fx.GraphModule))
+    inputs = [(node.args, node.kwargs) for graph in graphs for node in graph.nodes]
+    return any(type(it) is int and it in addresses for it in pytree.tree_leaves(inputs))
 
 
 def _constant_result(result: Any, _tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> None:
@@ -82,14 +115,15 @@ def _resume_installed(_output: Any, name: str, code: types.CodeType, f_globals: 
         seen.resumes[name] = code, f_globals
 
 
-def _calling_backend(original: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+def _calling_backend(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     seen = _current.observations
+    if seen and seen.addresses and _has_an_address(module, seen.addresses):
+        seen.obstacles.append(_COMPUTES_WITH_AN_ADDRESS)
     if seen is None or seen.obstacles or seen.backend == "eager":
-        return original(output, *args, **kwargs)
-    backend_key.add(seen.backend)
+        return original(output, module, *args, **kwargs)
     try:
-        with graphs.recording():
-            return original(output, *args, **kwargs)
+        with graphs.recording(seen.backend):
+            return original(output, module, *args, **kwargs)
     except exc.BackendCompilerFailed as error:
         # Stock compiles less, and later, and may never meet this. The backend has used up the graph.
         seen.obstacles.append(f"the backend failed to compile it for saving ({first_line(error)})")
@@ -121,4 +155,5 @@ def install(patches: Patches) -> None:
     patches.before(manifest.RESUME_INSTALLED, _resume_installed)
     patches.around(manifest.BACKEND_CALLED, _calling_backend)
     patches.after(manifest.RUNTIME_WRAPPER_MADE, graphs.wrapper_made)
+    patches.around(_RECORD_CACHED, graphs.keeping_record)
     patches.before(manifest.GUARDS_BUILT, _building_guards)

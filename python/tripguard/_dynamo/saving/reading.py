@@ -35,7 +35,10 @@ class Reader:
 
     def read(self, part: bytes) -> Any:
         self._stream.__init__(part)  # type: ignore[misc]
-        return self._unpickler.load()
+        found = self._unpickler.load()
+        while self._stream.tell() < len(part):  # calls of `tie`
+            self._unpickler.load()
+        return found
 
     def undo(self) -> None:
         while self.cleanups:
@@ -94,6 +97,11 @@ def bind(reader: Reader, value: Any, expected: str, source: str, title: str) -> 
         raise Rejected(f"{source}: {title} is now one object with another that the code uses")
     reader.bound[id(value)] = value
     return value
+
+
+def tie(value: object, found: object, source: str, title: str) -> None:
+    if found is not value:
+        raise Rejected(f"{source} is no longer {title}, which the code also reaches in another way")
 
 
 def address(reader: Reader, value: object, source: str) -> int:

@@ -1,16 +1,19 @@
 """Saves a guard tree, and builds it again. Equal subtrees are written once, as the engine holds them."""
 
 import array
+import dataclasses
 import functools
+import itertools
 import pickle
 import traceback
 import typing
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, overload
 
 from torch._C._dynamo.guards import dict_version
 from torch._functorch._aot_autograd import utils as aot_utils
+from torch.utils import _pytree as pytree
 
 from tripguard import _core
 from tripguard._dynamo.lowering.draft import Note
@@ -26,17 +29,32 @@ from tripguard._engine.kinds import Address, GuardKind, RelationKind
 _NOTES_PER_CHUNK = 256
 
 
+class _WholeDict(NamedTuple):
+    """Stands for a guard that a dict stays as it is when the tree is built."""
+
+    table: Any
+    by_version: bool
+
+    def guard(self, kept_alive: list[object]) -> _core.Guard:
+        if self.by_version:
+            return guards.DictStamp(dict_version, dict_version(self.table)).native()
+        kept_alive.append(parts := [part for item in dict.items(self.table) for part in item])
+        return guards.DictIs(tuple(map(id, parts))).native()
+
+
 class SavedTree(NamedTuple):
     nodes: list[tuple[list[Any], list[tuple[Any, int]], bool]]
     """The guards, the edges and `kept` of each. An edge has the index of its node, which comes earlier."""
     relations: list[tuple[RelationKind, list[int]]]
     outputs: list[int]
     first_note: bytes
+    has_whole_dicts: bool
 
-    def build(self, notes: bytes) -> Built[Note]:
+    def build(self, notes: bytes, kept_alive: list[object]) -> Built[Note]:
         nodes: list[_core.Node] = []
-        for node_guards, edges, kept in self.nodes:
-            nodes.append(_core.Node(node_guards, [(step, nodes[index]) for step, index in edges], kept))
+        for listed, edges, kept in self.nodes:
+            made = [it.guard(kept_alive) if type(it) is _WholeDict else it for it in listed]
+            nodes.append(_core.Node(made, [(step, nodes[index]) for step, index in edges], kept))
         tree = _core.Tree(nodes[-1], [kind(operands) for kind, operands in self.relations], self.outputs)
         guard_notes, relation_notes = (typing.cast(list[Note], _Notes(*it)) for it in pickle.loads(notes))
         first_note, kinds = array.array("I", self.first_note), [kind for kind, _ in self.relations]
@@ -46,6 +64,7 @@ class SavedTree(NamedTuple):
 class _Flattener:
     def __init__(self, writer: Writer) -> None:
         self.nodes: list[Any] = []
+        self.whole_dicts: dict[int, Any] = {}
         self._writer = writer
         self._indices: dict[_core.Node, int] = {}
         self._shared: dict[object, object] = {}
@@ -58,13 +77,13 @@ class _Flattener:
             elif waiting := [child for _, child in node.edges if child not in self._indices]:
                 pending += reversed(waiting)
             else:
-                self._indices[node] = self._append(*self._parts(node, is_root=node is root), node.kept)
+                self._indices[node] = self._append(*self._parts(node), node.kept)
 
     def _append(self, *node: object) -> int:
         self.nodes.append(node)
         return len(self.nodes) - 1
 
-    def _parts(self, node: _core.Node, is_root: bool) -> tuple[list[object], list[tuple[object, int]]]:
+    def _parts(self, node: _core.Node) -> tuple[list[object], list[tuple[object, int]]]:
         value = self._writer.locations.at_nodes.get(node)
         if value is registrations._counts:
             return [], [(step, self._registration(*step.arguments)) for step, _ in node.edges]
@@ -93,11 +112,9 @@ class _Flattener:
 
     def _new_guard(self, guard: _core.Guard, value: Any) -> object:
         kind, writer = GuardKind.of(guard), self._writer
-        if isinstance(kind, guards.DictStamp):
-            return Call(_stamp, writer.reference(value))
-        if isinstance(kind, guards.DictIs):
-            source = writer.source(writer.locations.by_address[id(value)])
-            return Call(_same_items, READER, writer.reference(value), _items(value), source)
+        if isinstance(kind, guards.DictStamp | guards.DictIs):
+            self.whole_dicts[id(value)] = value
+            return _WholeDict(writer.reference(value), isinstance(kind, guards.DictStamp))
         for name, argument in vars(kind).items():
             if kind.types[name] in (Address, tuple[Address, ...]):
                 addresses = argument if isinstance(argument, tuple) else [argument]
@@ -106,31 +123,52 @@ class _Flattener:
         return guard
 
 
-def saved(built: Built[Note], writer: Writer) -> SavedTree:
+def without(built: Built[Note], conditions: Sequence[object]) -> Built[Note]:
+    """The tree of a variant, less the tests of whether its change lasts."""
+    root, tree = built.tree.root, built.tree
+    is_kept = [
+        not any(it is other for it in guard.arguments for other in conditions) for guard in root.guards
+    ]
+    node = _core.Node(list(itertools.compress(root.guards, is_kept)), root.edges, root.kept)
+    notes = [*itertools.compress(built.guard_notes, is_kept), *built.guard_notes[len(is_kept) :]]
+    first_note = [max(it - is_kept.count(False), 0) for it in built.first_note]
+    shorter = _core.Tree(node, tree.relations, tree.outputs)
+    return dataclasses.replace(built, tree=shorter, guard_notes=notes, first_note=first_note)
+
+
+def saved(built: Built[Note], writer: Writer) -> tuple[SavedTree, Iterator[Call]]:
+    """Also gives further checks, to be taken from the iterator once the tree has been written."""
     flattener, tree = _Flattener(writer), built.tree
     flattener.add(tree.root)
     relations = [(kind, it.operands) for kind, it in zip(built.relation_kinds, tree.relations, strict=True)]
-    return SavedTree(flattener.nodes, relations, tree.outputs, array.array("I", built.first_note).tobytes())
+    first_note = array.array("I", built.first_note).tobytes()
+
+    def check(table: dict[Any, Any]) -> Call:
+        source = writer.source(writer.locations.by_address[id(table)])
+        return Call(_same_items, READER, writer.reference(table), _items(table, writer.bound), source)
+
+    checks = map(check, flattener.whole_dicts.values())
+    return SavedTree(
+        flattener.nodes, relations, tree.outputs, first_note, bool(flattener.whole_dicts)
+    ), checks
 
 
 def _constant(table: dict[Any, Any]) -> _core.Step:
     return _core.Step("constant", table)
 
 
-def _stamp(table: dict[Any, Any]) -> _core.Guard:
-    return guards.DictStamp(dict_version, dict_version(table)).native()
+def _items(table: dict[Any, Any], bound: dict[int, Any]) -> str:
+    """Of the pytree classes, only those count that the entry has met: any import may add others."""
+    items = list(dict.items(table))
+    if table is pytree.SUPPORTED_NODES:
+        met = (it for it in items if id(it[0]) in bound or it[0].__module__ in ("builtins", "collections"))
+        return digest(sorted(map(descriptions.contents, met)))
+    return digest(descriptions.contents(items))
 
 
-def _items(table: dict[Any, Any]) -> str:
-    return digest(descriptions.contents(dict(dict.items(table))))
-
-
-def _same_items(reader: Any, table: dict[Any, Any], expected: str, source: str) -> _core.Guard:
-    if _items(table) != expected:
+def _same_items(reader: Any, table: dict[Any, Any], expected: str, source: str) -> None:
+    if _items(table, reader.bound) != expected:
         raise Rejected(f"{source} has other items")
-    parts = [part for item in dict.items(table) for part in item]
-    reader.by_address[id(parts)] = parts, source  # a list cannot be watched, and so is kept alive
-    return guards.DictIs(tuple(map(id, parts))).native()
 
 
 def _has_no_hooks_to_inline(_variables: object = None) -> bool:

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from torch._dynamo import compiled_autograd, config, convert_frame, distributed, trace_rules
+from torch._C._dynamo import eval_frame as frame_hooks
+from torch._dynamo import cache_size, compiled_autograd, config, convert_frame, distributed, trace_rules
 from torch._functorch import config as aot_config
 
 from tripguard import _warnings
 from tripguard._dynamo.hooks.patches import Patches, first_line
 from tripguard._dynamo.lowering.draft import Note
-from tripguard._dynamo.runtime.entries import managed_entry
-from tripguard._dynamo.saving import bytecode, entries, events, folder, observations, settings
+from tripguard._dynamo.runtime.entries import current_region, managed_entry, region_of
+from tripguard._dynamo.saving import bytecode, entries, events, folder, observations, optimizers, settings
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.events import Event
 from tripguard._dynamo.saving.observations import Observations
@@ -63,12 +64,14 @@ class DiskCache:
         return Visit(self, frame, frame_state, callback, backend)
 
 
+def _converter(callback: Any) -> Any:
+    """Dynamo's `ConvertFrameAssert`, which has the settings of one `torch.compile`."""
+    return getattr(callback._torchdynamo_orig_backend, "_inner_convert", callback._torchdynamo_orig_backend)
+
+
 def _obstacle(code: Any, callback: Any, wording: Wording) -> str | None:
     """Why this compile can neither be saved nor be replaced by a saved one."""
-    converter = getattr(
-        callback._torchdynamo_orig_backend, "_inner_convert", callback._torchdynamo_orig_backend
-    )
-    hooks = callback.hooks
+    converter, hooks = _converter(callback), callback.hooks
     obstacles = {
         "PyTorch's caches are disabled": torch.compiler.config.force_disable_caches,
         "the job is being audited": wording.is_auditing(),
@@ -98,6 +101,7 @@ class Visit:
         self._function = digest(self._name, code is frame.f_code)
         self._globals_before = set(frame.f_globals)
         self._seen = Observations("")
+        self._limit = getattr(_converter(callback), "_recompile_limit", None) or config.recompile_limit
         try:
             if obstacle := _obstacle(code, callback, cache.wording):
                 raise NotSaveable(obstacle)
@@ -112,7 +116,7 @@ class Visit:
 
     def load(self, variant: budget.Attempt | None) -> Any:
         """Gives Dynamo's answer to the miss, or None if the frame has to be compiled."""
-        if self._seen.obstacles:
+        if self._seen.obstacles or (variant is None and self._is_at_the_limit()):
             return None
         try:
             files = [it.path for it in self._cache.folder.entries_of(self._function)]
@@ -123,6 +127,8 @@ class Visit:
         alike = sorted(
             (it for it in files if it.name.startswith(self._key[:16])), key=lambda it: it.name[:20]
         )
+        if alike:
+            optimizers.fill_in_state(self._frame)
         rejected: dict[Path, tuple[str, ...]] = {}
         for path in alike:
             try:
@@ -136,6 +142,16 @@ class Visit:
             {path: it for path, it in rejected.items() if path not in self._cache.met and it}
         )
         return None
+
+    def _is_at_the_limit(self) -> bool:
+        """Dynamo's limits hold for loaded entries too. Past them, Dynamo has its own answer."""
+        listed = frame_hooks._debug_get_cache_entry_list(self._frame.f_code)
+        variants = getattr(self._frame_state.get("_tripguard"), "compile_ids", ())
+        originals = [it for it in listed if it.compile_id not in variants]
+        here = (it for it in originals if region_of(it) == current_region())
+        alike = sum(cache_size._has_same_id_matched_objs(self._frame, it) for it in here)
+        so_far = convert_frame.FRAME_COMPILE_COUNTER.get(self._frame_state.get("_id"), 0) - len(variants)
+        return bool(alike >= self._limit or so_far >= config.accumulated_recompile_limit)
 
     def _load(self, path: Path, variant: budget.Attempt | None) -> Any:
         reader = Reader(self._frame, self._backend)
@@ -162,8 +178,8 @@ class Visit:
         # A variant that breaks the graph needs conditions, which only a trace can give it.
         if variant and not manifest["ends_the_call"]:
             return None
-        built = self._check(reader, parts, explains=path not in self._cache.met)
-        guarded, managed, owner = entries.load_code(reader, parts, built, self._frame_state)
+        tree, built = self._check(reader, parts, explains=path not in self._cache.met)
+        guarded, managed, owner = entries.load_code(reader, parts, tree, built, self._frame_state)
         managed.backend, managed.ends_the_call = self._backend, manifest["ends_the_call"]
         outcome = convert_frame.wrap_guarded_code(guarded)
         if variant:
@@ -177,15 +193,15 @@ class Visit:
         self._report(Event("loaded", (), time.perf_counter() - self._began, guarded.guard_manager))
         return outcome
 
-    def _check(self, reader: Reader, parts: entries.Parts, explains: bool) -> Built[Note]:
+    def _check(self, reader: Reader, parts: entries.Parts, explains: bool) -> tuple[Any, Built[Note]]:
         try:
-            built = entries.load_guards(reader, parts)
+            tree, built = entries.load_guards(reader, parts)
         except NotSaveable as error:
             raise Rejected(*error.args) from error
         if built.failures(self._frame.f_locals, exhaustive=False):
             failures = built.failures(self._frame.f_locals) if explains else []
             raise Rejected(*self._cache.wording.differences(self._frame, built, failures[:_MOST_REASONS]))
-        return built
+        return tree, built
 
     def _other_settings(self, path: Path) -> tuple[str, ...]:
         if path in self._cache.met:

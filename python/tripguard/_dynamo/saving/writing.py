@@ -52,9 +52,11 @@ def _package(module: object) -> str:
 
 
 class Writer(pickle.Pickler):
-    """
+    """Writes the parts of one entry. A later part may share objects with an earlier one.
+
     Args:
         generated: The globals that Dynamo has added for the entry. Each is added again under a new name.
+        addresses: What `id()` and `hash()` have given the traced code.
         spell: Gives the source at a position of the tree.
         specials: Each knows how to write some kinds of object, and gives None for the others.
     """
@@ -64,6 +66,7 @@ class Writer(pickle.Pickler):
         locations: Locations,
         generated: Mapping[str, object],
         hidden: secrets.Secrets,
+        addresses: set[int],
         spell: Callable[[int], str],
         specials: list[Special],
     ) -> None:
@@ -72,12 +75,19 @@ class Writer(pickle.Pickler):
         self.locations = locations
         self.secrets = hidden
         self._generated, self._spell, self._specials = generated, spell, specials
+        self._addresses = addresses
+        self.bound: dict[int, Any] = {}
+        """As `Reader.bound` will be."""
+        self._ties: list[Call] = []
         self._calls: dict[object, tuple[Call | None, object]] = {}
 
     def write(self, part: object) -> bytes:
         self._stream.__init__()  # type: ignore[misc]
         try:
             self.dump(part)
+            while self._ties:
+                ties, self._ties = self._ties, []
+                self.dump(ties)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise NotSaveable(f"a part of it cannot be pickled ({error!s:.200})") from error
         self.secrets.require_absent(data := self._stream.getvalue())
@@ -86,8 +96,11 @@ class Writer(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
         if kind is int:
-            is_address = value >= _SMALLEST_ADDRESS and value in self.locations.by_address
-            return self.address(value) if is_address else None
+            is_known = value >= _SMALLEST_ADDRESS and value in self.locations.by_address
+            return self.address(value) if is_known or value in self._addresses else None
+        is_suspect = kind is str and self._addresses and value not in self._generated
+        if is_suspect and any(str(it) in value or f"{it:x}" in value for it in self._addresses):
+            raise NotSaveable("it turns an id() or a hash() into text, which differs in each process")
         if kind is str or kind is bytes:
             is_replaced = value in self.secrets.variables or (kind is str and value in self._generated)
             return self._once((kind, value), value, self._text) if is_replaced else None
@@ -147,7 +160,16 @@ class Writer(pickle.Pickler):
         if location in (self.locations.globals, self.locations.code):
             return self._way(location)
         expected = digest(descriptions.describe(value))
-        return Call(reading.bind, READER, self._way(location), expected, self.source(location), title)
+        bound = Call(reading.bind, READER, self._way(location), expected, self.source(location), title)
+        self.bound[id(value)] = value
+        # A trace may pin an object at one source, and read it through another.
+        for other in self._other_ways(value):
+            self._ties.append(Call(reading.tie, bound, self._way(other), self.source(other), title))
+        return bound
+
+    def _other_ways(self, value: object) -> list[Location]:
+        is_a_value = _core.is_constant(value) and not isinstance(value, type)
+        return [] if is_a_value else self.locations.other_ways.get(id(value), [])
 
     def address(self, address: int) -> Call:
         if (location := self.locations.by_address.get(address)) is None:
@@ -215,8 +237,11 @@ def _is_nested_code(code: types.CodeType, name: tuple[str, str, int]) -> bool:
 
 def _is_our_own(value: Any) -> bool:
     """Tripguard's version is in the key, so pickle may write its functions and classes by name."""
-    is_definition = type(value) is types.FunctionType or issubclass(type(value), type)
-    return is_definition and _package(value.__module__) == "tripguard" and "<" not in value.__qualname__
+    if type(value) is types.FunctionType:
+        module = value.__globals__.get("__name__")
+    else:
+        module = value.__module__ if issubclass(type(value), type) else None
+    return _package(module) == "tripguard" and "<" not in value.__qualname__
 
 
 def _is_made_by_the_compiler(function: types.FunctionType) -> bool:

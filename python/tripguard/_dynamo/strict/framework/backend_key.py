@@ -4,15 +4,16 @@ That key is made of the graph's text. A graph that is compiled again, because so
 changed, has the same text, and would get the old code back from the cache.
 """
 
+import contextlib
 import uuid
 from typing import Any
-
-import torch
 
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.strict.framework import notes
 from tripguard._engine.digests import digest
+
+_UNIQUE = "aunique"
 
 
 def add(text: str | None) -> None:
@@ -24,11 +25,26 @@ def clear() -> None:
     notes.topic("backend key").clear()
 
 
+def insist(*, may_be_shared: bool) -> None:
+    """Give the graph a key even if it cannot be cached, or may not: one that no other will ever have."""
+    notes.topic("backend key wanted")["may be shared"] = may_be_shared
+
+
+def is_unique(key: str) -> bool:
+    return key.startswith(_UNIQUE)
+
+
 def _with_additions(original: Any, *args: Any, **kwargs: Any) -> tuple[str, Any]:
-    key, explanation = original(*args, **kwargs)
+    wanted = notes.topic("backend key wanted")
+    # PyTorch has a switch for this, but 2.14 draws that key from a generator which programs seed.
+    with contextlib.suppress(Exception) if wanted else contextlib.nullcontext():
+        if wanted.get("may be shared", True):
+            return _shared_key(*original(*args, **kwargs))
+    return f"{_UNIQUE}{uuid.uuid4().hex}", []
+
+
+def _shared_key(key: str, explanation: Any) -> tuple[str, Any]:
     texts = notes.topic("backend key")
-    if None in texts and torch._functorch.config.bypass_autograd_cache_key:  # it wants a key all the same
-        return key[0] + uuid.uuid4().hex, explanation
     if None in texts:
         raise manifest.BACKEND_KEY.owner().BypassAOTAutogradCache("the graph relies on an object's identity")
     return (key[0] + digest(key, sorted(texts)) if texts else key), explanation
