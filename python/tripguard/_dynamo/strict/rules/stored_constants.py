@@ -28,8 +28,9 @@ def _wrapped(variable: Any, builder: Any, value: object) -> None:
 
 
 def _is_value_type(cls: type) -> bool:
-    names = ("is_opaque_constant_type", "is_opaque_value_type")  # PyTorch has renamed it
-    return any(getattr(opaque_object, it)(cls) for it in names if hasattr(opaque_object, it))
+    # PyTorch has renamed it, and logs a warning on each call of the old name.
+    names = ("is_opaque_constant_type", "is_opaque_value_type")
+    return next((getattr(opaque_object, it)(cls) for it in names if hasattr(opaque_object, it)), False)
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
