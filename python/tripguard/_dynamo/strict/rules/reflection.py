@@ -10,12 +10,12 @@ from . import values
 
 
 def install(patches: Patches) -> None:
-    patches.before(manifest.CLASS_REPR, _class_printed)
+    patches.before(manifest.CLASS_REPR, class_printed)
     patches.before(manifest.CLASS_AS_CONSTANT, _class_folded)
     patches.before([manifest.FUNCTION_GETATTR, manifest.FUNCTION_FIELD], _function_read)
 
 
-def _class_printed(variable: Any, *_: Any) -> None:
+def class_printed(variable: Any, *_: Any) -> None:
     if variable.source is not None and is_mutable(variable.value):
         notes.note("printed classes", variable.source)
 
@@ -25,7 +25,7 @@ def _class_folded(variable: Any) -> None:
     if (root := notes.tracer()) and root.output.current_tx.current_instruction.opname.startswith(
         ("FORMAT", "CONVERT")
     ):
-        _class_printed(variable)
+        class_printed(variable)
 
 
 def _function_read(variable: Any, tx: Any, name: str) -> None:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
+from torch._dynamo.variables.user_defined import UserDefinedClassVariable, UserDefinedObjectVariable
 
 from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Reader, Trace, manifest, notes, strict_guard
+from . import reflection
 
 
 def install(patches: Patches) -> None:
@@ -13,6 +14,8 @@ def install(patches: Patches) -> None:
 
 
 def _called(result: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
+    if builtin.fn is str and len(args) == 1 and isinstance(args[0], UserDefinedClassVariable):
+        reflection.class_printed(args[0])
     if builtin.fn is not str or len(args) != 1 or not isinstance(args[0], UserDefinedObjectVariable):
         return
     kind: Any = type(args[0].value)
