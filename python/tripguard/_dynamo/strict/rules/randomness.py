@@ -65,6 +65,9 @@ def _draw_live(original: Any, variable: Any, tx: Any, name: str, args: Any, kwar
     elif id(variable.random) in unseeded and is_draw:
         _refuse_to_hoist(tx, variable, name)
         return call_random_fn(tx, functools.partial(_draw_afresh, name), args, kwargs)
+    elif id(variable.random) in unseeded and name in _READS_STATE:
+        # A graph break would not help: Dynamo rebuilds the generator there with the state that it traced.
+        notes.unseen(f"it calls {name}() on an unseeded generator, whose state Dynamo has compiled in")
     elif variable.source is not None and variable.source not in seeded:
         if name in _READS_STATE:
             _break_graph(f"{name}() on a generator from outside the compiled code")
