@@ -1,6 +1,8 @@
 """What only the backend sees: caches, reports and lifetimes. The cases are in `mutations`."""
 
 import gc
+import logging
+import random
 import types
 import weakref
 from unittest import mock
@@ -15,6 +17,9 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tripguard._diagnostics import observers
+from tripguard._diagnostics.auditing import Auditor
 
 X = torch.linspace(-1, 1, 4)
 
@@ -79,3 +84,40 @@ def test_the_guards_keep_nothing_of_the_functions_alive(enabled):
     assert old() is None
     with tripguard.no_recompiles():
         assert torch.equal(compiled(X), X * 2)
+
+
+def test_the_backends_cache_tells_two_closures_of_one_function_apart(enabled):
+    def rule(settings):
+        return lambda x: x * settings.gain
+
+    first, second = types.SimpleNamespace(gain=2), types.SimpleNamespace(gain=3)
+    with torch.library._scoped_library("two_closures", "FRAGMENT") as library, fresh_cache():
+        for name, settings in (("first", first), ("second", second)):
+            library.define(f"{name}(Tensor x) -> Tensor")
+            library.impl(name, rule(settings), "CompositeImplicitAutograd")
+        operators = torch.ops.two_closures
+        compiled = torch.compile(lambda x: operators.first(x) - operators.second(x))
+        torch.testing.assert_close(compiled(X), -X)
+        first.gain, second.gain = 3, 2
+        torch.testing.assert_close(compiled(X), X)
+
+
+def test_a_compile_logs_no_warning(enabled, caplog):
+    settings, logger = types.SimpleNamespace(gain=2), logging.getLogger("torch._library")
+    with mock.patch.object(logger, "handlers", [caplog.handler]):
+        torch.compile(lambda x: x * settings.gain, backend="eager")(X)
+    assert [it.message for it in caplog.records if it.levelno >= logging.WARNING] == []
+
+
+def test_an_audit_names_a_shuffle_by_an_unseeded_generator(stock):
+    def shuffled(x):
+        random.Random().shuffle(order := [0, 1, 2, 3])
+        return x[order]
+
+    observers.add(auditor := Auditor(lambda: None))
+    try:
+        tripguard.enable()
+        torch.compile(shuffled, backend="eager")(X)
+    finally:
+        observers.observers.clear()
+    assert "unseeded" in auditor.report()["unaudited"]["shuffled"]

@@ -5,7 +5,9 @@ functions, the rules of custom operators, `__torch_dispatch__`. What it can read
 and not from the backend's run, so the guards are the same when the backend's cache hits.
 """
 
+import collections
 import os
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +15,17 @@ import torch
 from torch._library import custom_ops, simple_registry
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ..framework import Label, Patches, Trace, backend_key, manifest, notes, strict_guard, traces_strictly
+from ..framework import (
+    GuardCursor,
+    Label,
+    Patches,
+    Trace,
+    backend_key,
+    manifest,
+    notes,
+    strict_guard,
+    traces_strictly,
+)
 from . import backend_settings, classes, registrations
 from .reach import owners, running
 from .reach.paths import Fact
@@ -25,7 +37,7 @@ _GRADIENT_RULES = ("_backward_fn", "_setup_context_fn")
 
 def install(patches: Patches) -> None:
     patches.before(manifest.NODE_MADE, _node_made)
-    patches.before(manifest.TORCH_FUNCTION_CALL, lambda variable, *_, **__: start_at(variable.value))
+    patches.before(manifest.TORCH_FUNCTION_CALL, _function_called)
     patches.before(manifest.CONSTANT_RESULT, _constant_result)
     patches.around(manifest.NODE_RUN, _run_node)
     patches.before(manifest.BACKEND_CALLED, _compiling)
@@ -43,6 +55,12 @@ def start_at(value: object, *names: str, topic: str = "untraced") -> None:
 def _node_made(tracer: Any, kind: str, target: Any, *args: Any, **kwargs: Any) -> None:
     if kind == "call_function":
         start_at(target)
+
+
+def _function_called(variable: Any, *args: Any, **kwargs: Any) -> None:
+    start_at(function := variable.value)
+    if variable.source and type(function) is types.FunctionType and owners.is_users(function.__module__):
+        notes.note("graph functions", (variable.source, id(function)))
 
 
 def _constant_result(tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> None:
@@ -121,8 +139,12 @@ def _follow_dispatchers(walk: Walk, ran: running.Ran) -> None:
             backend_key.add(f"autocast to {rule}")
         elif not isinstance(rule, torch.library.CustomOpDef):
             walk.start_at_fields(rule, *_GRADIENT_RULES)
+    for cls in ran.functions:
+        walk.start_at(cls)
+    for update in ran.updates:
+        walk.note_update(*update)
     _follow_operators(walk)
-    for function in running.functions_with([it for it in ran.codes if not walk.has_reached(it)]):
+    for function in ran.functions_with([it for it in ran.codes if not walk.has_reached(it)]):
         walk.start_at(function)
     _follow_operators(walk)
     if not ran.is_complete:
@@ -140,8 +162,11 @@ def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         walk = _walk(_ran(), stacks)
         _follow_dispatchers(walk, _ran())
         facts = {it: stacks.get(it) for it in walk.facts()}
+        # Two closures of one function have paths that read the same, so their order tells them apart.
+        seen = collections.Counter[str]()
         for fact in facts:
-            backend_key.add(fact.text())
+            seen[place := f"{fact.path} {fact.claim}"] += 1
+            backend_key.add((text := fact.text()) and f"{text} #{seen[place]}")
     for name in sorted(walk.environment):
         notes.note("environment", os.environ.encodekey(name))
         backend_key.add(f"{name}={os.environ.get(name)}")
@@ -162,6 +187,10 @@ def _compiled(compiled: Any, output: Any, module: Any, *args: Any, **kwargs: Any
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
+    # The graph holds the function itself. Stock would take any other closure with the same code for it.
+    for (source, address), stack in trace.topic("graph functions").items():
+        if id(trace.value(source)) == address:
+            yield strict_guard(Label("UNTRACED_CODE", source.name), source, stack, GuardCursor.require_same)
     facts, walk, values = trace.topic("untraced facts"), Walk(), trace.topic("untraced values")
     for (address, _), stack in trace.topic("run by Dynamo").items():
         walk.start_at(values[address])

@@ -1,19 +1,24 @@
 """The way to a value that untraced code can read, and what must stay true of that value."""
 
+import collections
 import contextvars
 import dataclasses
+import functools
 import logging
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
 
+from tripguard import _core
 from tripguard._dynamo.strict.framework import GuardCursor
 from tripguard._dynamo.strict.rules import classes, registrations, values
 from tripguard._engine import digests, guards
 
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
+FEW_ITEMS = 64
 Step = Literal["attribute", "dict", "key", "index", "lookup", "call"]
 
 
@@ -37,6 +42,8 @@ class Path:
     def __str__(self) -> str:
         if self.parent is None:
             value = self.value
+            if isinstance(value, OPERATORS):
+                return registrations.name_of(value)
             name = value.get("__name__") if type(value) is dict else getattr(value, "__qualname__", None)
             return name if isinstance(name, str) else type(value).__name__
         is_name = self.step in ("attribute", "lookup") or (
@@ -73,7 +80,7 @@ class Path:
 
 
 def _is_same(now: object, then: object) -> bool:
-    return now is then or (type(now) in (types.BuiltinMethodType, types.MethodType) and now == then)
+    return now is then or (type(now) in (types.BuiltinMethodType, types.MethodType, str) and now == then)
 
 
 def _take(value: Any, step: Step, key: Any) -> Any:
@@ -91,8 +98,28 @@ def _take(value: Any, step: Step, key: Any) -> Any:
     return value()
 
 
+def contents(value: Any) -> str | None:
+    """As text, all that is in a small object which no step can look into. None for any other."""
+    kind, numpy = type(value), sys.modules.get("numpy")
+    if numpy and (kind is numpy.ndarray or (issubclass(kind, numpy.generic) and kind.__module__ == "numpy")):
+        is_small = value.size <= FEW_ITEMS and not value.dtype.hasobject
+        return (
+            f"{kind.__name__} {value.dtype.str} {value.shape} {value.tobytes().hex()}" if is_small else None
+        )
+    if kind is contextvars.ContextVar:
+        return None if value in contextvars.copy_context() or " default=" in repr(value) else "unset"
+    if kind in (collections.deque, types.MappingProxyType) and len(value) <= FEW_ITEMS:
+        items = tuple(value if kind is collections.deque else value.items())
+        return f"{kind.__name__} {digests.constant_text(items)}" if _core.is_constant(items) else None
+    return None
+
+
+def _has_contents(expected: str | None, value: object) -> bool:
+    return contents(value) == expected
+
+
 def _name_of(value: Any) -> str | None:
-    if type(value) is set:
+    if type(value) in (set, list) and _core.is_constant(tuple(value)):
         return digests.constant_text(value)
     if isinstance(value, OPERATORS):
         return registrations.name_of(value)
@@ -105,18 +132,18 @@ def _name_of(value: Any) -> str | None:
 
 class Fact(NamedTuple):
     path: Path
-    claim: Literal["same", "exact", "code", "type", "length", "keys", "lacks"]
-    """`lacks` is of a dict or a class, and of the name `detail`."""
+    claim: Literal["same", "exact", "code", "type", "length", "keys", "lacks", "contents"]
+    """`lacks` is of the key or attribute `detail`."""
     detail: Any = None
 
     def holds(self) -> bool:
         value = self.path.value
-        if self.claim == "lacks":
-            holds = (
-                classes.lookup(value, self.detail) is classes.ABSENT
-                if isinstance(value, type)
-                else self.detail not in value
-            )
+        if self.claim == "lacks" and isinstance(value, type):
+            holds = classes.lookup(value, self.detail) is classes.ABSENT
+        elif self.claim == "lacks":
+            holds = self.detail not in value if isinstance(value, dict) else not hasattr(value, self.detail)
+        elif self.claim == "contents":
+            holds = _has_contents(self.detail, value)
         else:
             holds = self.claim not in ("length", "keys") or len(value) == self.detail
         return holds and self.path.is_current()
@@ -136,16 +163,20 @@ class Fact(NamedTuple):
                 cursor.require_length()
             case "keys":
                 cursor.require(guards.DictKeys(tuple(cursor.value), None), f"{cursor.text} has the same keys")
+            case "contents":
+                cursor.require(functools.partial(_has_contents, self.detail), f"{cursor.text} is unchanged")
             case _ if isinstance(cursor.value, type):
                 cursor.require(guards.TypeLacks(self.detail), f"{cursor.text} has no {self.detail!r}")
-            case _:
+            case _ if isinstance(cursor.value, dict):
                 cursor.require_absent(self.detail)
+            case _:
+                cursor.add("no_hasattr", f"not hasattr({cursor.text}, {self.detail!r})", self.detail)
 
     def text(self) -> str | None:
         """The same in each process where the fact is. None if it is about one object's identity."""
         value = self.path.value
         subject = value.__code__ if self.claim == "code" else type(value) if self.claim == "type" else value
-        if self.claim in ("length", "lacks", "keys"):
+        if self.claim in ("length", "lacks", "keys", "contents"):
             subject = tuple(value) if self.claim == "keys" else self.detail
         name = _name_of(subject)
         return name and f"{self.path} {self.claim} {name}"

@@ -7,13 +7,16 @@ an unknown object is looked up on it too. That finds more than will run, which c
 
 import argparse
 import collections
+import contextlib
 import contextvars
 import enum
 import functools
 import importlib.util
+import re
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -23,12 +26,11 @@ from tripguard import _core
 from tripguard._dynamo.strict.rules.absent_attributes import instance_dict
 from tripguard._dynamo.strict.rules.classes import ABSENT, lookup, members, mro
 from tripguard._dynamo.strict.rules.reach import owners
-from tripguard._dynamo.strict.rules.reach.paths import OPERATORS, Fact, Path
+from tripguard._dynamo.strict.rules.reach.paths import FEW_ITEMS, OPERATORS, Fact, Path, contents
 from tripguard._dynamo.strict.rules.reach.reads import Chain, Link, reads_of
 from tripguard._engine.objects import is_mutable
 
 MOST_FACTS = 5000
-_FEW_ITEMS = 64
 _Links = tuple[Link, ...]
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local)
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -40,6 +42,16 @@ _PARTS: dict[type, tuple[str, ...]] = {
     property: ("fget",),
     torch._library.utils.Kernel: ("func",),
 }
+# Classes of the standard library's that keep their state in one attribute.
+_HOLDERS: dict[type, str] = {
+    collections.UserDict: "data",
+    collections.UserList: "data",
+    collections.ChainMap: "maps",
+    threading.Event: "_flag",
+}
+_CONTAINERS = (dict, list, set, collections.deque, collections.UserDict, collections.UserList)
+_SWITCH = re.compile(r"torch\.(backends\.[\w.]+|get_float32_matmul_precision|is_anomaly_enabled)")
+_GETTER = re.compile(r"(?!_|set_).*(_enabled|_allowed|_precision)")
 # What Python, or autograd, calls without a load of its name.
 _OF_INSTANCES = ("call", "getitem", "iter", "len", "bool", "contains", "enter", "exit")
 _ARITHMETIC = ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "matmul", "rmatmul", "float", "int")
@@ -66,10 +78,15 @@ class Walk:
         self._done: set[tuple[object, ...]] = set()
         self._loose_objects: list[Path] = []
         self._loose_loads: list[tuple[_Links, bool]] = []
-        self._stored_on_self: set[tuple[str, object]] = set()
+        self._stores_on_self: list[tuple[str, _Links, bool]] = []
+        """By the qualified name of the class."""
         self._own_state: set[tuple[int, object]] = set()
+        self._own_containers: set[int] = set()
         self._large_dicts: list[Path] = []
         self._texts: set[str] = set()
+        self._users_texts: set[str] = set()
+        """The strings in the user's code, and those among the values met."""
+        self._computes_attribute_names = self._computes_variable_names = self._matches_classes = False
         self._functions: set[types.CodeType] = set()
 
     def start_at(self, value: object, *links: Link) -> None:
@@ -84,6 +101,10 @@ class Walk:
             self._follow(self._step(self._root(holder), "attribute", name), ())
         self._finish()
 
+    def note_update(self, value: object, chain: Chain, if_container: bool) -> None:
+        """For a store that has run, through a local variable with this value."""
+        self._store(Path(value), chain.links, if_container)
+
     def new_facts(self) -> list[Fact]:
         """Those since the last call."""
         start, self._facts_given = self._facts_given, len(self.all_facts)
@@ -94,7 +115,12 @@ class Walk:
 
     def facts(self) -> list[Fact]:
         """Less those about the code's own counters and caches."""
-        if not self._own_state and not self._stored_on_self:
+        for name, links, if_container in self._stores_on_self:
+            for path in self._loose_objects:
+                cls = path.value if isinstance(path.value, type) else type(path.value)
+                if any(it.__qualname__ == name for it in mro(cls)):
+                    self._store(path, links, if_container)
+        if not self._own_state and not self._own_containers:
             return self.all_facts
         return [
             it
@@ -104,11 +130,9 @@ class Walk:
 
     def _is_own_state(self, path: Path) -> bool:
         owner = path.parent and (path.parent.parent if path.parent.step == "dict" else path.parent)
-        if owner is None or path.step == "dict":
-            return False
-        kinds = mro(owner.value if isinstance(owner.value, type) else type(owner.value))
-        is_on_self = any((it.__qualname__, path.key) in self._stored_on_self for it in kinds)
-        return is_on_self or (id(owner.value), path.key) in self._own_state
+        if id(path.value) in self._own_containers:
+            return True
+        return owner is not None and path.step != "dict" and (id(owner.value), path.key) in self._own_state
 
     def _is_filled(self, fact: Fact) -> bool:
         return fact.claim == "lacks" and self._is_own_state(Path(None, fact.path, "key", fact.detail))
@@ -121,8 +145,18 @@ class Walk:
             self._pending.clear()
             for table in [] if self.is_cut_short else self._large_dicts:
                 self._pick_items(table)
+            if not self.is_cut_short:
+                self._guess_names()
             if not self._pending:
                 return
+
+    def _guess_names(self) -> None:
+        """Where the user's code computes a name, any string that it can reach may be that name."""
+        if self._computes_attribute_names:
+            for text in sorted(filter(str.isidentifier, self._users_texts)):
+                self._add_loose_load((("attribute", text),))
+        if self._computes_variable_names:
+            self.environment |= set(filter(_is_variable_name, self._users_texts))
 
     def _once(self, *key: object) -> bool:
         return key not in self._done and not self._done.add(key)  # type: ignore[func-returns-value]
@@ -139,9 +173,9 @@ class Walk:
         if (path.parent or claim not in ("same", "type")) and self._once(id(path), claim, detail):
             self.all_facts.append(Fact(path, claim, detail))
 
-    def _follow(self, path: Path, links: _Links, *, stores: bool = False) -> None:
-        if self._once(id(path), links, stores):
-            self._pending.append(functools.partial(self._store if stores else self._load, path, links))
+    def _follow(self, path: Path, links: _Links) -> None:
+        if self._once(id(path), links):
+            self._pending.append(functools.partial(self._load, path, links))
 
     # Loads.
 
@@ -164,12 +198,13 @@ class Walk:
         else:
             self._attribute(path, str(links[0][1]), links[1:])
 
-    def _item(self, table: Path, key: object, links: _Links) -> bool:
-        if is_there := dict.__contains__(table.value, key):
+    def _item(self, table: Path, key: object, links: _Links) -> None:
+        if issubclass(type(key), torch.Tensor):  # a guard's keys are compared with `==`
+            return
+        if dict.__contains__(table.value, key):
             self._follow(self._step(table, "key", key), links)
         else:
             self._claim(table, "lacks", key)
-        return is_there
 
     def _attribute(self, path: Path, name: str, links: _Links, *, is_guess: bool = False) -> None:
         value, kind = path.value, type(path.value)
@@ -178,6 +213,11 @@ class Walk:
         elif issubclass(kind, type):
             self._claim(path, "same")
             self._class_attribute(self._root(value), value, name, links, is_guess)
+            if owners.is_users(kind.__module__):
+                self._class_attribute(self._root(value), kind, name, links, is_guess=True)
+        elif name == "__class__":
+            self._claim(path, "type")
+            self._follow(self._root(kind), links)
         elif owners.is_open(kind.__module__) or issubclass(kind, (*_NAMESPACES, types.FunctionType)):
             self._instance_attribute(path, name, links, is_guess)
         else:
@@ -213,17 +253,24 @@ class Walk:
         value, cls = path.value, type(path.value)
         found, own = lookup(cls, name), instance_dict(value)
         self._claim(path, "type")
-        if issubclass(cls, torch.Tensor):
+        if issubclass(cls, torch.Tensor | enum.Enum):
             self._claim(path, "same")
+        if isinstance(lookup(cls, "__getattribute__"), types.FunctionType):
+            self._class_attribute(path, cls, "__getattribute__", (), is_guess=True)
+            self._users_texts.add(name)
+        if issubclass(cls, tuple(_HOLDERS)):
+            self._held(path)
         if issubclass(cls, threading.local) or isinstance(found, types.MemberDescriptorType):
-            if (
-                lookup(cls, "__getattr__") is ABSENT
-                and not isinstance(found, property)
-                and hasattr(value, name)
-            ):
-                self._follow(self._step(path, "attribute", name), links)
+            if lookup(cls, "__getattr__") is ABSENT and not isinstance(found, property):
+                if hasattr(value, name):
+                    self._follow(self._step(path, "attribute", name), links)
+                elif not is_guess:
+                    self._claim(path, "lacks", name)
             return
         attributes = self._step(path, "dict") if type(own) is dict else None
+        if name == "__dict__":
+            self._all_attributes(path, attributes, links)
+            return
         if attributes and not hasattr(type(found), "__set__"):
             if name in own:
                 self._follow(self._step(attributes, "key", name), links)
@@ -237,6 +284,18 @@ class Walk:
         elif found is ABSENT and not is_guess:
             self._class_attribute(path, cls, "__getattr__", (), is_guess=True)
 
+    def _all_attributes(self, path: Path, attributes: Path | None, links: _Links) -> None:
+        if attributes:
+            self._follow(attributes, links)
+        else:
+            for name in getattr(type(path.value), "__dataclass_fields__", ()):
+                self._instance_attribute(path, name, (), is_guess=True)
+
+    def _held(self, path: Path) -> None:
+        name = next(it for cls, it in _HOLDERS.items() if issubclass(type(path.value), cls))
+        self._claim(path, "type")
+        self._item(self._step(path, "dict"), name, ())
+
     def _take_whole(self, path: Path) -> None:
         value, kind = path.value, type(path.value)
         if issubclass(kind, type | types.ModuleType | enum.Enum):
@@ -245,6 +304,9 @@ class Walk:
                 self._take_class_or_module(self._root(value))
         elif _core.is_constant(value) or (kind is set and _core.is_constant(frozenset(value))):
             self._claim(path, "exact")
+            self._users_texts.update(it for it in (value if kind is tuple else [value]) if type(it) is str)
+        elif text := contents(value):
+            self._claim(path, "contents", text)
         elif (
             (first := self._first.setdefault(id(value), path)) is not path
             and first.parent
@@ -261,14 +323,21 @@ class Walk:
             self._container(path)
         elif kind is contextvars.ContextVar:
             self._claim(path, "same")
-            if value in contextvars.copy_context() or " default=" in repr(value):
-                self._follow(self._step(self._step(path, "attribute", "get"), "call"), ())
+            self._follow(self._step(self._step(path, "attribute", "get"), "call"), ())
+        elif kind is weakref.ref:
+            self._claim(path, "type")
+            self._follow(self._step(path, "call"), ())
+        elif issubclass(kind, tuple(_HOLDERS)):
+            self._held(path)
+            self._loosen(path)
         elif issubclass(kind, torch.Tensor) or not (
             owners.is_open(kind.__module__) or issubclass(kind, _NAMESPACES)
         ):
             self._claim(path, "same")
             if kind is types.BuiltinFunctionType:
                 self.builtins.add(value.__name__)
+            elif kind in (set, collections.deque):
+                self._claim(path, "length", len(value))
         else:
             self._claim(path, "type")
             self._loosen(path)
@@ -278,20 +347,26 @@ class Walk:
         if not owners.is_users(value.__module__ if isinstance(value, type) else vars(value).get("__name__")):
             return
         self._loosen(path)
-        for name in _OF_CLASSES if isinstance(value, type) else ():
-            self._class_attribute(path, value, name, (), is_guess=True)
+        if isinstance(value, type):
+            for name in _OF_CLASSES:
+                self._class_attribute(path, value, name, (), is_guess=True)
+            if type(names := lookup(value, "__match_args__")) is tuple and self._matches_classes:
+                for name in names:
+                    self._add_loose_load((("attribute", name),))
 
     def _container(self, path: Path) -> None:
         value = path.value
         self._claim(path, "type")
         if owners.is_users(type(value).__module__):
             self._loosen(path)
-        if not isinstance(value, dict):
+        if type(value) is list and len(value) > FEW_ITEMS and _core.is_constant(tuple(value)):
+            self._claim(path, "exact")
+        elif not isinstance(value, dict):
             count = (list if isinstance(value, list) else tuple).__len__(value)
             self._claim(path, "length", count)
             for index in range(count):
                 self._follow(self._step(path, "index", index), ())
-        elif dict.__len__(value) > _FEW_ITEMS:
+        elif dict.__len__(value) > FEW_ITEMS:
             self._large_dicts.append(path)
         else:
             keys = tuple(dict.keys(value))
@@ -317,7 +392,12 @@ class Walk:
                 self._class_attribute(path, type(path.value), f"__{name}__", (), is_guess=True)
 
     def _guess(self, path: Path, links: _Links, is_guess: bool) -> None:
-        if not (name := str(links[0][1])).startswith("__"):
+        name, kind = str(links[0][1]), type(path.value)
+        # Any object's whole dict is too much to guess at, so that is only for records.
+        is_record = issubclass(kind, _NAMESPACES) or lookup(kind, "__dataclass_fields__") is not ABSENT
+        if not name.startswith("__") or (
+            name == "__dict__" and (is_record or (links[1:] and links[1][0] == "item"))
+        ):
             self._pending.append(functools.partial(self._attribute, path, name, links[1:], is_guess=is_guess))
 
     # Functions.
@@ -342,10 +422,18 @@ class Walk:
         self._texts |= reads.texts
         for chain in reads.loaded:
             self._start(chain, function, cells)
+        for name in sorted(reads.operators):
+            if lookup(torch.Tensor, name) is not ABSENT:
+                self._follow(self._step(self._root(torch.Tensor), "lookup", name), ())
         if owners.is_users(owner):
+            self._users_texts |= reads.texts
+            self._computes_attribute_names |= reads.computes_names
+            self._matches_classes |= reads.matches_classes
             # A setter that the walk has only guessed at must not make a setting look like a cache.
             for chain in reads.updated | (reads.assigned if function.__code__ in self.codes else set()):
-                self._start_store(chain, function, cells)
+                self._start_store(chain, function, cells, if_container=False)
+            for chain in reads.changed:
+                self._start_store(chain, function, cells, if_container=True)
 
     def _cells(self, function: Path) -> Iterator[tuple[str, Path]]:
         for index, name in enumerate(function.value.__code__.co_freevars):
@@ -356,14 +444,18 @@ class Walk:
     def _start(self, chain: Chain, function: Any, cells: dict[str, Path]) -> None:
         names = {chain.name, *(key for _, key in chain.links)}
         texts = reads_of(function.__code__).texts
+        namespace = function.__globals__
+        is_users = owners.is_users(namespace.get("__name__"))
         if names & {"environ", "getenv"}:
             self.environment |= {it for it in texts if it.isidentifier()}
+            self._computes_variable_names |= is_users and not any(map(_is_variable_name, texts))
         if chain.name in ("getattr", "hasattr"):
-            for text in filter(str.isidentifier, texts):
+            for text in sorted(filter(str.isidentifier, texts)):
                 self._add_loose_load((("attribute", text),), is_guess=False)
-        namespace = function.__globals__
         if chain.start == "global":
-            if chain.name in namespace or owners.is_users(namespace.get("__name__")):
+            if is_users:
+                self._switch(namespace.get(chain.name), chain.links)
+            if chain.name in namespace or is_users:
                 self._item(self._root(namespace), chain.name, chain.links)
         elif chain.start == "cell":
             if chain.name in cells:
@@ -372,8 +464,27 @@ class Walk:
             name = importlib.util.resolve_name(chain.name, namespace.get("__package__"))
             if name in sys.modules and owners.is_open(name):
                 self._follow(self._step(self._root(sys.modules), "key", name), chain.links)
-        elif chain.links and chain.links[0][0] == "attribute":
-            self._add_loose_load(chain.links)
+            elif is_users and name not in sys.modules and _catches_import_errors(function.__code__):
+                self._claim(self._root(sys.modules), "lacks", name)
+        elif chain.links and chain.links[0][0] == "attribute" and (is_users or "__dict__" not in names):
+            is_of_class = chain.links[0][1] == "__class__" and len(chain.links) > 1
+            self._add_loose_load(chain.links[1:] if is_of_class else chain.links)
+
+    def _switch(self, module: Any, links: _Links) -> None:
+        """One of PyTorch's global switches, which a getter fetches from C++."""
+        for name in (str(it) for _, it in links):
+            if not issubclass(type(module), types.ModuleType):
+                return
+            full_name = f"{vars(module).get('__name__')}.{name}"
+            # PyTorch refuses to answer where the program has mixed two ways to set a precision.
+            with contextlib.suppress(AttributeError, RuntimeError):
+                if _SWITCH.fullmatch(full_name):
+                    path = self._step(self._root(module), "attribute", name)
+                    if callable(path.value) and _GETTER.fullmatch(name):
+                        path = self._step(path, "call")
+                    if type(path.value) in (bool, str):
+                        self._claim(path, "exact")
+            module = vars(module).get(name, sys.modules.get(full_name))
 
     def _add_loose_load(self, links: _Links, *, is_guess: bool = True) -> None:
         """It is no guess where the code tests for the attribute, since then its absence counts."""
@@ -390,24 +501,50 @@ class Walk:
 
     # Stores.
 
-    def _start_store(self, chain: Chain, function: Any, cells: dict[str, Path]) -> None:
+    def _start_store(self, chain: Chain, function: Any, cells: dict[str, Path], if_container: bool) -> None:
         if chain.start == "global":
-            self._follow(self._root(function.__globals__), (("item", chain.name), *chain.links), stores=True)
+            self._store(self._root(function.__globals__), (("item", chain.name), *chain.links), if_container)
         elif chain.start == "cell" and chain.name in cells:
-            self._follow(cells[chain.name], chain.links, stores=True)
+            self._store(cells[chain.name], chain.links, if_container)
         elif chain.start == "self" and chain.links and function.__name__ not in _OF_CLASSES[:3]:
-            self._stored_on_self.add((function.__code__.co_qualname.rpartition(".")[0], chain.links[0][1]))
+            owner = function.__code__.co_qualname.rpartition(".")[0]
+            self._stores_on_self.append((owner, chain.links, if_container))
 
-    def _store(self, path: Path, links: _Links) -> None:
+    def _store(self, path: Path, links: _Links, if_container: bool) -> None:
         owner, value, key = path.parent and path.parent.value, path.value, path.key
-        for kind, key in links:
+        for index, (kind, key) in enumerate(links):
             owner = vars(value) if isinstance(value, types.ModuleType) else value
             if kind == "item" and not isinstance(owner, dict):  # a list is guarded whole, or not at all
-                self._store(path, links[: links.index((kind, key))])
+                self._store(path, links[:index], if_container=False)
                 return
-            table: Any = owner if kind == "item" or owner is not value else instance_dict(owner)
-            value = dict.get(table, key, ABSENT) if isinstance(table, dict) else ABSENT
-        self._own_state.add((id(owner), key))
+            if isinstance(owner, dict) and (kind == "item" or owner is not value):
+                value = dict.get(owner, key, ABSENT)
+            else:
+                value = _stored_attribute(owner, str(key))
+        is_container = issubclass(type(value), _CONTAINERS)
+        if is_container:
+            self._own_containers.add(id(value))
+        if owner is not None and (is_container or not if_container):
+            self._own_state.add((id(owner), key))
+
+
+def _stored_attribute(owner: object, name: str) -> object:
+    """With no getter run."""
+    if name == "__class__":
+        return type(owner)
+    own, found = instance_dict(owner), lookup(owner if isinstance(owner, type) else type(owner), name)
+    if isinstance(own, dict):
+        tables = (own.get(it, {}) for it in _MODULE_TABLES if issubclass(type(owner), torch.nn.Module))
+        return next((it[name] for it in (own, *tables) if name in it), found)
+    return getattr(owner, name, ABSENT) if isinstance(found, types.MemberDescriptorType) else found
+
+
+def _is_variable_name(text: str) -> bool:
+    return text.isidentifier() and text.isupper()
+
+
+def _catches_import_errors(code: types.CodeType) -> bool:
+    return "ImportError" in code.co_names or "ModuleNotFoundError" in code.co_names
 
 
 def _is_open_callable(value: object) -> bool:
