@@ -102,6 +102,23 @@ def test_the_backends_cache_tells_two_closures_of_one_function_apart(enabled):
         torch.testing.assert_close(compiled(X), X)
 
 
+def test_the_backends_cache_tells_inputs_that_overlap_from_those_that_do_not(enabled):
+    def update(a, b):
+        return a.mul_(2) + b
+
+    def call(function, start):
+        base = torch.arange(8.0)
+        return function(base[:4], base.clone()[2:6] if start is None else base[start : start + 4])
+
+    with fresh_cache():
+        for expected_hits in (0, 3):
+            torch._dynamo.reset()
+            hits, compiled = counters["aot_autograd"]["autograd_cache_hit"], torch.compile(update)
+            for start in (None, 2, 1):
+                assert torch.equal(call(compiled, start), call(update, start))
+            assert counters["aot_autograd"]["autograd_cache_hit"] - hits == expected_hits
+
+
 def test_a_compile_logs_no_warning(enabled, caplog):
     settings, logger = types.SimpleNamespace(gain=2), logging.getLogger("torch._library")
     with mock.patch.object(logger, "handlers", [caplog.handler]):

@@ -14,7 +14,18 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from tripguard._dynamo.lowering.relations import Related
 from tripguard._engine import relations, steps
 
-from ..framework import GuardCursor, Label, Patches, Reader, Trace, manifest, notes, strict_guard
+from ..framework import (
+    GuardCursor,
+    Label,
+    Patches,
+    Reader,
+    Trace,
+    backend_key,
+    manifest,
+    notes,
+    strict_guard,
+    traces_strictly,
+)
 from . import graph_writes
 
 
@@ -41,6 +52,21 @@ def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         with torch._C.DisableTorchFunction():
             written = graph_writes.written_storages(graphs, {storage: first for _, storage, first in inputs})
         notes.topic("written").update(dict.fromkeys(written))
+        if written and traces_strictly(output.root_tx):
+            _add_sharing_to_key(module)
+
+
+def _add_sharing_to_key(module: Any) -> None:
+    """AOTAutograd builds in which inputs overlap a written one, and leaves that out of its cache's key."""
+    sharing = collections.defaultdict(list)
+    with torch._C.DisableTorchFunction():
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            if isinstance(fake := node.meta.get("example_value"), torch.Tensor):
+                for storage in graph_writes.storages(fake):
+                    sharing[storage].append((position, fake))
+        for storage, group in sharing.items():
+            if len(group) > 1 and storage in notes.topic("written"):
+                backend_key.add(f"one storage: {[(position, it.storage_offset()) for position, it in group]}")
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
