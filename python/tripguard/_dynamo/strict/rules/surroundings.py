@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch._dynamo import symbolic_convert
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import DictGetItemSource, GlobalSource
 from torch._dynamo.variables.builder import VariableBuilder
 
@@ -64,6 +65,8 @@ def _global_source(original: Any, tx: Any, name: str) -> Any:
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
+    if not isinstance(trace.output, OutputGraph):  # saved code is being loaded, with a copy of its globals
+        return
     yield strict_guard(
         Label("OWN_GLOBALS", "__globals__"), None, None, _require_globals, trace.output.global_scope
     )
