@@ -11,6 +11,11 @@ from ..models import call, item_setter, setter
 from ..registry import case, harmless
 
 
+def case_since(release):
+    """Before that release, Dynamo gets it wrong even on a fresh compile."""
+    return case if torch.__version__ >= release else lambda build: build
+
+
 @case
 def annotation_replaced():
     def scaled(x: int): ...
@@ -50,13 +55,13 @@ def class_gains_an_attribute_under_str():
     return function, call, setter(cls, "other", 1)
 
 
-@case
+@case_since("2.16")
 def cached_function_gains_an_attribute():
     cached = functools.lru_cache(lambda: 1)
     return lambda x: x * getattr(cached, "gain", 2), call, setter(cached, "gain", 3)
 
 
-@case
+@case_since("2.14")
 def exception_class_gains_a_text():
     class RefusalError(Exception): ...
 
