@@ -91,6 +91,10 @@ void bind_host(nb::module_& module) {
     if (host().checks_running != 0) host().deferred = to_ref(action);
     return host().checks_running != 0;
   });
+  module.def("call_as_check", [](const nb::callable& function) {
+    const Checking checking;
+    return function();
+  });
   module.def("is_verifying", [] { return state.switches.verify; });
   module.def("call_stock_check", [](const nb::callable& check, const nb::dict& locals) {
     return to_python(Ref::checked(call_stock_check(check.ptr(), locals.ptr())));

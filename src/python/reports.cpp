@@ -1,4 +1,5 @@
-// Meters and the journal, which reports read.
+// Meters, timers and the journal, which reports read.
+#include "base/timer.h"
 #include "cache/entry.h"
 #include "python/bindings.h"
 #include "watch/journal.h"
@@ -41,6 +42,17 @@ void bind_meter(nb::module_& module) {
   module.def("set_profile", [](bool on) { state.switches.profile = on; });
 }
 
+void bind_timer(nb::module_& module) {
+  using Held = Rc<Timer>;
+  bind_shared<Timer>(module, "Timer")
+      .def("__init__", [](Held* self) { new (self) Held(make<Timer>()); })
+      .def_prop_ro("laps", [](const Held& self) { return self->laps; })
+      .def_prop_ro("is_running", [](const Held& self) { return self->running != 0; })
+      .def_prop_ro("seconds",
+                   [](const Held& self) { return std::chrono::duration<double>(self->elapsed).count(); });
+  nb::class_<Lap>(module, "Lap").def(nb::init<const Held&>());
+}
+
 nb::object last_write(const nb::dict& dict, const nb::args& key) {
   const Journal::Write write = journal().last_write(
       dict.ptr(), PyTuple_GET_SIZE(key.ptr()) == 0 ? nullptr : PyTuple_GET_ITEM(key.ptr(), 0));
@@ -63,6 +75,7 @@ void bind_journal(nb::module_& module) {
 
 void bind_reports(nb::module_& module) {
   bind_meter(module);
+  bind_timer(module);
   bind_journal(module);
 }
 

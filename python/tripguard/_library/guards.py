@@ -14,7 +14,7 @@ from tripguard._engine.kinds import Described, RelationKind
 from tripguard._engine.objects import SameFields
 from tripguard._explain.spelling import spell
 from tripguard._explain.values import describe
-from tripguard._library import arrays, parser, routes, shapes, values
+from tripguard._library import arrays, parser, pins, routes, shapes, values
 from tripguard._library.changes import Difference, Note, Spot
 from tripguard._library.requirements import Requirements
 from tripguard._library.shapes import ShapeEnv, Symbolic
@@ -234,6 +234,16 @@ class Guards:
                     below.require(Note(f"{at}[{name!r}]", None), guards.Exact(None))
                 else:
                     pending.append((below, f"{at}[{name!r}]", child, (*ancestors, id(module))))
+
+    @_adds
+    def pin(self, source: Where | pins.Pin, *, ignore: Iterable[str] = ()) -> None:
+        """All that `tripguard.pin` guards of the value is as it was. Or, given a `Pin`, that pin holds."""
+        if not isinstance(source, pins.Pin):
+            pins.require_unchanged(self._needs, *self._find(source), ignore)
+        elif ignore:
+            raise TypeError("ignore is for a source: give it to tripguard.pin() when you make the pin")
+        else:
+            pins.require_pin(self._needs, source)
 
     def _hook_dict(self, parent: Spot, route: routes.Route, path: str, hooks: Any) -> None:
         place = self._needs.follow(parent, route, path)

@@ -33,8 +33,7 @@ class _Box:
 
 def _on_death(owner: "weakref.ref[Requirements]", path: str, old: object, _reference: object) -> None:
     if (requirements := owner()) is not None:
-        requirements.lost.append(Difference(path, old, Described("that object has been freed")))
-        requirements.announce()
+        requirements.lose(Difference(path, old, Described("that object has been freed")))
 
 
 class Requirements:
@@ -86,6 +85,11 @@ class Requirements:
             name = hop.spell(name)
             place = self.follow(place, routes.lower(hop, self), name)
         return self.follow(place, [], name, example)
+
+    def lose(self, change: Difference) -> None:
+        """They can never be met again."""
+        self.lost.append(change)
+        self.announce()
 
     def announce(self) -> None:
         self._built = None

@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, final, overload
 
+from tripguard._library.builds import Builds
 from tripguard._library.cache import Cache
 from tripguard._library.changes import Difference
 from tripguard._library.guards import Guards
@@ -22,6 +23,7 @@ class _Misses:
     def __init__(self, builder: Any, cache: Cache[Any]) -> None:
         self._builder = builder
         self._cache = cache
+        self._builds = Builds()
 
     def bind(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> inspect.BoundArguments:
         try:
@@ -35,13 +37,20 @@ class _Misses:
         bound, code = self.bind(arguments, keywords), self._builder.__code__
         slots = {name: code.co_varnames.index(name) for name in bound.arguments}
         guards = Guards(bound.arguments, self._builder.__globals__)._start(slots)
+        with self._builds.turn(guards._needs.builder.root, bound.arguments):
+            made = self._cache.get(bound.arguments)  # another thread may have built it since the miss
+            if made is None:
+                made = self._build(guards, bound)
+        return made(*bound.args, **bound.kwargs)
+
+    def _build(self, guards: Guards, bound: inspect.BoundArguments) -> Any:
         made = self._builder(guards, *bound.args, **bound.kwargs)
         if not callable(made):
             raise TypeError(
                 f"{self._builder.__qualname__} must return the specialised function, "
                 f"not {type(made).__qualname__}"
             )
-        return self._cache.add(guards, made)(*bound.args, **bound.kwargs)
+        return self._cache.add(guards, made)
 
 
 def _signature(builder: Any) -> inspect.Signature:
@@ -85,7 +94,8 @@ def specialize(*, limit: int = 8) -> Callable[[Builder[P, R]], Specialized[P, R]
 def specialize(builder: Any = None, /, *, limit: int = 8) -> Any:
     """Decorate `builder(guards, *arguments)`, which adds guards and returns a function of the arguments.
 
-    A call runs the function whose guards hold, and the builder first if there is none.
+    A call runs the function whose guards hold, and the builder first if there is none. Threads that miss
+    together share one build, if its guards hold for them all.
     """
     cache: Cache[Any] = Cache(limit)
     if builder is None:
