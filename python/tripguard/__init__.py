@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from tripguard._core import VerificationError
 from tripguard._dynamo.strict import Waiver, relax
+from tripguard._reports.callbacks import RecompileHandle, on_recompile
 from tripguard._reports.history import explain
 from tripguard._reports.records import Change, Explanation, Line, Recompile, RecompileError
 from tripguard._stats import Stats, stats
@@ -39,6 +40,7 @@ __all__ = [
     "Pin",
     "Recompile",
     "RecompileError",
+    "RecompileHandle",
     "ShapeEnv",
     "Source",
     "Specialized",
@@ -51,6 +53,7 @@ __all__ = [
     "enable",
     "explain",
     "no_recompiles",
+    "on_recompile",
     "pin",
     "relax",
     "specialize",

@@ -15,6 +15,11 @@ class Tally:
     saved_entries: int = 0
     rejected_entries: int = 0
     unsaveable_entries: int = 0
+    recompiles: int = 0
+    compile_seconds: float = 0.0
+    eager_calls: int = 0
+    eager_meters: list[_core.Meter] = dataclasses.field(default_factory=list)
+    """Of the entries that only run their function's own code. Their hits are eager calls too."""
     fallbacks: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     unknown_wrappers: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
@@ -50,6 +55,12 @@ class Stats:
     """Saved entries that did not fit, so that their function was compiled again."""
     unsaveable_entries: int = 0
     """Entries that were compiled while it was on, and could not be saved."""
+    recompiles: int = 0
+    """Entries that were compiled because none that their function had would fit."""
+    eager_calls: int = 0
+    """Calls that ran eagerly, past a limit on recompiles or in a frame that Dynamo could not compile."""
+    compile_seconds: float = 0.0
+    """Time spent on compiling and on loading compiled code, backward graphs included."""
 
 
 Stats.__module__ = "tripguard"
@@ -71,4 +82,7 @@ def stats() -> Stats:
         saved_entries=tally.saved_entries,
         rejected_entries=tally.rejected_entries,
         unsaveable_entries=tally.unsaveable_entries,
+        recompiles=tally.recompiles,
+        eager_calls=tally.eager_calls + sum(it.calls for it in tally.eager_meters),
+        compile_seconds=tally.compile_seconds,
     )

@@ -92,14 +92,20 @@ def disable() -> None:
 
 
 @contextlib.contextmanager
-def no_recompiles() -> Iterator[None]:
+def no_recompiles(*, eager: bool = True) -> Iterator[None]:
     """Raise `RecompileError`, with the explanation, instead of compiling a function again.
 
     A function's first compile is allowed. The ban covers every thread. It also works as a decorator.
+
+    Args:
+        eager: `False` also raises for a call that would run eagerly past a limit on recompiles, and for
+            code after a graph break that a warm function reaches for the first time.
     """
+    if not isinstance(eager, bool):
+        raise TypeError(f"eager must be True or False, not {eager!r}")
     if (worker := sys.modules.get("tripguard._cli.worker")) is not None:
         worker.start()  # `tripguard run` waits for the first `torch.compile`, which may be inside the block
     if not is_wanted():
         raise RuntimeError("no_recompiles() sees nothing until you call tripguard.enable()")
-    with history.banning():
+    with history.banning(allows_eager=eager):
         yield

@@ -12,6 +12,13 @@ struct Meter final : RefCounted {
   uint64_t fast_nanoseconds = 0;  // in those of the fast calls
   Sampler sampler;
   Ref listener;  // called with the locals of each call that the entry serves; may be null
+
+  void clear() {
+    calls = fast_calls = nanoseconds = fast_nanoseconds = 0;
+    sampler.samples = 0;
+    sampler.spent.clear();
+    sampler.invalidations.clear();
+  }
 };
 
 // Times one lookup.

@@ -18,6 +18,7 @@ void bind_meter(nb::module_& module) {
       .def(
           "set_listener", [](const Held& self, nb::handle listener) { self->listener = to_ref(listener); },
           nb::arg().none())
+      .def("clear", [](const Held& self) { self->clear(); })
       .def_prop_ro("calls", [](const Held& self) { return self->calls; })
       .def_prop_ro("fast_calls", [](const Held& self) { return self->fast_calls; })
       .def_prop_ro("nanoseconds", [](const Held& self) { return self->nanoseconds; })

@@ -339,7 +339,10 @@ def the_cache():
     with Passing():
         compiled(X, Settings())
     (entry, *_) = entries.live_entries(function.__code__)
-    frame_hooks._load_precompile_entry(function.__code__, guards.GuardManagerWrapper(), entry.code)
+    with warnings.catch_warnings(action="ignore"):  # both drop guards
+        frame_hooks._load_precompile_entry(function.__code__, guards.GuardManagerWrapper(), entry.code)
+        with torch.compiler.set_stance(skip_guard_eval_unsafe=True):
+            pass
     frame_hooks._reset_precompile_entries(function.__code__)
     frame_hooks.set_guard_complete_hook(None)
     frame_hooks._set_lru_cache(True)

@@ -17,10 +17,10 @@ def register(commands: Any) -> None:
 def _run(options: argparse.Namespace) -> int:
     words = program.command(options)
     collection.check_paths(words, options.json)
-    from tripguard._reports import terminal
+    from tripguard._reports import merging, terminal
 
     empty = {"calls": 0, "stale_calls": 0, "findings": [], "unaudited": {}}
-    code, reports = collection.collect(words, Job("audit", trace_changes=True), empty)
+    code, reports = collection.collect(words, Job("audit", trace_changes=True), empty, merging.audits)
     written = collection.write(options.json, reports, collection.as_json)
     for report in reports:
         terminal.show_audit(report)

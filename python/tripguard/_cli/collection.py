@@ -19,6 +19,7 @@ from tripguard._cli.job import Job, rank_from_environment
 VERSION = 1
 
 Report = dict[str, Any]
+Merge = Callable[[Report, Report], Report]
 
 
 def check_paths(words: list[str], *paths: str | None) -> None:
@@ -39,11 +40,23 @@ def check_paths(words: list[str], *paths: str | None) -> None:
             os.remove(real)
 
 
-def collect(words: list[str], job: Job, empty: Report) -> tuple[int, list[Report]]:
+def _with_their_workers(found: list[Report], merge: Merge) -> list[Report]:
+    """A data loader starts new workers for each epoch. What they find goes into their parent's report."""
+    by_process: dict[int, Report] = {}
+    for report in sorted(found, key=lambda it: (it["works_for"] is not None, it["began"])):
+        owner = report.pop("works_for") or report["pid"]
+        known = by_process.get(owner)
+        by_process[owner] = merge(known, report) if known else report | {"pid": owner}
+    reports = sorted(by_process.values(), key=lambda it: (it["rank"] or 0, it["began"]))
+    return [{name: it for name, it in report.items() if name != "began"} for report in reports]
+
+
+def collect(words: list[str], job: Job, empty: Report, merge: Merge) -> tuple[int, list[Report]]:
     """Run the program. Return its exit code, and a report for each process that compiled, or else `empty`."""
     with tempfile.TemporaryDirectory(prefix="tripguard-", ignore_cleanup_errors=True) as folder:
         code = program.supervise(words, dataclasses.replace(job, folder=folder))
         found = [json.loads(path.read_text()) for path in pathlib.Path(folder).glob("*.json")]
+    found = _with_their_workers(found, merge)
     header = {
         "version": VERSION,
         "report": job.task,
@@ -55,20 +68,23 @@ def collect(words: list[str], job: Job, empty: Report) -> tuple[int, list[Report
     }
     busy = [report for report in found if report["rank"] is not None or report | empty != report]
     nobody = {"torch": None, "rank": rank_from_environment(), "pid": None, **empty}
-    reports = sorted(busy or found[:1] or [nobody], key=lambda it: (it["rank"] or 0, it["pid"]))
-    return code, [header | report for report in reports]
+    return code, [header | report for report in busy or found[:1] or [nobody]]
 
 
 def write(path: str | None, reports: list[Report], render: Callable[[Report], str]) -> bool:
-    """`out.json` becomes `out.rank0.json` for a rank, and `out.pid123.json` where that is not enough."""
+    """`out.json` becomes `out.rank0.json` for a rank. The first process of a rank, or of a job without ranks,
+    has that name. Where there are more, each also gets one such as `out.pid123.json`."""
     if path is None:
         return True
     stem, extension = os.path.splitext(path)
     ranks, written = collections.Counter(report["rank"] for report in reports), True
+    files: dict[str, Report] = {}
     for report in reports:
         rank = "" if report["rank"] is None else f".rank{report['rank']}"
-        process = f".pid{report['pid']}" if ranks[report["rank"]] > 1 else ""
-        name = f"{stem}{rank}{process}{extension}"
+        files.setdefault(f"{stem}{rank}{extension}", report)
+        if ranks[report["rank"]] > 1:
+            files[f"{stem}{rank}.pid{report['pid']}{extension}"] = report
+    for name, report in files.items():
         try:
             pathlib.Path(name).write_text(render(report), encoding="utf-8")
         except OSError as error:

@@ -12,7 +12,6 @@ import time
 from typing import Any
 
 import tripguard
-from tripguard import _core
 from tripguard._cli.job import Job, rank_from_environment
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches, target_of
@@ -57,6 +56,14 @@ def start() -> None:
             _Reporter(job).start()
 
 
+def _owner_of_data_loader() -> int | None:
+    """The process that this one loads data for, if it is a worker of a `DataLoader`."""
+    from torch.utils import data
+
+    parent = multiprocessing.parent_process()
+    return parent.pid if parent and data.get_worker_info() else None
+
+
 class _Reporter:
     def __init__(self, job: Job) -> None:
         from tripguard._diagnostics import auditing, profiling
@@ -64,7 +71,8 @@ class _Reporter:
         self._job = job
         self._rank: int | None = None
         self._next_save = 0.0
-        self._checks_at_fork: int | None = None
+        self._began = time.time()
+        self._was_forked = False
         self._is_finished = False
         self._observer = (
             auditing.Auditor(self._on_news)
@@ -91,7 +99,8 @@ class _Reporter:
             multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
 
     def _on_fork(self) -> None:
-        self._checks_at_fork = _core.counters()["checks"]
+        self._began, self._was_forked = time.time(), True
+        self._observer.forked()
 
     def _on_termination(self, number: int, _frame: object) -> None:
         try:
@@ -101,7 +110,6 @@ class _Reporter:
             signal.raise_signal(number)
 
     def _on_news(self) -> None:
-        self._checks_at_fork = None
         self._note_rank()
         if (began := time.monotonic()) >= self._next_save or self._job.task == "audit":
             self._save()
@@ -120,8 +128,7 @@ class _Reporter:
 
         from tripguard._diagnostics import observers
 
-        # A data loader's worker has nothing to add to what its parent will say.
-        if self._is_finished or self._checks_at_fork == _core.counters()["checks"]:
+        if self._is_finished:
             return
         self._note_rank()
         save = torch.compiler.disable(self._save)  # a signal may come in the middle of a compiled call
@@ -135,8 +142,12 @@ class _Reporter:
     def _save(self) -> None:
         import torch
 
-        process = {"torch": str(torch.__version__), "rank": self._rank, "pid": os.getpid()}
-        text = json.dumps(process | self._observer.report())
+        process: dict[str, Any] = {"torch": str(torch.__version__), "rank": self._rank, "pid": os.getpid()}
+        process |= {"began": self._began, "works_for": _owner_of_data_loader()}
+        report = self._observer.report()
+        if self._was_forked and not any(report.values()):  # it has run no compiled code
+            return
+        text = json.dumps(process | report)
         path = os.path.join(self._job.folder, str(os.getpid()))
         # The folder is gone if this process has outlived the program.
         with _lock, contextlib.suppress(FileNotFoundError):

@@ -15,11 +15,14 @@ from typing import Any
 
 from tripguard import _core
 from tripguard._diagnostics import lines, recompiles
+from tripguard._diagnostics.breaks import Skip
 from tripguard._diagnostics.functions import Function
 from tripguard._diagnostics.observers import Miss, Observer
+from tripguard._diagnostics.phases import Clock
 from tripguard._diagnostics.stock_guards import Assumption, Differences, StockGuards
 from tripguard._dynamo.hooks.attachment import Attachment
-from tripguard._dynamo.runtime.entries import ManagedEntry
+from tripguard._dynamo.runtime.entries import ManagedEntry, innermost_backend
+from tripguard._dynamo.variants import budget
 from tripguard._explain.values import summary
 from tripguard._reports.grouping import grouped
 from tripguard._reports.records import Change
@@ -79,6 +82,13 @@ class Auditor(Observer):
         self._compiling.stock_would_compile = not self._judge(cache, miss.function, miss.variables, None)
         self._compiling.stock_entry = None
 
+    def running_eagerly(self, frame: Any, skip: Skip, callback: object) -> None:
+        if callback is None:
+            return
+        miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, innermost_backend(callback))
+        if (cache := self._cache(miss, make=False)).entries:
+            self._judge(cache, miss.function, miss.variables, None)
+
     def guarded(self, managed: ManagedEntry, output_graph: Any, build: Callable[[Any], None]) -> None:
         self._compiling.unseen = "; ".join(vars(output_graph).get("_tripguard_unseen", ()))
         try:
@@ -90,11 +100,20 @@ class Auditor(Observer):
             self._compiling.stock_entry = _StockEntry(managed, guards, assumptions)
         self._differences.clear()
 
-    def served(self, miss: Miss, manager: Any, managed: ManagedEntry | None, seconds: float) -> None:
+    def served(self, miss: Miss, manager: Any, managed: ManagedEntry | None, clock: Clock) -> None:
         stock_entry, self._compiling.stock_entry = self._compiling.stock_entry, None
         function, uses_randomness = miss.function, bool(self._differences.assumptions)
         self._differences.clear()
         if manager is None:
+            if (
+                miss.skip
+                and miss.skip.cause != "limit"
+                and self._compiling.stock_would_compile
+                and clock.compile_id
+            ):
+                self._cache(
+                    miss, make=False
+                ).entries.clear()  # stock fails too, and skips the code from now on
             if uses_randomness:
                 self._give_up(function, "it runs eagerly, for a random generator that stock would replay")
             return
@@ -125,8 +144,17 @@ class Auditor(Observer):
         if meter := self._meters.pop(managed.entry, None):
             meter.set_listener(None)
 
+    def lost_guards(self, function: str | None, reason: str) -> None:
+        self._unaudited[function or "the compiled functions"] = reason
+        self._on_news()
+
     def reset(self) -> None:
         self._caches.clear()
+
+    def forked(self) -> None:
+        self._stale_calls = 0
+        for noted in (self._calls, self._findings, self._unaudited):
+            noted.clear()
 
     def report(self) -> dict[str, Any]:
         return {
@@ -137,7 +165,7 @@ class Auditor(Observer):
         }
 
     def _give_up(self, function: Function, reason: str) -> None:
-        self._unaudited[function.name] = reason
+        self._unaudited.setdefault(function.name, reason)
         self._on_news()
 
     def _cache(self, miss: Miss, *, make: bool) -> _StockCache:
@@ -159,6 +187,10 @@ class Auditor(Observer):
         self, cache: _StockCache, function: Function, variables: dict[str, Any], running: _StockEntry | None
     ) -> bool:
         """Play one call on stock. False if stock would compile."""
+        if (
+            budget.is_below_a_variant()
+        ):  # stock is running the original instead, and that call has been judged
+            return True
         if cache.entries:
             self._calls[function] += 1
         if (taken := cache.find(variables)) is None:

@@ -24,6 +24,9 @@ class Function(NamedTuple):
     """The address of what the frame only wraps, if it does."""
     aliases: tuple[tuple[tuple[object, ...], str], ...] = ()
     """What the user calls a wrapper's variables: `self`, and the parameters that are packed in `*args`."""
+    frame: tuple[str, int, str, int] = ("", 0, "", 0)
+    """The file, line, name and digest of the frame's own code. A wrapper has the name of what it wraps, and
+    two graph breaks on one line give one name, but each of those frames has calls of its own."""
 
     def speller(self, tree: _core.Tree) -> Speller:
         return Speller(tree, self.namespace, dict(self.aliases))
@@ -40,6 +43,10 @@ def _wrapped(code: types.CodeType, variables: dict[str, Any]) -> tuple[str, Any]
     kinds = (types.FunctionType, types.MethodType, torch.nn.Module)
     found = [(name, it) for name in code.co_freevars if issubclass(type(it := variables.get(name)), kinds)]
     return found[0] if len(found) == 1 else None
+
+
+def wrapped_variable(code: types.CodeType, variables: dict[str, Any]) -> str | None:
+    return (wrapped := _wrapped(code, variables)) and wrapped[0]
 
 
 def _innermost_code(function: Any) -> types.CodeType | None:
@@ -76,4 +83,5 @@ def of_frame(code: types.CodeType, variables: dict[str, Any], namespace: dict[st
         broken_at = code.co_name.rpartition("_at_")[2]
         name, first = f"{name}, after line {broken_at}", int(broken_at) if broken_at.isdigit() else first
     place = lines.line(written.co_filename, first, written.co_name)
-    return Function(name, place, id(namespace), address, tuple(aliases))
+    frame = code.co_filename, code.co_firstlineno, code.co_name, hash(code.co_code)
+    return Function(name, place, id(namespace), address, tuple(aliases), frame)

@@ -7,6 +7,8 @@ import re
 import site
 import sys
 import sysconfig
+import traceback
+from collections.abc import Iterable
 from types import FrameType
 
 import torch
@@ -15,6 +17,7 @@ import tripguard
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._explain.values import clipped
 from tripguard._reports.records import Line
+from tripguard._reports.wording import is_installed
 
 _IN_COMMENT = re.compile(r"# ([^#]+?):(\d+) in (\S+)")
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*?)(?:_at_\d+)+$")
@@ -45,6 +48,25 @@ def caller() -> Line | None:
     while frame is not None and is_machinery(frame.f_code.co_filename):
         frame = frame.f_back
     return frame and line(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+
+
+@functools.lru_cache(maxsize=256)
+def is_own(file: str) -> bool:
+    """Whether the file is the user's to change."""
+    return not (is_machinery(file) or is_installed(file) or file.startswith("<eval_with_key>"))
+
+
+def own(traced: Iterable[tuple[str, int, str]] = ()) -> Line | None:
+    """The user's innermost line, among places in a trace and then in the frames that are running.
+
+    If the whole program is an installed package, it is the innermost line that is not PyTorch's.
+    """
+    running = (
+        (it.f_code.co_filename, number or 0, it.f_code.co_name)
+        for it, number in traceback.walk_stack(sys._getframe())
+    )
+    places = [it for it in (*traced, *running) if not is_machinery(it[0])]
+    return line(*next((it for it in places if is_own(it[0])), places[0])) if places else None
 
 
 def _whole_path(short: str) -> str | None:

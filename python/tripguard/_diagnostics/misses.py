@@ -5,23 +5,31 @@ import contextlib
 import dataclasses
 import functools
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo import config, convert_frame, eval_frame
 from torch.utils import _python_dispatch
 
-from tripguard._diagnostics import functions, recompiles, writers
-from tripguard._diagnostics.observers import Miss, notify
+from tripguard import _core
+from tripguard._diagnostics import breaks, disk_events, functions, lines, recompiles, warmth, writers
+from tripguard._diagnostics.breaks import Skip
+from tripguard._diagnostics.observers import Miss, notify, observers
+from tripguard._diagnostics.phases import Clock
 from tripguard._dynamo import compiles
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.attachment import Attachment
-from tripguard._dynamo.hooks.patches import Patches
-from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
+from tripguard._dynamo.hooks.patches import Patches, report_failure
+from tripguard._dynamo.runtime import eager_frames
+from tripguard._dynamo.runtime.entries import ManagedEntry, innermost_backend, managed_entry
 from tripguard._dynamo.variants.budget import Attempt
-from tripguard._reports import history
+from tripguard._reports import callbacks, history
+from tripguard._reports.records import Change
+from tripguard._stats import tally
 from tripguard._warnings import warn_once
+
+_PAST_BUDGET = Skip("limit", "changes that only strict guards see have used up its recompiles", None)
+_NEW_FRAME = Change("this code", "not reached while warming up", "reached", "new_frame")
 
 
 def _is_passed_over() -> bool:
@@ -31,33 +39,91 @@ def _is_passed_over() -> bool:
     return bool(config.disable or _python_dispatch.is_in_any_mode_without_ignore_compile_internals())
 
 
-def pass_over(frame: Any, backend: object) -> None:
-    notify(lambda observer: observer.missed(Miss(frame.f_code, frame.f_locals, frame.f_globals, backend)))
+def pass_over(frame: Any, callback: object, answer: Any, skip: Skip | None = None) -> Any:
+    """`skip` is None for a call past the budget for variants. Raises RecompileError where that is banned."""
+    skip = skip or _PAST_BUDGET
+    if skip.cause == "limit" and history.bans_eager_calls():
+        miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, innermost_backend(callback))
+        change = Change("the call", "compiled", f"eager, as {skip.reason}", "limit")
+        history.refuse_if_banned(recompiles.refusal(miss, change), only_if_eager_is=True)
+    return _run_eagerly(frame, answer, skip, callback)
 
 
-def begin(frame: Any, backend: object) -> Callable[[Any, bool], None] | None:
+def _run_eagerly(frame: Any, answer: Any, skip: Skip, callback: object = None) -> Any:
+    """PyTorch holds the answer to a miss until the frame returns, and so all that the observers put in it."""
+    tally.eager_calls += 1
+    for observer in observers:
+        try:
+            if (kept := observer.running_eagerly(frame, skip, callback)) is not None:
+                answer = _core.Holding(answer, kept)
+        except Exception as error:
+            report_failure(observer.feature, error)
+    return answer
+
+
+def begin(frame: Any, frame_state: dict[str, Any], backend: object) -> Callable[[Any, bool], Any]:
     """Raises RecompileError where recompiles are banned."""
-    if _is_passed_over():
-        return None
     miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, backend)
-    miss.recompile = recompiles.explain(miss)
-    notify(lambda observer: observer.missed(miss))
-    if miss.recompile is not None:
-        history.refuse_if_banned(miss.recompile)
-        history.add(miss.recompile)
-    miss.began = time.perf_counter()
-    return functools.partial(_end, miss)
+    if not _is_passed_over():
+        miss.recompile = recompiles.explain(miss)
+        notify(lambda observer: observer.missed(miss))
+        if miss.recompile is not None:
+            history.refuse_if_banned(miss.recompile)
+            history.add(miss.recompile)
+        elif history.bans_eager_calls() and warmth.is_late(frame):
+            history.refuse_if_banned(recompiles.refusal(miss, _NEW_FRAME), only_if_eager_is=True)
+    return functools.partial(_end, frame, frame_state, miss, Clock())
 
 
-def _end(miss: Miss, manager: Any, runs_eagerly: bool) -> None:
-    seconds = time.perf_counter() - miss.began
+def _why_eager(miss: Miss, clock: Clock, outcome: Any, runs_eagerly: bool) -> Skip | None:
+    if outcome is None or (outcome.guarded_code and not runs_eagerly):
+        return None
+    if eager_frames.is_past_limit(outcome):
+        return Skip("limit", "it has reached the recompile limit", lines.own())
+    reason = breaks.failure(clock)
+    if reason or runs_eagerly:
+        at = list(clock.breaks)[-1].at if clock.breaks else None
+        return Skip("failed", reason or "it no longer compiles, after a change that a strict guard saw", at)
+    # Most such frames are helpers with no work on tensors, and seeing each call would only slow them.
+    miss.is_counted = warmth.was_given_to_compile(miss.code) and not breaks.is_generator(miss.code)
+    return Skip("skipped", breaks.why_skipped(miss.code, outcome), None)
+
+
+def _end(
+    frame: Any, frame_state: dict[str, Any], miss: Miss, clock: Clock, outcome: Any, runs_eagerly: bool
+) -> Any:
+    clock.stop()
+    manager = outcome and outcome.guarded_code and outcome.guarded_code.guard_manager
+    managed = manager and managed_entry(manager)
+    miss.skip = skip = _why_eager(miss, clock, outcome, runs_eagerly)
+    miss.cache_notes = disk_events.take_notes(miss.code)
+    tally.compile_seconds += clock.seconds if clock.compile_id else 0.0
     if manager is not None:
         manager._tripguard_function = miss.function
+    if managed and runs_eagerly:
+        _count_its_calls_as_eager(managed)
     if (begun := miss.recompile) is not None:
-        outcome = "eager" if runs_eagerly or manager is None else "compiled"
-        miss.recompile = dataclasses.replace(begun, outcome=outcome, seconds=seconds)
+        result = "failed" if outcome is None else "eager" if skip else "compiled"
+        miss.recompile = dataclasses.replace(begun, outcome=result, seconds=clock.seconds)
+        tally.recompiles += result == "compiled"
         history.amend(begun, miss.recompile)
-    notify(lambda observer: observer.served(miss, manager, manager and managed_entry(manager), seconds))
+    notify(lambda observer: observer.served(miss, manager, managed, clock))
+    if miss.recompile is not None:
+        callbacks.announce(miss.recompile)
+    if outcome is None or not miss.is_counted:
+        return outcome
+    if skip and not manager:
+        outcome = eager_frames.hold(miss.code, frame_state, outcome, skip)
+    return warmth.as_first_call(_run_eagerly(frame, outcome, skip) if skip else outcome)
+
+
+def _count_its_calls_as_eager(variant: ManagedEntry) -> None:
+    """Its code is the function's own. A meter counts its hits, which leaves those of other entries alone."""
+    tally.eager_meters.append(_core.Meter(variant.entry))
+
+
+def loaded(outcome: Any) -> Any:
+    return warmth.as_first_call(outcome)
 
 
 def guarded(managed: ManagedEntry, output_graph: Any, as_stock: Callable[[Any], None]) -> None:
@@ -110,3 +176,4 @@ def install(patches: Patches, attachment: Attachment, is_strict: Callable[[Any],
     compiles.install(patches, attachment, sys.modules[__name__], is_strict)
     history.clear()  # there may have been a reset while Tripguard was disabled
     patches.wrap(manifest.CACHES_RESET, _forgetting)
+    disk_events.install(patches)

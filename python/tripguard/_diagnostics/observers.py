@@ -14,6 +14,8 @@ from tripguard._dynamo.hooks.patches import report_failure
 from tripguard._reports.records import Recompile
 
 if TYPE_CHECKING:  # on an unknown PyTorch this import may fail, and the observers must still load
+    from tripguard._diagnostics.breaks import Skip
+    from tripguard._diagnostics.phases import Clock
     from tripguard._dynamo.runtime.entries import ManagedEntry
 
 
@@ -25,8 +27,14 @@ class Miss:
     variables: dict[str, Any]
     namespace: dict[str, Any]
     backend: object
-    began: float = 0.0
     recompile: Recompile | None = None
+    skip: Skip | None = None
+    """Why the call runs eagerly, once that is known."""
+    is_counted: bool = True
+    """False for a frame in which Dynamo found nothing to compile. Its calls are no loss."""
+    was_loaded: bool = False
+    cache_notes: tuple[str, ...] = ()
+    """Why no saved entry fitted, and why the new one was not saved."""
 
     @functools.cached_property
     def function(self) -> Function:
@@ -47,8 +55,20 @@ class Observer:
     def guarded(self, managed: ManagedEntry, output_graph: Any, build: Callable[[Any], None]) -> None:
         """An entry has its guards. `build` initialises another CheckFunctionManager, as stock would."""
 
-    def served(self, miss: Miss, manager: Any, managed: ManagedEntry | None, seconds: float) -> None:
+    def served(self, miss: Miss, manager: Any, managed: ManagedEntry | None, clock: Clock) -> None:
         """Dynamo has dealt with a miss. `manager` has the guards of the new entry, if there is one."""
+
+    def running_eagerly(self, frame: Any, skip: Skip, callback: object) -> object:
+        """The call is about to run eagerly. The result is kept until it returns.
+
+        `callback` is Dynamo's if it has not been asked, and None if the call has been told of as a miss.
+        """
+
+    def lost_guards(self, function: str | None, reason: str) -> None:
+        """This function, or every one, runs without some of its guards."""
+
+    def forked(self) -> None:
+        """This is a new process. What has been noted so far is for its parent to report."""
 
     def dropped(self, managed: ManagedEntry) -> None:
         """PyTorch lets go of an entry."""

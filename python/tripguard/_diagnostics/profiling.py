@@ -1,115 +1,26 @@
-"""Collects a profile: it gives each entry a meter, and notes each compile."""
+"""Collects a profile: it gives each entry a meter, and notes each compile and each call that runs eagerly."""
 
 import collections
-import copy
 import dataclasses
+import functools
+import os
 import time
+import types
 from collections.abc import Callable
 from typing import Any
 
 from tripguard import _core
+from tripguard._diagnostics import functions, lines, warmth
+from tripguard._diagnostics.accounts import Account, Watched, as_data
+from tripguard._diagnostics.breaks import Break, Skip
 from tripguard._diagnostics.functions import Function
-from tripguard._diagnostics.inventory import Inventory, Measures
 from tripguard._diagnostics.observers import Miss, Observer
+from tripguard._diagnostics.phases import Clock
 from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._explain.values import ObjectNames
-from tripguard._reports import grouping
-from tripguard._reports.records import Line
+from tripguard._reports import profiles
 
-_MOST_COMPILES = 256
-_MOST_ROWS = 50
-
-
-@dataclasses.dataclass
-class _Totals:
-    """Of the entries that have been read."""
-
-    checks: int = 0
-    fast_checks: int = 0
-    nanoseconds: int = 0
-    fast_nanoseconds: int = 0
-    measures: Measures = dataclasses.field(default_factory=Measures)
-
-    def add(self, meter: _core.Meter, inventory: Inventory) -> None:
-        self.checks += meter.calls
-        self.fast_checks += meter.fast_calls
-        self.nanoseconds += meter.nanoseconds
-        self.fast_nanoseconds += meter.fast_nanoseconds
-        inventory.add_to(self.measures)
-
-
-def _by_pattern(counts: collections.Counter[tuple[str, str]]) -> list[tuple[str, str, int, int]]:
-    """The source, the label, the sum, and the number of sources; the largest sum first."""
-    groups: dict[tuple[str, str], dict[str, int]] = {}
-    for (source, label), count in counts.items():
-        groups.setdefault((grouping.pattern(source), label), {})[source] = count
-    rows = [
-        (grouping.common_source(list(group)), label, sum(group.values()), len(group))
-        for (_, label), group in groups.items()
-    ]
-    return sorted(rows, key=lambda row: -row[2])[:_MOST_ROWS]
-
-
-class _Record:
-    """One function. Once an entry is dropped, only text and numbers are kept of it."""
-
-    def __init__(self, function: Function) -> None:
-        self.function = function
-        self.misses = self.stock_hits = self.entries = self.fallback_entries = self.recompiles = 0
-        self.compile_seconds = 0.0
-        self.compiles: collections.deque[dict[str, Any]] = collections.deque(maxlen=_MOST_COMPILES)
-        self.live: dict[_core.Entry, tuple[ManagedEntry, _core.Meter]] = {}
-        self._dropped = _Totals()
-        self._busiest_dropped: tuple[int, list[dict[str, Any]]] = -1, []
-
-    def count_stock_hit(self, _variables: object) -> None:
-        self.stock_hits += 1
-
-    def drop(self, entry: _core.Entry) -> None:
-        managed, meter = self.live.pop(entry)
-        inventory = Inventory(managed.built, self.function, meter, ObjectNames())
-        self._dropped.add(meter, inventory)
-        if meter.calls > self._busiest_dropped[0]:
-            self._busiest_dropped = meter.calls, list(inventory.guards())
-
-    def report(self, names: ObjectNames) -> dict[str, Any]:
-        totals, (most_calls, guards), busiest = copy.deepcopy(self._dropped), self._busiest_dropped, None
-        for managed, meter in list(self.live.values()):
-            inventory = Inventory(managed.built, self.function, meter, names)
-            totals.add(meter, inventory)
-            if meter.calls >= most_calls:
-                most_calls, busiest = meter.calls, inventory
-        guards = guards if busiest is None else list(busiest.guards())
-        measures, fast = totals.measures, totals.fast_checks
-        scale = 1e-9 / max(measures.sampled_calls, 1)
-        counts = collections.Counter(guard["module"] for guard in guards)
-        modules = sorted({*counts, *measures.modules}, key=lambda it: (-counts[it], it))
-        return {
-            "name": self.function.name,
-            "defined_at": dataclasses.asdict(self.function.defined_at),
-            "calls": totals.checks + self.misses + self.stock_hits,
-            "entries": self.entries,
-            "fallback_entries": self.fallback_entries,
-            "recompiles": self.recompiles,
-            "compile_seconds": self.compile_seconds,
-            "guard_seconds": totals.nanoseconds * 1e-9,
-            "fast_share": fast / totals.checks if totals.checks else None,
-            "fast_check_seconds": totals.fast_nanoseconds * 1e-9 / fast if fast else None,
-            "compiles": list(self.compiles),
-            "live_guards": [
-                {"source": source, "check": check, "seconds": total * scale, "count": count}
-                for source, check, total, count in _by_pattern(measures.live)
-            ],
-            "invalidations": [
-                {"source": source, "cause": cause, "count": total}
-                for source, cause, total, _ in _by_pattern(measures.invalidations)
-            ],
-            "modules": [
-                {"module": it, "guards": counts[it], "seconds": measures.modules[it] * scale}
-                for it in modules
-            ],
-            "guards": guards,
-        }
+_MOST_KNOWN_OBJECTS = 4096
 
 
 class Profiler(Observer):
@@ -117,35 +28,143 @@ class Profiler(Observer):
         """`began` is when the program did, by `time.time()`."""
         self._began = time.perf_counter() - (time.time() - began)
         self._on_news = on_news
-        self._records: dict[tuple[str, Line], _Record] = {}
+        self._accounts: dict[object, Account] = {}
+        self._without_work: dict[object, dict[str, Any]] = {}
+        """The frames in which Dynamo found nothing to compile."""
+        # By the address of code that runs eagerly: the code, the variable that it wraps if it is a wrapper,
+        # and the account for each address in that variable.
+        self._eager: dict[int, tuple[types.CodeType, str | None, dict[int, Account]]] = {}
         _core.set_profile(True)
 
-    def served(self, miss: Miss, manager: Any, managed: ManagedEntry | None, seconds: float) -> None:
-        if manager is None and miss.recompile is None:
+    def _account(self, function: Function) -> Account:
+        key = function.name, function.defined_at, function.frame
+        return self._accounts.get(key) or self._accounts.setdefault(key, Account(function))
+
+    def _when(self, clock: Clock) -> dict[str, Any]:
+        return {"at": clock.began - self._began, "seconds": clock.seconds}
+
+    def _charge(self, account: Account | None, clock: Clock) -> None:
+        for phase, seconds in clock.phases.items() if account else ():
+            account.phases[phase] += seconds  # type: ignore[union-attr]
+        for other in list(self._accounts.values()):
+            if other.eager.is_running:
+                other.compiling_while_eager += clock.seconds
+
+    def served(self, miss: Miss, manager: Any, managed: ManagedEntry | None, clock: Clock) -> None:
+        if miss.skip and not miss.is_counted:
+            self._note_frame_without_work(miss, miss.skip, clock)
             return
-        recompile, function = miss.recompile, miss.function
-        record = self._records.setdefault((function.name, function.defined_at), _Record(function))
-        record.misses += 1
-        record.entries += manager is not None
-        record.fallback_entries += manager is not None and not (managed and managed.thin_root)
-        record.recompiles += recompile is not None
-        record.compile_seconds += seconds
-        first: Any = {"outcome": "compiled", "called_at": None, "changes": [], "omitted": 0}
-        told = dataclasses.asdict(recompile) if recompile else first
-        times = {"at": miss.began - self._began, "seconds": seconds}
-        record.compiles.append(times | {name: told[name] for name in first})
+        account = self._account(miss.function)
+        self._charge(account, clock)
+        account.skip = miss.skip or account.skip
+        account.cache_notes.update(dict.fromkeys(miss.cache_notes))
+        ends_at = self._note_breaks(account, clock, has_entry=manager is not None)
+        account.unchecked_calls += manager is not None and not miss.skip
+        account.entries += manager is not None
+        account.fallback_entries += manager is not None and not (managed and managed.thin_root)
+        if miss.was_loaded:
+            account.loads.append(self._when(clock))
+        elif clock.compile_id or miss.recompile:
+            self._note_compile(account, miss, manager, clock)
         if managed is not None and managed.thin_root is None:
-            managed.call_on_stock_hit(record.count_stock_hit)
+            managed.call_on_stock_hit(functools.partial(account.count_stock_hit, ends_at))
         elif managed is not None:
-            record.live[managed.entry] = managed, _core.Meter(managed.entry)
+            account.live[managed.entry] = Watched(
+                managed, _core.Meter(managed.entry), ends_at, bool(miss.skip)
+            )
         self._on_news()
 
+    def _note_compile(self, account: Account, miss: Miss, manager: Any, clock: Clock) -> None:
+        account.recompiles += miss.recompile is not None
+        outcome = "eager" if miss.skip else "compiled" if manager else "failed"
+        first: Any = {"outcome": outcome, "called_at": None, "changes": [], "omitted": 0}
+        told = dataclasses.asdict(miss.recompile) if miss.recompile else first
+        row = self._when(clock) | {name: told[name] for name in first}
+        row |= {"own_line": as_data(lines.own()), "backward_seconds": 0.0}
+        account.compiles.append(row)
+        clock.on_backward.append(functools.partial(self._backward_compiled, account, row))
+
+    def _backward_compiled(self, account: Account, forward: dict[str, Any], clock: Clock) -> None:
+        self._charge(account, clock)
+        forward["backward_seconds"] += clock.seconds
+        account.backward_compiles.append(self._when(clock))
+        self._on_news()
+
+    def _note_breaks(self, account: Account, clock: Clock, *, has_entry: bool) -> Break | None:
+        """The last one ends the graph. Dynamo then traces again up to it, and builds more guards."""
+        last: Break | None = None
+        for last in clock.breaks:
+            account.breaks[last].count += 1
+        if last is not None:
+            retraced = clock.phases["tracing"] - clock.breaks[last]
+            account.breaks[last].seconds += retraced + clock.phases["guards"]
+            account.breaks[last].calls += has_entry
+        return last
+
+    def _note_frame_without_work(self, miss: Miss, skip: Skip, clock: Clock) -> None:
+        """Dynamo also sees thousands of frames of installed packages, and passes over them at once."""
+        if not (
+            clock.compile_id or lines.is_own(miss.code.co_filename) or warmth.was_given_to_compile(miss.code)
+        ):
+            return
+        self._charge(None, clock)
+        function = miss.function
+        blank: dict[str, Any] = {
+            "name": function.name,
+            "defined_at": as_data(function.defined_at),
+            "reason": skip.reason,
+        }
+        blank |= {"at": None, "eager_calls": None, "compile_seconds": 0.0}
+        row: Any = self._without_work.setdefault((function.name, function.defined_at), blank)
+        row["compile_seconds"] += clock.seconds
+
+    def running_eagerly(self, frame: Any, skip: Skip, callback: object) -> object:
+        code = frame.f_code
+        if (known := self._eager.get(id(code))) is None:
+            known = self._eager[id(code)] = code, functions.wrapped_variable(code, frame.f_locals), {}
+        _, variable, accounts = known
+        address = id(frame.f_locals.get(variable)) if variable else 0
+        if (account := accounts.get(address)) is None:
+            if len(accounts) >= _MOST_KNOWN_OBJECTS:
+                accounts.clear()
+            account = accounts[address] = self._account(
+                functions.of_frame(code, frame.f_locals, frame.f_globals)
+            )
+        account.skip = skip
+        return _core.Lap(account.eager)
+
     def dropped(self, managed: ManagedEntry) -> None:
-        for record in list(self._records.values()):
-            if managed.entry in record.live:
-                record.drop(managed.entry)
+        for account in list(self._accounts.values()):
+            if managed.entry in account.live:
+                account.drop(managed.entry)
+
+    def reset(self) -> None:
+        self._eager.clear()
+
+    def forked(self) -> None:
+        self._without_work.clear()
+        for account in self._accounts.values():
+            account.start_afresh()
 
     def report(self) -> dict[str, Any]:
-        names = ObjectNames()
-        functions = [record.report(names) for record in list(self._records.values())]
-        return {"functions": sorted(functions, key=lambda it: -it["compile_seconds"] - it["guard_seconds"])}
+        names, accounts = ObjectNames(), list(self._accounts.values())
+        rows = [
+            account.report(names) | {"name": name}
+            for account, name in zip(accounts, _names([it.function for it in accounts]), strict=True)
+            if not account.is_idle
+        ]
+        return profiles.assemble(rows, list(self._without_work.values()))
+
+
+def _names(listed: list[Function]) -> list[str]:
+    """Where frames share a name and a place, a wrapper says that it is one, and the others are numbered."""
+    sharing = collections.Counter((it.name, it.defined_at) for it in listed)
+    seen: collections.Counter[object] = collections.Counter()
+    names = []
+    for function in listed:
+        name, (file, number, *_) = function.name, function.frame
+        if function.wrapped and sharing[name, function.defined_at] > 1:
+            name = f"{name}, in its wrapper at {os.path.basename(file)}:{number}"
+        seen[name, function.defined_at] += 1
+        names.append(name if (count := seen[name, function.defined_at]) == 1 else f"{name} ({count})")
+    return names

@@ -1,5 +1,6 @@
 """Says why a call missed: it finds the nearest entry, and describes each of its guards that fails."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,9 +16,10 @@ from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
 from tripguard._engine import guards
 from tripguard._engine.builder import Failure
 from tripguard._explain.values import summary
-from tripguard._reports.grouping import grouped
+from tripguard._reports.grouping import essential, grouped
 from tripguard._reports.records import Change, Recompile
 
+_MOST_COMPARED = 8
 _FREED = re.compile(r"because (.*?)(?: \(strict guard .*)? got deallocated", re.DOTALL)
 
 
@@ -37,18 +39,53 @@ def _candidates(miss: Miss) -> list[Candidate]:
         for it in frame_hooks._debug_get_cache_entry_list(miss.code)
     ]
     return [
-        it for it in listed if not it.managed or all(test(miss.variables) for test in it.managed.conditions)
+        it
+        for it in _by_last_use(listed)
+        if not it.managed or all(test(miss.variables) for test in it.managed.conditions)
     ]
 
 
-def _distance(managed: ManagedEntry, failures: list[Failure]) -> int:
-    """A failure that hides a large subtree counts for more than one."""
-    total = 0
-    for what, position, index, _ in failures:
-        node = managed.built.node(position)
-        hides = position and (what == "step" or node.guards[index].kind == guards.Type.name)
-        total += node.size.bit_length() if hides else 1
-    return total
+def _by_last_use(listed: list[Candidate]) -> list[Candidate]:
+    """The most recently used first. Direct calls reorder the engine's caches, and not PyTorch's list."""
+    ordered = list(listed)
+    for cache in {it.managed.cache for it in listed if it.managed and it.managed.cache}:
+        ranks = {entry: rank for rank, entry in enumerate(cache.entries)}
+        members = {
+            index: ranks[it.managed.entry]
+            for index, it in enumerate(listed)
+            if it.managed and it.managed.entry in ranks
+        }
+        for index, source in zip(members, sorted(members, key=members.__getitem__), strict=True):
+            ordered[index] = listed[source]
+    return ordered
+
+
+def _hidden(managed: ManagedEntry, failure: Failure) -> int:
+    """A value that is gone, or of another class, may hide further changes: the more, the larger it was."""
+    what, position, index, _ = failure
+    if what == "relation" or not position:
+        return 0
+    node = managed.built.node(position)
+    hides = what == "step" or node.guards[index].kind == guards.Type.name
+    return max(node.size.bit_length() - 2, 0) if hides else 0
+
+
+def _nearest(
+    miss: Miss, failing: list[tuple[ManagedEntry, list[Failure]]]
+) -> tuple[ManagedEntry, list[Failure]]:
+    """The entry with the fewest changes, as the user will read them. Of equals, the most recently used."""
+
+    def distance(pair: tuple[ManagedEntry, list[Failure]]) -> int:
+        managed, failures = pair
+        describer = Describer(managed.built, miss.function)
+        changes, omitted = grouped(essential(it for failure in failures for it in describer.changes(failure)))
+        return len(changes) + omitted + max(_hidden(managed, it) for it in failures)
+
+    if len(failing) == 1:
+        return failing[0]
+    # Putting failures into words is slow, so the older entries with many of them are left out.
+    likely = sorted(range(1, len(failing)), key=lambda index: len(failing[index][1]))[: _MOST_COMPARED - 1]
+    return min((failing[index] for index in (0, *sorted(likely))), key=distance)
 
 
 def changes_of(
@@ -91,10 +128,27 @@ def _against_nearest(miss: Miss, entries: list[Candidate]) -> list[Change]:
     tried = [(it, it.built.failures(miss.variables)) for it in managed_entries]
     # An entry that passes belongs to another isolated region, or another thread has just made it.
     if failing := [pair for pair in tried if pair[1]]:
-        changes += changes_of(*min(failing, key=lambda pair: _distance(*pair)), miss.function, miss.variables)
+        changes += essential(changes_of(*_nearest(miss, failing), miss.function, miss.variables))
     elif stock := next((it.manager for it in sibling_entries or entries if not it.managed), None):
         changes += _by_stock(stock, miss.variables)
     return changes
+
+
+def refusal(miss: Miss, change: Change) -> Recompile:
+    """The record of a call that is no recompile, and that `no_recompiles(eager=False)` forbids too."""
+    known = None
+    with contextlib.suppress(Exception):  # the ban must hold even so
+        known = explain(miss)
+    changes = (*(known.changes if known else ()), *grouped([change])[0])
+    function = miss.function
+    return Recompile(
+        function.name,
+        function.defined_at,
+        lines.caller(),
+        known.entries if known else 0,
+        changes,
+        known.omitted if known else 0,
+    )
 
 
 def explain(miss: Miss) -> Recompile | None:

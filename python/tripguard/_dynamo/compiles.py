@@ -18,7 +18,7 @@ from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.lowering import recording
 from tripguard._dynamo.lowering.draft import Draft
-from tripguard._dynamo.runtime import entries, feeding
+from tripguard._dynamo.runtime import eager_frames, entries, feeding
 from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
 from tripguard._dynamo.variants import budget
 from tripguard._stats import tally
@@ -28,11 +28,17 @@ from tripguard._warnings import warn_once
 class Reporter(Protocol):
     """Whoever explains misses to the user."""
 
-    def begin(self, frame: Any, backend: object) -> Callable[[Any, bool], None] | None:
-        """Dynamo is about to compile. The result gets the new guard manager, and whether it runs eagerly."""
+    def begin(self, frame: Any, frame_state: dict[str, Any], backend: object) -> Callable[[Any, bool], Any]:
+        """Dynamo is about to compile. The result turns its outcome into the answer to the miss.
 
-    def pass_over(self, frame: Any, backend: object) -> None:
-        """The call will run eagerly, with no attempt to compile it."""
+        That gets None after an error, and whether the new entry only runs the function's own code.
+        """
+
+    def pass_over(self, frame: Any, callback: object, answer: Any, skip: Any = None) -> Any:
+        """The call will run eagerly, with no attempt to compile it. Gives the answer to the miss."""
+
+    def loaded(self, outcome: Any) -> Any:
+        """An entry has come from disk. Gives the answer to the miss."""
 
     def warn(self, attempt: budget.Attempt) -> None:
         """Give the attempt's warning, if it has one."""
@@ -89,6 +95,8 @@ class _Follower:
 
     def before_miss(self, callback: Any, frame: Any, _cache_entry: Any, frame_state: dict[str, Any]) -> Any:
         """Gives the outcome itself, or else a function to call with Dynamo's. See `MissHook`."""
+        if mark := eager_frames.find(frame_state):
+            return self.reporter.pass_over(frame, callback, mark.answer, mark.note)
         code = frame.f_code
         # `skip_guard_eval_unsafe` keeps the guards that have failed, which only the stock tree counts.
         for known in [managed_entry(it.guard_manager) for it in entries.live_entries(code)]:
@@ -101,27 +109,26 @@ class _Follower:
             runs_eagerly = budget.must_run_eagerly(attempt)
             self.reporter.warn(attempt)
             if runs_eagerly:
-                self.reporter.pass_over(frame, backend)
-                return budget.eager_call()
+                return self.reporter.pass_over(frame, callback, budget.eager_call())
         visit = saving.current and saving.current.visit(frame, frame_state, callback, backend)
         if visit and (loaded := visit.load(attempt if attempt and attempt.group else None)):
-            return loaded
-        report = self.reporter.begin(frame, backend)
+            return self.reporter.loaded(loaded)
+        report = self.reporter.begin(frame, frame_state, backend)
 
         def after(outcome: Any, error: BaseException | None) -> Any:
             if attempt:
                 outcome = budget.end(attempt, outcome, error)
-                self.reporter.warn(attempt)
             if visit:
                 visit.end_compile(outcome)
             manager = outcome and outcome.guarded_code and outcome.guarded_code.guard_manager
             if managed := manager and managed_entry(manager):
                 managed.backend = backend
-            if report and outcome:
-                report(manager, bool(attempt and attempt.runs_eagerly))
             if outcome and _marks_the_code(outcome):
                 entries.leave_to_stock_lookup(code)
-            return outcome
+            answer = report(outcome, bool(attempt and attempt.runs_eagerly))
+            if attempt:
+                self.reporter.warn(attempt)
+            return answer
 
         if attempt:
             budget.begin(attempt)

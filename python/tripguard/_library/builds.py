@@ -77,7 +77,7 @@ class Builds:
 
     @contextlib.contextmanager
     def turn(self, root: Spot, scope: Scope) -> Iterator[None]:
-        """Wait out the builds that may serve this scope. In the block, others wait for the guards at `root`."""
+        """Wait out the builds that may serve this scope. The block builds, with its guards at `root`."""
         own, passed = _Build(root), set[_Build]()
         try:
             while True:

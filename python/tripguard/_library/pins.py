@@ -128,7 +128,9 @@ def require_pin(needs: Requirements, pinned: Pin) -> None:
     place.require(note, guards.Predicate(Pin.holds))
 
 
-def require_unchanged(needs: Requirements, place: Spot, path: str, example: object, ignore: Iterable[str]) -> None:
+def require_unchanged(
+    needs: Requirements, place: Spot, path: str, example: object, ignore: Iterable[str]
+) -> None:
     """The guards need whatever is at this place to pass for a pin of the example."""
     pinned, outline = Pin(example, ignore=ignore), _outline(example)
     pinned._roots.clear()  # each check brings its own, and a cache must not keep the example alive

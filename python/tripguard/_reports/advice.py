@@ -23,5 +23,52 @@ ADVICE = {
     "environment": "Read the environment variable once, outside the compiled code.",
     "backend": "Each backend and set of options is compiled apart: call torch.compile once, and reuse "
     "what it returns.",
+    "limit": "Remove the cause of its recompiles, or raise torch._dynamo.config.recompile_limit.",
+    "new_frame": "Code after a graph break is compiled when it is first reached: warm up each branch, or "
+    "remove the graph break.",
     "random": "Stock PyTorch draws while compiling, and replays that: draw outside the compiled code.",
+}
+
+FOR_ANY_CHANGE = (
+    "The value is compiled in as a constant: keep it the same from call to call, or use it outside the "
+    "compiled code."
+)
+
+FOR_BREAKS = (
+    (r"torch\._dynamo\.(graph_break|skip_frame)", "Remove that call."),
+    (
+        r"torch\.(compiler|_dynamo)\.disable",
+        "Call the disabled function outside the compiled code, or make it a custom operator "
+        "(torch.library.custom_op).",
+    ),
+    (
+        r"`print`|[Ll]ogg(er|ing)|warnings?\.warn",
+        "Print or log outside the compiled code, or add the function to "
+        "torch._dynamo.config.reorderable_logging_functions.",
+    ),
+    (
+        r"Data.dependent (branching|jump)",
+        "The code branches on a tensor's value: compute both sides and choose with torch.where, or use "
+        "torch.cond.",
+    ),
+    (
+        r"\.item\(\)|\.tolist\(\)|_local_scalar_dense",
+        "Keep the value in a tensor and read it outside the compiled code, or set "
+        "torch._dynamo.config.capture_scalar_outputs = True.",
+    ),
+    (
+        r"Dynamic shape operator",
+        "The result's size depends on data: mask with torch.where, or set "
+        "torch._dynamo.config.capture_dynamic_output_shape_ops = True.",
+    ),
+)
+"""Each follows a pattern for Dynamo's reason."""
+FOR_ANY_BREAK = (
+    "Dynamo cannot trace this: move it out of the compiled code, or write it with PyTorch's operators."
+)
+
+FOR_GUARDS = {
+    "replaced": "Change it in place, as with tensor.copy_(), and keep the object.",
+    "live": "Its guards run on each call: pass the same object each time, or pass one tensor in "
+    "place of many values.",
 }

@@ -31,6 +31,31 @@ def common_source(sources: list[str]) -> str:
     return _INDEX.sub(lambda found: next(columns) if found[1] else found[0], sources[0])
 
 
+def _subject(change: Change) -> str:
+    """The tensor that a change of metadata is about."""
+    return change.source.removeprefix("dispatch keys of ").rpartition(".")[0] or change.source
+
+
+def essential(changes: Iterable[Change]) -> list[Change]:
+    """Without the changes that only follow from others in the list."""
+    listed = list(changes)
+    reshaped = {_subject(it) for it in listed if it.kind in ("size", "rank")}
+    moved = {_subject(it) for it in listed if it.kind == "dtype"}
+    replaced = {it.source for it in listed if it.before != "True"}
+
+    def follows(change: Change) -> bool:
+        if change.source.startswith("dispatch keys of "):
+            return change.source.removeprefix("dispatch keys of ") in moved
+        if change.before == "True" and change.after.startswith("False, as "):  # a guard with arithmetic
+            operands = re.findall(r"(?:as|,) (\S+) = ", change.after)
+            return bool(operands) and all(
+                it in replaced or it.rpartition(".")[0] in reshaped for it in operands
+            )
+        return False
+
+    return [it for it in listed if not follows(it)]
+
+
 def grouped(changes: Iterable[Change]) -> tuple[tuple[Change, ...], int]:
     """The changes with their counts and advice, and how many more there were."""
     groups: dict[tuple[str, str, str], dict[str, Change]] = {}

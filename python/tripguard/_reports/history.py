@@ -6,16 +6,19 @@ import dataclasses
 import threading
 from collections.abc import Iterator
 
+from tripguard._reports import callbacks
 from tripguard._reports.records import Explanation, Recompile, RecompileError
 
 LENGTH = 64
 
 _recent: collections.deque[tuple[int, Recompile]] = collections.deque(maxlen=LENGTH)
+_cache_notes: collections.deque[str] = collections.deque(maxlen=LENGTH)
 _lock = threading.RLock()
 
 
 @dataclasses.dataclass(eq=False)
 class _Ban:
+    allows_eager: bool
     thread: int = dataclasses.field(default_factory=threading.get_ident)
     broken_elsewhere: Recompile | None = None
 
@@ -35,24 +38,36 @@ def amend(old: Recompile, new: Recompile) -> None:
                 _recent[index] = number, new
 
 
+def add_cache_note(text: str) -> None:
+    with _lock:
+        if text not in _cache_notes:
+            _cache_notes.append(text)
+
+
 def clear() -> None:
     with _lock:
+        _cache_notes.clear()
         _recent.clear()
 
 
-def refuse_if_banned(recompile: Recompile) -> None:
-    if bans := list(_bans):
+def bans_eager_calls() -> bool:
+    return bool(_bans) and not all(ban.allows_eager for ban in list(_bans))
+
+
+def refuse_if_banned(recompile: Recompile, *, only_if_eager_is: bool = False) -> None:
+    if bans := [ban for ban in list(_bans) if not (only_if_eager_is and ban.allows_eager)]:
         refused = dataclasses.replace(recompile, outcome="refused")
         add(refused)
         for ban in bans:
             if ban.thread != threading.get_ident():
                 ban.broken_elsewhere = ban.broken_elsewhere or refused
+        callbacks.announce(refused)
         raise RecompileError(refused)
 
 
 @contextlib.contextmanager
-def banning() -> Iterator[None]:
-    ban = _Ban()
+def banning(*, allows_eager: bool = True) -> Iterator[None]:
+    ban = _Ban(allows_eager)
     _bans.append(ban)
     try:
         yield
@@ -74,5 +89,5 @@ def explain(last: int = 10) -> Explanation:
     if last < 1:
         raise ValueError(f"last must be 1 or more, not {last}")
     with _lock:
-        chosen = list(_recent)[-last:]
-    return Explanation([recompile for _, recompile in chosen], earlier=chosen[0][0] if chosen else 0)
+        chosen, notes = list(_recent)[-last:], list(_cache_notes)[-last:]
+    return Explanation([recompile for _, recompile in chosen], chosen[0][0] if chosen else 0, notes)

@@ -7,10 +7,11 @@ from typing import Any
 
 import jinja2
 
-from tripguard._reports import wording
+from tripguard._reports import profile_wording, profiles, trimming, wording
 from tripguard._reports.records import Line, change_from
 
 _DEEPEST = 16
+_MOST_BYTES_OF_DATA = 6_000_000
 
 
 @dataclasses.dataclass
@@ -38,9 +39,19 @@ def _tree(guards: list[dict[str, Any]]) -> Branch:
 
 
 def _dearest(modules: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-    """Half of them for their time, and the rest for their number of guards, by which they are sorted."""
-    by_time = sorted(modules, key=lambda it: -it["seconds"])[: count // 2]
-    return by_time + [it for it in modules if it not in by_time][: count - len(by_time)]
+    return sorted(modules, key=lambda it: (-it["seconds"], -it["guards"]))[:count]
+
+
+def _marks(function: dict[str, Any]) -> list[dict[str, Any]]:
+    """What the timeline shows of a function. `compile` counts from 1, or is 0 if it is no recompile."""
+    marks = []
+    for number, it in enumerate(function["compiles"], 1):
+        kind = "eager" if it["outcome"] != "compiled" else "recompile" if it["changes"] else "first"
+        causes = "".join(f"; {change['source']}" for change in it["changes"][:3])
+        marks.append(it | {"kind": kind, "causes": causes, "compile": number if it["changes"] else 0})
+    for kind, name in (("backward", "backward_compiles"), ("load", "loads")):
+        marks += [it | {"kind": kind, "causes": "", "compile": 0} for it in function[name]]
+    return marks
 
 
 @functools.cache
@@ -59,6 +70,10 @@ def _environment() -> jinja2.Environment:
         number="{:,}".format,
         place=lambda line: wording.place(Line(**line)),
         tree=_tree,
+        marks=_marks,
+        at_stake=profile_wording.at_stake,
+        findings=profile_wording.findings,
+        never_compiled=profile_wording.never_compiled,
         dearest=_dearest,
         change_rows=lambda it: wording.changes(map(change_from, it["changes"]), it["omitted"]),
     )
@@ -70,4 +85,14 @@ def notebook_cell(rows: Iterable[wording.Row]) -> str:
 
 
 def profile_page(report: dict[str, Any]) -> str:
-    return _environment().get_template("profile.html").render(report=report)
+    report = profiles.complete(report)
+    return (
+        _environment()
+        .get_template("profile.html")
+        .render(
+            report=trimming.trimmed(report, _MOST_BYTES_OF_DATA),
+            headline=profile_wording.headline(report),
+            nothing_to_change=profile_wording.NOTHING_TO_CHANGE,
+            phases=[(key, wording.PHASES[key], it) for key, it in profiles.phases(report).items() if it],
+        )
+    )

@@ -56,10 +56,14 @@ class Recompile:
 class Explanation(Sequence[Recompile]):
     """Recompiles, the oldest first. It prints as a report, in a terminal or a notebook."""
 
-    def __init__(self, recompiles: Sequence[Recompile], earlier: int = 0) -> None:
+    def __init__(
+        self, recompiles: Sequence[Recompile], earlier: int = 0, cache_notes: Sequence[str] = ()
+    ) -> None:
         self._recompiles = tuple(recompiles)
         self.earlier = earlier
         """How many recompiles came before these."""
+        self.cache_notes = tuple(cache_notes)
+        """Why saved entries did not fit, and why new ones could not be saved, in the cache on disk."""
 
     @overload
     def __getitem__(self, index: int) -> Recompile: ...

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tripguard._reports import wording
+from tripguard._reports import profile_wording, profiles, wording
 from tripguard._reports.records import Line, change_from
 from tripguard._reports.wording import Row, counted, duration, printable
 
@@ -20,7 +20,8 @@ _STYLES = {
     "note": "dim",
     "advice": "yellow",
 }
-_MOST_FUNCTIONS = 10
+_MOST_LISTED = 15
+_MOST_FUNCTIONS = 5
 _MOST_ROWS = 5
 _WIDTH_OF_A_FILE = 120
 
@@ -48,17 +49,29 @@ def _process(report: dict[str, Any]) -> str:
 
 
 def _overview(functions: list[dict[str, Any]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("Function", overflow="fold")
-    for title in ("Calls", "Entries", "Recompiles", "Compiling", "In guards", "Per call", "Fast"):
+    for title in (
+        "Calls",
+        "Entries",
+        "Recompiles",
+        "Breaks",
+        "Eager",
+        "Compiling",
+        "In guards",
+        "Per call",
+        "Fast",
+    ):
         table.add_column(title, justify="right", no_wrap=True)
     for it in functions:
         table.add_row(
             Text(printable(it["name"])),
             *(f"{it[name]:,}" for name in ("calls", "entries", "recompiles")),
+            f"{len(it['graph_breaks']):,}",
+            f"{it['eager_calls']:,}",
             duration(it["compile_seconds"]),
             duration(it["guard_seconds"]),
-            "-" if it["fast_check_seconds"] is None else duration(it["fast_check_seconds"]),
+            "-" if it["guard_seconds_per_call"] is None else duration(it["guard_seconds_per_call"]),
             "-" if it["fast_share"] is None else f"{it['fast_share']:.0%}",
         )
     return table
@@ -66,9 +79,7 @@ def _overview(functions: list[dict[str, Any]]) -> Table:
 
 def _details(function: dict[str, Any]) -> Iterator[Row]:
     yield [("title", function["name"]), ("", f" ({wording.place(Line(**function['defined_at']))})")]
-    if function["fallback_entries"]:
-        entries = counted(function["fallback_entries"], "entry", "entries")
-        yield [("advice", f" {entries} stayed on PyTorch's guards: those calls are not counted")]
+    yield from profile_wording.findings(function)
     recompiles = [it for it in function["compiles"] if it["changes"]]
     if (earlier := function["recompiles"] - len(recompiles[-_MOST_ROWS:])) > 0:
         yield [("note", f" After {counted(earlier, 'earlier recompile')}:")]
@@ -88,18 +99,47 @@ def _details(function: dict[str, Any]) -> Iterator[Row]:
     yield []
 
 
+def _advice(report: dict[str, Any]) -> Iterator[Row]:
+    yield [("title", "What to change") if report["advice"] else ("after", profile_wording.NOTHING_TO_CHANGE)]
+    for number, it in enumerate(report["advice"], 1):
+        line = Line(**it["at"])
+        heading = [
+            ("", f" {number}. "),
+            ("source", wording.place(line)),
+            ("before", f"  {profile_wording.at_stake(it)}"),
+        ]
+        yield [*heading, ("note", f"  {line.text}")]
+        yield [("", f"    {it['problem']}")]
+        yield [("advice", f"    {it['remedy']}")]
+
+
+def _never_compiled(frames: list[dict[str, Any]]) -> Iterator[Row]:
+    if frames:
+        yield [("title", "Never compiled")]
+        yield from map(profile_wording.never_compiled, frames[:_MOST_ROWS])
+        yield from _rest(len(frames) - _MOST_ROWS, "list {}", "more frame")
+        yield []
+
+
+def _rest(number: int, text: str, noun: str) -> Iterator[Row]:
+    if number > 0:
+        yield [("note", f"--json and --html {text.format(counted(number, noun))}.")]
+
+
 def show_profile(report: dict[str, Any]) -> None:
+    report = profiles.complete(report)
     console, functions = _console(), report["functions"]
-    summary = f"{_process(report)}: {counted(len(functions), 'compiled function')}"
+    summary = f"{_process(report)}: {profile_wording.headline(report)}"
     _show(console, [[], [("title", "Tripguard profile"), ("", summary)]])
+    if phases := profile_wording.phases(profiles.phases(report)):
+        _show(console, [[("note", f"Compiling: {phases}")]])
     if functions:
-        console.print(_overview(functions))
+        _show(console, [[], *_advice(report)])
+        console.print(_overview(functions[:_MOST_LISTED]))
+    _show(console, _never_compiled(report["never_compiled"]))
     for function in functions[:_MOST_FUNCTIONS]:
         _show(console, _details(function))
-    if (rest := len(functions) - _MOST_FUNCTIONS) > 0:
-        _show(
-            console, [[("note", f"--json and --html have the details of {counted(rest, 'more function')}.")]]
-        )
+    _show(console, _rest(len(functions) - _MOST_FUNCTIONS, "have the details of {}", "more function"))
 
 
 def _findings(report: dict[str, Any]) -> Iterator[Row]:

@@ -9,6 +9,15 @@ Span = tuple[str, str]
 """A role (`title`, `source`, `before`, `after`, `note`, `advice`, or none) and text."""
 Row = list[Span]
 
+PHASES = {
+    "tracing": "tracing",
+    "guards": "guards",
+    "aot_autograd": "AOTAutograd",
+    "codegen": "code generation",
+    "loading": "loading from a cache",
+}
+"""The phases of a compile, by their keys in a report."""
+
 _VERBS = {
     "compiled": "was recompiled",
     "eager": "fell back to eager mode",
@@ -37,6 +46,10 @@ def duration(seconds: float) -> str:
         if seconds >= scale:
             return f"{seconds / scale:,.{1 if seconds < 100 * scale else 0}f} {unit}"
     return f"{seconds * 1e9:.0f} ns" if seconds else "0"
+
+
+def is_installed(file: str) -> bool:
+    return any(f"{os.sep}{it}-packages{os.sep}" in file for it in ("site", "dist"))
 
 
 def short_path(file: str) -> str:
@@ -99,3 +112,6 @@ def explanation(report: Explanation) -> Iterator[Row]:
         if index:
             yield []
         yield from _recompile(record)
+    if report.cache_notes:
+        yield from ([], [("title", "The cache on disk")])
+        yield from ([("", f"  {it}")] for it in report.cache_notes)

@@ -211,9 +211,11 @@ SKIPPED_GUARDS = (
 
 # Building guards. `builder.py` has the methods of the guard managers.
 GUARDS_BUILT = Hook(
-    _GUARDS, "__init__(self, f_code, output_graph, ...)", "assembly misses build_speedups saving"
+    _GUARDS,
+    "__init__(self, f_code, output_graph, ...)",
+    "assembly misses dropped_guards build_speedups saving",
 )
-GUARDS_SORTED = Hook(_GUARDS, "build_guards(self, sorted_guards, ...)", "assembly")
+GUARDS_SORTED = Hook(_GUARDS, "build_guards(self, sorted_guards, ...)", "assembly dropped_guards")
 BUILDER_MADE = Hook(".guards:GuardBuilder", "__init__(self, f_code, ...)", "recording")
 GUARD_CREATED = Hook("torch._guards:Guard", "create(self, builder)", "recording")
 GUARD_FROM_TEXT = Hook(
@@ -245,16 +247,26 @@ FRAME_TRACED = Hook(
 # What else has a say in PyTorch's lookup.
 COLLECTIVES_SET = Hook(_FRAME_HOOKS, Name("set_guard_complete_hook"), "engine")
 ORDER_SET = Hook(_FRAME_HOOKS, "_set_lru_cache(_)", "engine")
-PRECOMPILED_LOADED = Hook(_FRAME_HOOKS, "_load_precompile_entry(_, _, _)", "engine")
+PRECOMPILED_LOADED = Hook(_FRAME_HOOKS, "_load_precompile_entry(_, _, _)", "engine dropped_guards")
 PRECOMPILED_RESET = Hook(_FRAME_HOOKS, "_reset_precompile_entries(_)", "engine")
 STRATEGY_SET = tuple(
-    Hook(it, Name("set_code_exec_strategy"), "engine") for it in (_FRAME_HOOKS, ".eval_frame")
+    Hook(it, Name("set_code_exec_strategy"), "engine eager_calls") for it in (_FRAME_HOOKS, ".eval_frame")
 )
 MODE_ENTERED = Hook(
     "torch.utils._python_dispatch", "set_is_in_mode_without_ignore_compile_internals(_)", "engine"
 )
 DEBUGGER_SET = Hook(_FRAME_HOOKS, {12: Name("set_bytecode_debugger_callback")}, "engine")
 STANCE_APPLIED = Hook(".eval_frame", "_callback_from_stance(callback)", "engine")
+STANCE_SET = Hook(".decorators", "_set_stance(stance)", "eager_calls dropped_guards")
+
+# What Dynamo logs of a compile.
+EVENT_BEGAN = Hook(".utils:ChromiumEventLogger", "log_event_start(self, event_name, ...)", "phases")
+EVENT_ENDED = Hook(".utils:ChromiumEventLogger", "log_event_end(self, event_name, ...)", "phases")
+BREAK_LOGGED = Hook(
+    ".symbolic_convert:InstructionTranslatorBase",
+    "log_graph_break(self, code_options, reason, ...)",
+    "graph_breaks",
+)
 
 # The call path.
 CONTEXT_MADE = Hook(".eval_frame:OptimizeContext", "__init__(self, ...)", "startup")

@@ -175,12 +175,12 @@ def put_engine_in_charge(managed: ManagedEntry, manager: Any) -> None:
 
 def watch(managed: ManagedEntry, compiled_code: types.CodeType) -> None:
     """Drop the entry when its compiled code dies, since PyTorch frees some entries with no call to a hook."""
-    managed.code_watch = weakref.finalize(compiled_code, _drop, managed)
+    managed.code_watch = weakref.finalize(compiled_code, drop, managed)
     managed.code_watch.atexit = False
 
 
 @never_compile
-def _drop(managed: ManagedEntry) -> None:
+def drop(managed: ManagedEntry) -> None:
     if managed.code_watch is None:
         return
     managed.code_watch.detach()
@@ -215,7 +215,7 @@ def _invalidating(original: Callable[..., None]) -> Callable[..., None]:
                 tombstone._tripguard_explained = obj_str == _EVICTED
                 if managed.is_original and MARK in obj_str:  # stock would still have this entry
                     tombstone._tripguard_outlived, tombstone._tripguard_code = managed, code
-            _drop(managed)
+            drop(managed)
 
     return invalidate
 
@@ -235,7 +235,7 @@ def _resetting(original: Callable[[Any], None]) -> Callable[[Any], None]:
         managed_entries = [managed_entry(entry.guard_manager) for entry in entries]
         original(code)
         for managed in filter(None, managed_entries):
-            _drop(managed)
+            drop(managed)
 
     return reset_code
 

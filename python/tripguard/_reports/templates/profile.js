@@ -11,7 +11,7 @@ function search(tree, query) {
     guard.hidden = !words.every((word) => text.includes(word));
     if (guard.hidden) continue;
     matches += 1;
-    for (let branch = guard.parentElement; branch.matches("details"); branch = branch.parentElement) {
+    for (let branch = guard.parentElement; branch.matches(".branches details"); branch = branch.parentElement) {
       shown.add(branch);
       if (words.length && matches <= MOST_OPENED) opened.add(branch);
     }
@@ -23,7 +23,18 @@ function search(tree, query) {
   tree.querySelector("output").textContent = words.length ? `${matches} found` : "";
 }
 
-for (const tree of document.querySelectorAll(".guards")) {
+for (const tree of document.querySelectorAll("div.guards")) {
   const input = tree.querySelector("input");
   input.addEventListener("input", () => search(tree, input.value));
 }
+
+// A link may lead to a function that is folded away.
+function unfold() {
+  const target = document.getElementById(location.hash.slice(1));
+  const details = target?.closest("section").querySelector("details.function");
+  if (!details) return;
+  details.open = true;
+  target.scrollIntoView();
+}
+addEventListener("hashchange", unfold);
+unfold();

@@ -1,0 +1,184 @@
+"""What a profile has gathered of one function."""
+
+import collections
+import copy
+import dataclasses
+from typing import Any
+
+from tripguard import _core
+from tripguard._diagnostics.breaks import Break, Skip
+from tripguard._diagnostics.functions import Function
+from tripguard._diagnostics.inventory import Inventory, Measures
+from tripguard._dynamo.runtime.entries import ManagedEntry
+from tripguard._explain.values import ObjectNames
+from tripguard._reports import grouping
+from tripguard._reports.records import Line
+from tripguard._reports.wording import PHASES
+
+_MOST_COMPILES = 256
+_MOST_ROWS = 50
+
+
+def as_data(line: Line | None) -> dict[str, Any] | None:
+    return None if line is None else dataclasses.asdict(line)
+
+
+@dataclasses.dataclass
+class BreakCost:
+    count: int = 0
+    calls: int = 0
+    seconds: float = 0.0
+
+
+@dataclasses.dataclass
+class Watched:
+    """An entry that PyTorch still has."""
+
+    managed: ManagedEntry
+    meter: _core.Meter
+    ends_at: Break | None
+    runs_eagerly: bool
+
+
+@dataclasses.dataclass
+class _Totals:
+    """Of the entries that have been read."""
+
+    checks: int = 0
+    fast_checks: int = 0
+    eager_hits: int = 0
+    nanoseconds: int = 0
+    fast_nanoseconds: int = 0
+    measures: Measures = dataclasses.field(default_factory=Measures)
+    breaks: collections.defaultdict[Break, BreakCost] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(BreakCost)
+    )
+
+    def add(self, watched: Watched, inventory: Inventory) -> None:
+        meter = watched.meter
+        self.checks += meter.calls
+        self.fast_checks += meter.fast_calls
+        self.eager_hits += meter.calls * watched.runs_eagerly
+        self.nanoseconds += meter.nanoseconds
+        self.fast_nanoseconds += meter.fast_nanoseconds
+        inventory.add_to(self.measures)
+        if watched.ends_at and meter.calls:
+            self.breaks[watched.ends_at].calls += meter.calls
+            self.breaks[watched.ends_at].seconds += meter.nanoseconds * 1e-9
+
+
+def _by_pattern(counts: collections.Counter[tuple[str, str]]) -> list[tuple[str, str, int, int]]:
+    """The source, the label, the sum, and the number of sources; the largest sum first."""
+    groups: dict[tuple[str, str], dict[str, int]] = {}
+    for (source, label), count in counts.items():
+        groups.setdefault((grouping.pattern(source), label), {})[source] = count
+    rows = [
+        (grouping.common_source(list(group)), label, sum(group.values()), len(group))
+        for (_, label), group in groups.items()
+    ]
+    return sorted(rows, key=lambda row: -row[2])[:_MOST_ROWS]
+
+
+class Account:
+    """Once an entry is dropped, only text and numbers are kept of it."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.skip: Skip | None = None
+        self.live: dict[_core.Entry, Watched] = {}
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self.unchecked_calls = 0
+        """Those that ran compiled code which the engine did not check: after a miss, or on stock's guards."""
+        self.entries = self.fallback_entries = self.recompiles = 0
+        self.phases = dict.fromkeys(PHASES, 0.0)
+        self.compiles: collections.deque[dict[str, Any]] = collections.deque(maxlen=_MOST_COMPILES)
+        self.backward_compiles: collections.deque[dict[str, Any]] = collections.deque(maxlen=_MOST_COMPILES)
+        self.loads: collections.deque[dict[str, Any]] = collections.deque(maxlen=_MOST_COMPILES)
+        self.cache_notes: dict[str, None] = {}
+        self.eager = _core.Timer()
+        self.compiling_while_eager = 0.0
+        self._dropped = _Totals()
+        self.breaks = self._dropped.breaks
+        self._busiest_dropped: tuple[int, list[dict[str, Any]]] = -1, []
+        for watched in self.live.values():
+            watched.meter.clear()
+
+    @property
+    def is_idle(self) -> bool:
+        was_called = self.unchecked_calls or self.eager.laps or self._dropped.checks
+        return not (
+            was_called or any(self.phases.values()) or any(it.meter.calls for it in list(self.live.values()))
+        )
+
+    def count_stock_hit(self, ends_at: Break | None, _variables: object) -> None:
+        self.unchecked_calls += 1
+        if ends_at:
+            self.breaks[ends_at].calls += 1
+
+    def drop(self, entry: _core.Entry) -> None:
+        watched = self.live.pop(entry)
+        inventory = Inventory(watched.managed.built, self.function, watched.meter, ObjectNames())
+        self._dropped.add(watched, inventory)
+        if watched.meter.calls > self._busiest_dropped[0]:
+            self._busiest_dropped = watched.meter.calls, list(inventory.guards())
+
+    def report(self, names: ObjectNames) -> dict[str, Any]:
+        totals, (most_calls, guards), busiest = copy.deepcopy(self._dropped), self._busiest_dropped, None
+        for watched in list(self.live.values()):
+            inventory = Inventory(watched.managed.built, self.function, watched.meter, names)
+            totals.add(watched, inventory)
+            if watched.meter.calls >= most_calls:
+                most_calls, busiest = watched.meter.calls, inventory
+        guards = guards if busiest is None else list(busiest.guards())
+        calls, fast, skip = (
+            totals.checks + self.unchecked_calls + self.eager.laps,
+            totals.fast_checks,
+            self.skip,
+        )
+        return {
+            "name": self.function.name,
+            "defined_at": as_data(self.function.defined_at),
+            "calls": calls,
+            "entries": self.entries,
+            "fallback_entries": self.fallback_entries,
+            "recompiles": self.recompiles,
+            "eager_calls": self.eager.laps + totals.eager_hits,
+            "eager_seconds": max(self.eager.seconds - self.compiling_while_eager, 0.0),
+            "why_eager": skip and {"cause": skip.cause, "reason": skip.reason, "at": as_data(skip.at)},
+            "compile_seconds": sum(self.phases.values()),
+            "compile_phases": dict(self.phases),
+            "guard_seconds": totals.nanoseconds * 1e-9,
+            "fast_share": fast / totals.checks if totals.checks else None,
+            "fast_check_seconds": totals.fast_nanoseconds * 1e-9 / fast if fast else None,
+            "graph_breaks": [
+                it._asdict() | {"at": as_data(it.at), "inside": as_data(it.inside)} | dataclasses.asdict(cost)
+                for it, cost in sorted(totals.breaks.items(), key=lambda item: -item[1].seconds)[:_MOST_ROWS]
+            ],
+            "compiles": list(self.compiles),
+            "backward_compiles": list(self.backward_compiles),
+            "loads": list(self.loads),
+            "cache_notes": list(self.cache_notes)[-_MOST_ROWS:],
+            **_guard_costs(totals.measures, guards),
+        }
+
+
+def _guard_costs(measures: Measures, guards: list[dict[str, Any]]) -> dict[str, Any]:
+    scale = 1e-9 / max(measures.sampled_calls, 1)
+    counts = collections.Counter(guard["module"] for guard in guards)
+    modules = sorted({*counts, *measures.modules}, key=lambda it: (-counts[it], it))
+    return {
+        "live_guards": [
+            {"source": source, "check": check, "seconds": total * scale, "count": count}
+            for source, check, total, count in _by_pattern(measures.live)
+        ],
+        "invalidations": [
+            {"source": source, "cause": cause, "count": total}
+            for source, cause, total, _ in _by_pattern(measures.invalidations)
+        ],
+        "modules": [
+            {"module": it, "guards": counts[it], "seconds": measures.modules[it] * scale} for it in modules
+        ],
+        "guards": guards,
+    }

@@ -1,0 +1,205 @@
+"""Picks from a profile the few changes that are worth making."""
+
+import collections
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tripguard._reports import grouping
+from tripguard._reports.advice import ADVICE, FOR_ANY_BREAK, FOR_ANY_CHANGE, FOR_BREAKS, FOR_GUARDS
+from tripguard._reports.wording import counted, duration, is_installed, short_path
+
+Data = dict[str, Any]
+
+MOST = 5
+# One compile for each setting is the price of using them all, as in a job that trains and evaluates.
+_SETTINGS = ("training", "state", "requires_grad")
+_USUAL_RECOMPILES = 3
+_SET_BY_THE_CALLER = ("size", "rank", "stride", "dtype", "aliasing", "backend")
+_LEAST_SHARE_OF_COMPILING = 0.01
+_LEAST_GUARD_SECONDS = 0.1
+_LEAST_GUARD_SECONDS_PER_CALL = 200e-6
+_LEAST_CALLS = 20
+
+
+def advise(functions: list[Data]) -> list[Data]:
+    """The dearest first."""
+    least = _LEAST_SHARE_OF_COMPILING * sum(it["compile_seconds"] for it in functions)
+    found = [*_recompiles(functions), *_breaks(functions), *_skips(functions), *_guards(functions)]
+    worthy = [it for it in found if it["seconds"] >= least or it["calls"] >= _LEAST_CALLS]
+    ordered = sorted(
+        worthy or found if len(found) > MOST else found, key=lambda it: (-it["seconds"], -it["calls"])
+    )
+    return ordered[:MOST]
+
+
+def _advice(
+    kind: str, function: Data, at: Data | None, seconds: float, calls: int, problem: str, remedy: str
+) -> Data:
+    place = {"kind": kind, "function": function["name"], "at": at or function["defined_at"]}
+    return place | {"seconds": seconds, "calls": calls, "problem": problem, "remedy": remedy}
+
+
+def _first_own(lines: Iterable[Data | None]) -> Data | None:
+    given = [it for it in lines if it]
+    return next((it for it in given if not is_installed(it["file"])), next(iter(given), None))
+
+
+def _place(line: Data | None) -> tuple[str, int] | None:
+    return (line["file"], line["number"]) if line else None
+
+
+def _names(functions: Iterable[Data]) -> str:
+    first, *others = dict.fromkeys(it["name"] for it in functions)
+    return str(first) + (f" and {counted(len(others), 'other function')}" if others else "")
+
+
+def _cause(change: Data) -> tuple[str, str]:
+    return change["kind"], grouping.pattern(change["source"])
+
+
+def _line_to_change(row: Data, change: Data) -> Data | None:
+    call = [row["called_at"], row["own_line"]]
+    use = [change["relied_on_at"]]
+    return _first_own(
+        [change["changed_at"], *(call + use if change["kind"] in _SET_BY_THE_CALLER else use + call)]
+    )
+
+
+def _blamed(function: Data) -> Iterator[tuple[Data, Data]]:
+    """Each recompile, with the change that comes up most. One that a change of setting calls for has that."""
+    rows = [it for it in function["compiles"] if it["changes"]]
+    often = collections.Counter(_cause(change) for row in rows for change in row["changes"])
+
+    def weight(change: Data) -> tuple[bool, int, bool]:
+        times = often[_cause(change)]
+        return change["kind"] in _SETTINGS and times <= _USUAL_RECOMPILES, times, change["kind"] in ADVICE
+
+    return ((row, max(row["changes"], key=weight)) for row in rows)
+
+
+def _recompiles(functions: list[Data]) -> Iterator[Data]:
+    """One cause may recompile a function and the code after its graph breaks, and then reach the limit."""
+    groups: dict[object, list[tuple[Data, Data, Data]]] = {}
+    limited: dict[object, list[Data]] = {}
+    for function in functions:
+        keys = []
+        for row, change in _blamed(function):
+            # Each frame has its own name for a tensor that one call has brought in.
+            at = _line_to_change(row, change)
+            keys.append((change["kind"], _place(at)))
+            groups.setdefault(keys[-1], []).append((function, row, change))
+        if keys and function["why_eager"] and function["why_eager"]["cause"] == "limit":
+            limited.setdefault(collections.Counter(keys).most_common(1)[0][0], []).append(function)
+    for key, group in groups.items():
+        function, row, change = group[-1]
+        stopped = limited.get(key, [])
+        most = max(collections.Counter(id(it) for it, _, _ in group).values())
+        if change["kind"] in _SETTINGS and most <= _USUAL_RECOMPILES and not stopped:
+            continue
+        problem = f"{counted(len(group), 'recompile')} of {_names(it for it, _, _ in group)}, "
+        problem += f"for a change such as {change['source']}: {change['before']} -> {change['after']}"
+        seconds = sum(it["seconds"] + it["backward_seconds"] for _, it, _ in group)
+        remedy, calls = ADVICE.get(change["kind"], FOR_ANY_CHANGE), len(group)
+        if stopped:
+            calls = sum(it["eager_calls"] for it in stopped)
+            eager_seconds = sum(it["eager_seconds"] for it in stopped)
+            problem += f". Past the recompile limit, {counted(calls, 'call')} ran eagerly"
+            seconds += eager_seconds
+            remedy += " If each version is needed, raise torch._dynamo.config.recompile_limit."
+        at = _line_to_change(row, change)
+        yield _advice("limit" if stopped else "recompiles", function, at, seconds, calls, problem, remedy)
+
+
+def for_break(found: Data) -> str:
+    """The remedy for one of a function's `graph_breaks`."""
+    remedy = next((text for pattern, text in FOR_BREAKS if re.search(pattern, found["reason"])), None)
+    remedy = remedy or " ".join(
+        filter(None, (FOR_ANY_BREAK, found["hint"] and f"Dynamo's hint: {found['hint']}"))
+    )
+    if inside := found["inside"]:
+        where = f"{short_path(inside['file'])}:{inside['number']}"
+        return f"The break is in {where}: avoid the option or call that leads there, or change it. {remedy}"
+    return remedy
+
+
+def _breaks(functions: list[Data]) -> Iterator[Data]:
+    """A break ends the graph of each function that was being traced, from the outermost in."""
+    groups: dict[object, list[tuple[Data, Data]]] = {}
+    for function in functions:
+        for found in function["graph_breaks"]:
+            groups.setdefault(_place(found["inside"] or found["at"]), []).append((function, found))
+    for group in groups.values():
+        function, found = max(group, key=lambda it: (it[1]["calls"], -len(it[1]["reason"])))
+        skipped = list({id(it): it for it, cause in group if _was_skipped_for(it, cause)}.values())
+        seconds, calls = sum(it["seconds"] for _, it in group), found["calls"]
+        problem = f"A graph break in {counted(calls, 'call')} of {function['name']}"
+        if skipped:
+            function = max(skipped, key=lambda it: it["eager_seconds"])
+            seconds, calls = seconds + function["eager_seconds"], function["eager_calls"]
+            problem = (
+                f"{counted(calls, 'call')} of {function['name']} ran eagerly, for a graph break that Dynamo "
+            )
+            problem += "cannot resume from, as in a loop or a try block"
+        kind = "skipped" if skipped else "graph_break"
+        yield _advice(
+            kind, function, found["at"], seconds, calls, f"{problem}. {found['reason']}", for_break(found)
+        )
+
+
+def _was_skipped_for(function: Data, found: Data) -> bool:
+    why = function["why_eager"]
+    return bool(why) and (why["cause"], why["reason"], why["at"]) == ("failed", found["reason"], found["at"])
+
+
+def _skips(functions: list[Data]) -> Iterator[Data]:
+    """The eager calls that no graph break or recompile above accounts for."""
+    for it in functions:
+        why = it["why_eager"]
+        if (
+            not why
+            or not it["eager_calls"]
+            or any(_was_skipped_for(it, found) for found in it["graph_breaks"])
+        ):
+            continue
+        if why["cause"] == "limit" and any(row["changes"] for row in it["compiles"]):
+            continue
+        problem = f"{counted(it['eager_calls'], 'call')} of {it['name']} ran eagerly: {why['reason']}"
+        remedy = {
+            "limit": ADVICE["limit"],
+            "failed": "Mend that error: torch.compile(fullgraph=True) raises it in full.",
+            "skipped": "Remove that cause or, if the function has no tensor work, compile its caller.",
+        }[why["cause"]]
+        seconds = it["eager_seconds"] + (0.0 if it["entries"] else it["compile_seconds"])
+        at = _first_own([why["at"], it["defined_at"]])
+        yield _advice(
+            "limit" if why["cause"] == "limit" else "skipped",
+            it,
+            at,
+            seconds,
+            it["eager_calls"],
+            problem,
+            remedy,
+        )
+
+
+def _guards(functions: list[Data]) -> Iterator[Data]:
+    for it in functions:
+        seconds, calls = it["guard_seconds"], it["calls"]
+        is_dear = seconds >= max(_LEAST_GUARD_SECONDS, calls * _LEAST_GUARD_SECONDS_PER_CALL)
+        if not is_dear or calls < _LEAST_CALLS:
+            continue
+        ended, live = next(iter(it["invalidations"]), None), next(iter(it["live_guards"]), None)
+        if ended and (it["fast_check_seconds"] or 0.0) * calls < seconds / 2:
+            source, cause = ended["source"], "replaced"
+            why = f"{source} changed {counted(ended['count'], 'time')}, which makes a check slow"
+        elif live:
+            source, cause, why = live["source"], "live", f"the dearest is on {live['source']}"
+        else:
+            continue
+        # Indices that vary are spelled in several ways.
+        stem = re.split(r"\[(?:\*|\d+(?:\.\.|,))", source)[0]
+        users = [row["relied_on_at"] for row in it["guards"] if "".join(row["path"]).startswith(stem)]
+        at = _first_own([*users, *(row["own_line"] for row in it["compiles"]), it["defined_at"]])
+        problem = f"The guards of {it['name']} took {duration(seconds / calls)} a call: {why}"
+        yield _advice("guards", it, at and {"text": ""} | at, seconds, calls, problem, FOR_GUARDS[cause])
