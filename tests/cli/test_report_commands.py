@@ -95,6 +95,72 @@ def test_an_audit_is_silent_on_a_job_with_no_change(shell):
     assert (done.returncode, done.stdout, done.stderr) == (0, "done\n", "")
 
 
+LOADING = """
+    import sys, torch
+
+    def stale(calls):
+        layer = torch.nn.Linear(2, 2)
+        step = torch.compile(lambda x: layer(x), backend="eager")
+        step(torch.ones(2))
+        layer.register_forward_hook(lambda *_: None)
+        for _ in range(calls):
+            step(torch.ones(2))
+        return step
+
+    step = stale(3)
+
+    class Data(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return step(torch.ones(2)).detach() if "in-workers" in sys.argv else index
+
+    for epoch in range(3):
+        list(torch.utils.data.DataLoader(Data(), num_workers=2, multiprocessing_context="fork"))
+"""
+
+
+@pytest.mark.parametrize(("where", "stale_calls"), [("in-parent", [3]), ("in-workers", [3, 12])])
+def test_a_data_loaders_workers_add_only_their_own_findings(shell, where, stale_calls):
+    shell.write("job.py", LOADING)
+    done = shell.tripguard("audit", "--json", "out.json", "job.py", where)
+    assert [it.name for it in shell.folder.glob("*.json")] == ["out.json"]
+    assert [it["calls"] for it in read(shell, "out.json")["findings"]] == stale_calls
+    assert (done.returncode, done.stderr.count("0 hooks -> 1 hook")) == (1, len(stale_calls))
+
+
+def test_a_data_loaders_workers_add_only_their_own_calls(shell):
+    shell.write("job.py", LOADING)
+    done = shell.tripguard("profile", "--json", "out.json", "job.py", "in-workers")
+    assert done.stderr.count("Tripguard profile") == 1
+    assert [(it["calls"], it["entries"]) for it in read(shell, "out.json")["functions"]] == [(16, 2)]
+
+
+def test_the_file_that_was_asked_for_is_written_beside_those_of_other_processes(shell):
+    shell.write("job.py", JOB.replace("target=int", "target=work"))
+    shell.tripguard("profile", "--json", "out.json", "job.py")
+    assert len(list(shell.folder.glob("out.pid*.json"))) == 2
+    assert [it["calls"] for it in read(shell, "out.json")["functions"]] == [10]
+
+
+def test_an_audit_names_what_pytorch_precompiles(shell):
+    job = """
+        import torch
+
+        def step(x):
+            return x + 1
+
+        torch.compile(step, backend="eager")(torch.ones(2))
+    """
+    shell.write("job.py", job)
+    settings = {"TORCH_CACHING_PRECOMPILE": "1", "TORCHINDUCTOR_CACHE_DIR": str(shell.folder / "cache")}
+    for _ in ("saved", "loaded"):
+        done = shell.tripguard("audit", "job.py", **settings)
+        assert "could not audit step" in done.stderr
+        assert done.stderr.count("TripguardWarning") == 1
+
+
 def run_pytest(shell, *options):
     command = ["-m", "pytest", "-p", "tripguard._pytest", "-q", "--strict-markers", *options]
     return shell.python(*command, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")

@@ -1,7 +1,9 @@
+import time
+
 import pytest
 
 import tripguard
-from tripguard import _core
+from tripguard import _core, _warnings
 
 
 @pytest.fixture
@@ -17,3 +19,23 @@ def observe(stock):
     yield add
     observers.observers.clear()
     _core.set_profile(False)
+
+
+@pytest.fixture
+def profiler(observe):
+    from tripguard._diagnostics.profiling import Profiler
+
+    return observe(Profiler(time.time(), lambda: None))
+
+
+@pytest.fixture
+def auditor(observe):
+    from tripguard._diagnostics.auditing import Auditor
+
+    return observe(Auditor(lambda: None))
+
+
+@pytest.fixture
+def unwarned(monkeypatch):
+    """As in a process that has given no warning yet."""
+    monkeypatch.setattr(_warnings, "_given", set())

@@ -3,6 +3,7 @@ import pathlib
 import random
 import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -12,13 +13,6 @@ torch = pytest.importorskip("torch")
 nn = torch.nn
 
 X = torch.ones(2, 2)
-
-
-@pytest.fixture
-def auditor(observe):
-    from tripguard._diagnostics.auditing import Auditor
-
-    return observe(Auditor(lambda: None))
 
 
 class Net(nn.Module):
@@ -162,3 +156,48 @@ def test_it_names_a_function_that_relies_on_what_no_guard_can_see(auditor):
     unaudited = auditor.report()["unaudited"]
     assert sorted(unaudited) == ["outer", "versioned"]
     assert "_version" in unaudited["versioned"] and "hooks" in unaudited["outer"]
+
+
+def logging_hook(module, inputs, output):
+    print(output.sum().item())
+
+
+@pytest.mark.parametrize("hook", [logging_hook, torch.compiler.disable(logging_hook)])
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.filterwarnings("ignore::tripguard.TripguardWarning")
+def test_a_hook_that_breaks_the_graph_counts_on_each_call(auditor, hook, fullgraph):
+    model = Net()
+    step = torch.compile(model, backend="eager", fullgraph=fullgraph)
+    step(X)
+    model.proj.register_forward_hook(hook)
+    for _ in range(500):
+        step(X)
+    assert (auditor.report()["calls"], stale(auditor)) == (501, 500)
+
+
+def test_calls_are_audited_past_the_recompile_limit(auditor):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        model, step = warmed()
+        step(X.expand(3, 2, 2))
+        model.proj.register_forward_hook(logging_hook)
+        for x in (X, X.expand(3, 2, 2)) * 3:
+            step(x)
+    assert (auditor.report()["calls"], stale(auditor)) == (9, 3)
+
+
+@pytest.mark.parametrize("keeps_all", [False, True])
+def test_a_filter_that_drops_guards_is_warned_of_once(auditor, unwarned, keeps_all):
+    def keep(entries):
+        return [keeps_all or it.guard_type != "TENSOR_MATCH" for it in entries]
+
+    with warnings.catch_warnings(record=True, action="always") as given:
+        for function in (Net(), lambda x: x + 1):
+            torch.compile(function, backend="eager", options={"guard_filter_fn": keep})(X)
+    told = [str(it.message) for it in given if it.category is tripguard.TripguardWarning]
+    assert ["Net.forward" in it and "TENSOR_MATCH" in it for it in told] == [True] * (not keeps_all)
+    assert list(auditor.report()["unaudited"]) == ["Net.forward", "<lambda>"] * (not keeps_all)
+
+
+def test_a_stance_that_skips_guards_is_warned_of(auditor, unwarned):
+    with pytest.warns(tripguard.TripguardWarning, match="skip most"), torch.compiler.set_stance(skip_guard_eval_unsafe=True):
+        assert auditor.report()["unaudited"]

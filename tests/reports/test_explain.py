@@ -130,6 +130,38 @@ def test_the_nearest_entry_is_not_always_the_latest():
     assert tripguard.explain()[-1].entries == 2
 
 
+@pytest.mark.parametrize("last", "abc")
+def test_of_equally_near_entries_the_one_that_served_the_last_call_is_taken(last):
+    step = compiled(lambda x, name: x * len(name), X, "a")
+    for name in ("b", "c", "c", "c", "a", "b", last, "d"):
+        step(X, name)
+    assert told() == {"name": (repr(last), "'d'")}
+
+
+def test_nearness_is_in_changes_and_not_in_guards():
+    model = Stack()
+    step = compiled(lambda x: model(x), X, dynamic=False)
+    model.requires_grad_(False)
+    model.layers[0].scale = 3
+    step(torch.ones(3, 2).to_sparse().to_dense())
+    for layer in model.layers:
+        layer.scale = 3
+    step(X)  # two guards differ from the second entry, and nine from the first
+    assert set(told()) == {"x.shape", "model.layers[1,2].scale"}
+    step = compiled(lambda x: x + 1, torch.ones(3).double(), dynamic=False)
+    step(X)
+    step(torch.ones(3))  # one guard differs from each
+    step(X)
+    step(torch.ones(4).double())
+    assert told() == {"x.shape": ("(3)", "(4)")}
+
+
+def test_what_only_follows_from_another_change_is_left_out():
+    step = compiled(lambda x: x + 1 if len(x) > 4 else x, torch.ones(6, 2), dynamic=True)
+    step(torch.ones(3))
+    assert list(told()) == ["x.shape"]
+
+
 @pytest.mark.parametrize(
     ("second", "source", "before", "after", "kind"),
     [

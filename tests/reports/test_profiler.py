@@ -1,4 +1,5 @@
 import base64
+import functools
 import gc
 import json
 import os
@@ -11,20 +12,13 @@ import weakref
 
 import pytest
 
-from tripguard._reports import pages, terminal
+from tripguard._reports import pages, profiles, terminal, trimming
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
 X = torch.ones(2, 2)
 AWKWARD = "</script><script>document.title='run'</script>[bold]\x1b"
-
-
-@pytest.fixture
-def profiler(observe):
-    from tripguard._diagnostics.profiling import Profiler
-
-    return observe(Profiler(time.time(), lambda: None))
 
 
 class Net(nn.Module):
@@ -52,7 +46,7 @@ def exercise():
 
 
 def whole(profiler):
-    header = {"command": [AWKWARD], "rank": None, "seconds": 60.0, "torch": "2", "python": "3"}
+    header = {"command": [AWKWARD], "rank": None, "seconds": 600.0, "torch": "2", "python": "3"}
     return json.loads(json.dumps(header | profiler.report()))
 
 
@@ -73,15 +67,126 @@ def test_calls_recompiles_and_costs_are_counted(profiler):
     assert (live["x"], live["self.layers[0].weight"]) == (True, False)
 
 
+def decorated(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs) + 1
+
+    return wrapper
+
+
+class Broken(nn.Module):
+    @decorated
+    def forward(self, x):
+        return x.sum().item() * x.max().item() * x  # two breaks
+
+
+def looping(x):
+    for _ in range(2):
+        x = x + x.sum().item()
+    return x
+
+
+def troubled():
+    """A job with a little of all that a profile shows."""
+    exercise()
+    broken, skipped = torch.compile(Broken(), backend="eager"), torch.compile(looping, backend="eager")
+    trained = torch.compile(lambda x: x.sin().sum(), backend="aot_eager")
+    for _ in range(12):
+        broken(X), skipped(X)
+        trained(torch.ones(2, requires_grad=True)).backward()
+
+
+def test_each_frame_counts_each_call_once(profiler):
+    step = torch.compile(Broken(), backend="eager")
+    for _ in range(112):
+        step(X)
+    functions = profiler.report()["functions"]
+    assert {it["calls"] for it in functions} == {112}
+    assert len({it["name"] for it in functions}) == len(functions) >= 4
+    (forward,) = (it for it in functions if it["name"] == "Broken.forward")
+    (found,) = forward["graph_breaks"]
+    assert (found["count"], found["calls"], found["at"]["text"][-12:]) == (1, 112, "# two breaks")
+    assert "item" in found["reason"]
+    assert [it["calls"] for it in profiler.report()["advice"]] == [112]
+
+
+def test_a_break_in_an_installed_package_is_placed_in_the_users_code(profiler):
+    library = {"torch": torch}
+    text = "def helper(x):\n    torch._dynamo.graph_break()\n    return x + 1"
+    exec(compile(text, "/somewhere/site-packages/library.py", "exec"), library)
+    torch.compile(library["helper"], backend="eager")(X)
+    (advice,) = profiler.report()["advice"]
+    assert advice["at"]["text"].startswith('torch.compile(library["helper"]')
+    assert "library.py:2" in advice["remedy"]
+
+
+def test_frames_that_never_compiled_and_phases_are_listed(profiler):
+    troubled()
+    torch.compile(lambda: (yield X), backend="eager")().__next__()
+    report = profiler.report()
+    never = {it["name"]: it for it in report["never_compiled"]}
+    assert (never["looping"]["eager_calls"], never["looping"]["at"]["text"]) == (12, "x = x + x.sum().item()")
+    assert "item" in never["looping"]["reason"] and "generator" in never["<lambda>"]["reason"]
+    functions = {it["name"]: it for it in report["functions"]}
+    assert [functions["looping"][key] for key in ("calls", "eager_calls", "entries")] == [12, 12, 0]
+    assert functions["looping"]["eager_seconds"] > 0
+    for it in functions.values():
+        assert sum(it["compile_phases"].values()) == pytest.approx(it["compile_seconds"])
+        rows = it["compiles"] + it["backward_compiles"]
+        assert sum(row["seconds"] for row in rows) == pytest.approx(it["compile_seconds"])
+    trained = functions["<lambda>"]
+    assert [key for key, it in trained["compile_phases"].items() if it] == ["tracing", "guards", "aot_autograd", "codegen"]
+    assert [it["seconds"] for it in trained["backward_compiles"]] == [trained["compiles"][0]["backward_seconds"]]
+
+
+def test_modules_that_share_a_wrapper_have_their_own_eager_calls(profiler):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        first, second = (torch.compile(it, backend="eager") for it in (nn.Tanh(), nn.Sigmoid()))
+        for step in (first, first, second, second, second):
+            step(X)
+    functions = {it["name"]: (it["calls"], it["eager_calls"]) for it in profiler.report()["functions"]}
+    assert functions == {"Tanh.forward": (2, 0), "Sigmoid.forward": (3, 3)}
+
+
+def test_the_time_per_call_has_the_slow_checks(profiler):
+    exercise()
+    (function,) = profiler.report()["functions"]
+    assert function["guard_seconds_per_call"] * 99 == pytest.approx(function["guard_seconds"])
+
+
+def test_a_report_of_the_first_release_still_opens(capsys):
+    report = json.loads((pathlib.Path(__file__).parent / "first_release_profile.json").read_text())
+    terminal.show_profile(report)
+    for text in (capsys.readouterr().err, pages.profile_page(report)):
+        assert "x.dtype" in text and "Convert to one dtype" in text
+    assert pages.profile_page(report).count("<p>") >= len(report["functions"][0]["guards"]) > 0
+
+
+def test_a_report_of_500_functions_stays_small(profiler, capsys):
+    troubled()
+    report = whole(profiler)
+    (net,) = (it for it in report["functions"] if it["name"] == "Net.forward")
+    net |= {"guards": net["guards"] * 10, "compiles": net["compiles"] * 20}
+    report |= profiles.assemble([net | {"name": f"Net{number}.forward"} for number in range(500)], [])
+    cut = trimming.trimmed(profiles.complete(report), 9_500_000)
+    assert 5e6 < len(json.dumps(cut, indent=1)) < 9.5e6
+    assert len(pages.profile_page(report).encode()) < 10e6
+    assert cut["functions"][0]["guards"] == net["guards"]
+    assert all(len(it["guards"]) + it["left_out"].get("guards", 0) == len(net["guards"]) for it in cut["functions"])
+    terminal.show_profile(report)
+    assert len(capsys.readouterr().err.splitlines()) < 250
+
+
 def test_the_documented_schema_names_every_field(profiler):
     def fields(value):
         if isinstance(value, dict):
             return set(value).union(*map(fields, value.values()))
         return set().union(*map(fields, value)) if isinstance(value, list) else set()
 
-    exercise()
+    troubled()
     manual = (pathlib.Path(__file__).parents[2] / "docs" / "reports.md").read_text()
-    assert fields(whole(profiler)) - set(re.findall(r"`(\w+)`", manual)) == set()
+    assert fields(profiles.complete(whole(profiler))) - set(re.findall(r"`(\w+)`", manual)) == set()
 
 
 def test_frames_after_a_graph_break_and_dropped_entries_are_counted(profiler):
@@ -108,12 +213,31 @@ def test_the_terminal_shows_text_as_typed(profiler, capsys):
     text = capsys.readouterr().err
     assert f"self.options[{AWKWARD!r}]: 'a' -> 'b'" in text
     assert "\x1b" not in text
+    assert text.index("What to change") < text.index("Recompiles")
+
+
+def test_it_says_when_nothing_is_worth_changing(profiler, capsys):
+    torch.compile(Net(), backend="eager")(X)
+    terminal.show_profile(whole(profiler))
+    assert "Nothing is worth changing" in capsys.readouterr().err
+    assert "Nothing is worth changing" in pages.profile_page(whole(profiler))
 
 
 PROBE = """<script>
-const input = document.querySelector(".guards input");
-const visible = () => [...document.querySelectorAll(".guards p")].filter((it) => it.checkVisibility());
-const seen = {closed: visible().length, marks: document.querySelectorAll(".track .mark").length};
+const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+const net = all("details.function").find((it) => it.querySelector("h2").textContent.startsWith("Net."));
+const seen = {folded: !net.open};
+location.hash = document.querySelector(".mark.recompile").hash;
+dispatchEvent(new Event("hashchange"));
+const input = net.querySelector(".guards input");
+const visible = () => all(".guards p", net).filter((it) => it.checkVisibility());
+seen.closed = visible().length;
+seen.linked = document.querySelector(location.hash).checkVisibility();
+const box = (it) => it.getBoundingClientRect();
+const marks = all(".track .mark").filter((it) => box(it).width && box(it).right <= box(it.parentElement).right);
+seen.marks = [...new Set(marks.map((it) => it.classList[1]))].sort();
+seen.advice = all("#advice li").filter((it) => box(it).bottom < innerHeight).length;
+seen.bars = all(".modules .bar span", net).slice(0, 3).map((it) => Math.round(box(it).width));
 for (const query of ["layers[2].bias float32", "options [BOLD] ==", "no such guard"]) {
   input.value = query;
   input.dispatchEvent(new Event("input"));
@@ -129,20 +253,30 @@ def test_the_page_works_in_a_browser(profiler, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if browser is None:
         pytest.skip("needs Chromium")
-    exercise()
-    text = pages.profile_page(whole(profiler))
+    troubled()
+    report = whole(profiler)
+    report["functions"].sort(key=lambda it: it["name"] == "Net.forward")
+    report["functions"][-1]["modules"] = [
+        {"module": f"m{guards}", "guards": guards, "seconds": seconds}
+        for guards, seconds in [(900, 1e-6), (30, 0.0), (1, 4e-6)]
+    ]
+    text = pages.profile_page(report)
     assert not re.search(r"""(src|href)=["'](?!#)|url\(|@import""", text)
     page = tmp_path / "page.html"
     page.write_text(text.replace("</body>", PROBE), encoding="utf-8")
     command = [browser, "--headless", "--disable-gpu", f"--user-data-dir={tmp_path / 'user'}", "--dump-dom"]
     command += ["--disable-background-networking", "--disable-component-update", "--no-first-run"]
-    command += ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server"]
+    command += ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--window-size=1280,800"]
     if os.geteuid() == 0:
         command.append("--no-sandbox")  # Chromium has no sandbox for root
     shown = subprocess.run([*command, page.as_uri()], capture_output=True, text=True, timeout=300, check=True)
     assert json.loads(base64.b64decode(re.search(r"SEEN([\w+/=]+)", shown.stdout)[1])) == {
         "closed": 0,
-        "marks": 2,
+        "folded": True,
+        "linked": True,
+        "marks": ["backward", "eager", "first", "recompile"],
+        "advice": len(report["advice"]) or "some",
+        "bars": [80, 20, 0],
         "layers[2].bias float32": ["self.layers[2].bias"],
         "options [BOLD] ==": [f"self.options[{AWKWARD!r}]"],
         "no such guard": [],

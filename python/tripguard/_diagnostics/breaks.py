@@ -68,7 +68,7 @@ def _logged(_translator: Any, _code_options: Any, reason: str = "", *more: Any, 
 def failure(clock: phases.Clock) -> str | None:
     """What kept Dynamo from compiling a frame, for a miss that gave no code. None if it did not even try."""
     if clock.breaks:
-        return str(list(clock.breaks)[-1].reason)
+        return str(next(iter(clock.breaks)).reason)
     records = reversed(list(utils.get_compilation_metrics())) if clock.compile_id else ()
     record = next((it for it in records if str(it.compile_id) == str(clock.compile_id)), None)
     if record is None or not record.fail_type:

@@ -82,7 +82,7 @@ def _why_eager(miss: Miss, clock: Clock, outcome: Any, runs_eagerly: bool) -> Sk
         return Skip("limit", "it has reached the recompile limit", lines.own())
     reason = breaks.failure(clock)
     if reason or runs_eagerly:
-        at = list(clock.breaks)[-1].at if clock.breaks else None
+        at = next(iter(clock.breaks)).at if clock.breaks else None
         return Skip("failed", reason or "it no longer compiles, after a change that a strict guard saw", at)
     # Most such frames are helpers with no work on tensors, and seeing each call would only slow them.
     miss.is_counted = warmth.was_given_to_compile(miss.code) and not breaks.is_generator(miss.code)

@@ -91,15 +91,18 @@ class Profiler(Observer):
         self._on_news()
 
     def _note_breaks(self, account: Account, clock: Clock, *, has_entry: bool) -> Break | None:
-        """The last one ends the graph. Dynamo then traces again up to it, and builds more guards."""
-        last: Break | None = None
-        for last in clock.breaks:
-            account.breaks[last].count += 1
-        if last is not None:
-            retraced = clock.phases["tracing"] - clock.breaks[last]
-            account.breaks[last].seconds += retraced + clock.phases["guards"]
-            account.breaks[last].calls += has_entry
-        return last
+        """The first one bears the cost: Dynamo traces again up to it, and builds one more set of guards.
+
+        Any others came up while Dynamo tried to resume from that one.
+        """
+        for found in clock.breaks:
+            account.breaks[found].count += 1
+        first: Break | None = next(iter(clock.breaks), None)
+        if first is not None:
+            retraced = clock.phases["tracing"] - clock.breaks[first]
+            account.breaks[first].seconds += retraced + clock.phases["guards"]
+            account.breaks[first].calls += has_entry
+        return first
 
     def _note_frame_without_work(self, miss: Miss, skip: Skip, clock: Clock) -> None:
         """Dynamo also sees thousands of frames of installed packages, and passes over them at once."""

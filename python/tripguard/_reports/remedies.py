@@ -26,11 +26,8 @@ def advise(functions: list[Data]) -> list[Data]:
     """The dearest first."""
     least = _LEAST_SHARE_OF_COMPILING * sum(it["compile_seconds"] for it in functions)
     found = [*_recompiles(functions), *_breaks(functions), *_skips(functions), *_guards(functions)]
-    worthy = [it for it in found if it["seconds"] >= least or it["calls"] >= _LEAST_CALLS]
-    ordered = sorted(
-        worthy or found if len(found) > MOST else found, key=lambda it: (-it["seconds"], -it["calls"])
-    )
-    return ordered[:MOST]
+    found.sort(key=lambda it: (-it["seconds"], -it["calls"]))
+    return [it for it in found if it["seconds"] >= least or it["calls"] >= _LEAST_CALLS][:MOST]
 
 
 def _advice(
@@ -92,7 +89,8 @@ def _recompiles(functions: list[Data]) -> Iterator[Data]:
         if keys and function["why_eager"] and function["why_eager"]["cause"] == "limit":
             limited.setdefault(collections.Counter(keys).most_common(1)[0][0], []).append(function)
     for key, group in groups.items():
-        function, row, change = group[-1]
+        # The first is in the outermost function, where values have the names that the user gave them.
+        function, row, change = min(group, key=lambda it: it[1]["at"])
         stopped = limited.get(key, [])
         most = max(collections.Counter(id(it) for it, _, _ in group).values())
         if change["kind"] in _SETTINGS and most <= _USUAL_RECOMPILES and not stopped:
@@ -141,6 +139,8 @@ def _breaks(functions: list[Data]) -> Iterator[Data]:
                 f"{counted(calls, 'call')} of {function['name']} ran eagerly, for a graph break that Dynamo "
             )
             problem += "cannot resume from, as in a loop or a try block"
+        elif not calls:  # it only followed from another
+            continue
         kind = "skipped" if skipped else "graph_break"
         yield _advice(
             kind, function, found["at"], seconds, calls, f"{problem}. {found['reason']}", for_break(found)

@@ -1,0 +1,288 @@
+"""Each kind of advice is given where it applies, and its remedy takes the cost away."""
+
+import functools
+import os
+from unittest import mock
+
+import pytest
+
+from tripguard._reports import remedies
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+X = torch.ones(2, 2)
+CASES = {}
+eager = functools.partial(torch.compile, backend="eager")
+
+
+def case(kind, remedy):
+    """The program's line that ends in `# here` is the one to name. `mended` applies the remedy."""
+    return lambda program: CASES.setdefault(program.__name__, (program, kind, remedy))
+
+
+@case("recompiles", "mark_dynamic")
+def sizes(mended):
+    step = eager(lambda x: x + 1)
+    for size in (2, 3, 4):
+        x = torch.ones(size)
+        if mended:
+            torch._dynamo.mark_dynamic(x, 0)
+        step(x)  # here
+
+
+@case("recompiles", "pad")
+def branch_on_a_size(mended):
+    step = eager(lambda x: x + 1 if len(x) > 4 else x, dynamic=True)  # here
+    for size in (3, 6):
+        step(torch.ones(8 if mended else size))
+
+
+@case("recompiles", "reshape")
+def ranks(mended):
+    step = eager(lambda x: x + 1)
+    for x in (X, X.flatten()):
+        step(x.reshape(2, 2) if mended else x)  # here
+
+
+@case("recompiles", "contiguous")
+def strides(mended):
+    step = eager(lambda x: x + 1)
+    for x in (X, X.t()):
+        step(x.contiguous() if mended else x)  # here
+
+
+@case("recompiles", "one dtype")
+def dtypes(mended):
+    step = eager(lambda x: x + 1)
+    for x in (X, X.double()):
+        step(x.float() if mended else x)  # here
+
+
+@case("recompiles", "same way")
+def aliases(mended):
+    step = eager(lambda x, y: x + y)
+    for y in (X.clone(), X):
+        step(X, y.clone() if mended else y)  # here
+
+
+@case("recompiles", "torch.compile once")
+def backends(mended):
+    def function(x):
+        return x + 1
+
+    once = eager(function)
+    for _ in range(2):
+        (once if mended else torch.compile(function, backend=lambda graph, _: graph))(X)  # here
+
+
+class Counting(nn.Module):
+    def __init__(self, steps):
+        super().__init__()
+        self.steps = steps
+
+    def forward(self, x):
+        self.steps += 1  # here
+        return x * self.steps
+
+
+@case("recompiles", "register_buffer")
+def counter(mended):
+    step = eager(Counting(torch.zeros(()) if mended else 0))
+    for _ in range(3):
+        step(X)
+
+
+@case("limit", "recompile_limit")
+def counter_past_the_limit(mended):
+    with torch._dynamo.config.patch(recompile_limit=2):
+        step = eager(Counting(torch.zeros(()) if mended else 0))
+        for _ in range(6):
+            step(X)
+
+
+@case("recompiles", "in a tensor")
+def numbers(mended):
+    step = eager(lambda x, n: x * n, dynamic=False)  # here
+    for n in range(3):
+        step(X, torch.tensor(n) if mended else n)
+
+
+@case("recompiles", "define it once")
+def functions(mended):
+    step, kept = eager(lambda x, f: f(x)), [eval(f"lambda x: x + {n}") for n in range(3)]  # here
+    for function in kept:
+        step(X, kept[0] if mended else function)
+
+
+@case("recompiles", "before compiling")
+def hooks(mended):
+    layer = nn.Linear(2, 2)
+    step = eager(lambda x: layer(x))  # here
+    for is_time in (mended, not mended):
+        if is_time:
+            layer.register_forward_hook(lambda *given: given[2] * 2)
+        step(X)
+
+
+@case("recompiles", "length fixed")
+def lengths(mended):
+    step = eager(lambda xs: sum(xs))  # here
+    for length in (1, 2, 3):
+        step([X.clone() for _ in range(3 if mended else length)])
+
+
+@case("recompiles", "environment variable once")
+def environment(mended):
+    step = eager(lambda x: x * (1 if mended else len(os.environ["TRIPGUARD_TEST"])))  # here
+    for value in ("a", "bb"):
+        with mock.patch.dict(os.environ, TRIPGUARD_TEST=value):
+            step(X)
+
+
+@case("recompiles", "outside the compiled code")
+def other_values(mended):
+    step = eager(lambda x, name: x * len(name))  # here
+    for name in ("a", "bb"):
+        step(X, "a" if mended else name)
+
+
+def twice(function, *arguments):
+    step = eager(function)
+    step(X, *arguments), step(X, *arguments)
+
+
+@case("graph_break", "reorderable_logging_functions")
+def printing(mended):
+    def function(x):
+        print("step")  # here
+        return x + 1
+
+    with torch._dynamo.config.patch(reorderable_logging_functions={print} if mended else set()):
+        twice(function)
+
+
+@case("graph_break", "capture_scalar_outputs")
+def scalars(mended):
+    def function(x):
+        return x * x.sum().item()  # here
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=mended):
+        twice(function)
+
+
+@case("graph_break", "capture_dynamic_output_shape_ops")
+def sizes_from_data(mended):
+    def function(x):
+        return x.nonzero() + 1  # here
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=mended):
+        twice(function)
+
+
+@case("graph_break", "torch.where")
+def branch_on_data(mended):
+    def function(x):
+        if x.sum() > 0:  # here
+            return x + 1
+        return x - 1
+
+    twice((lambda x: torch.where(x.sum() > 0, x + 1, x - 1)) if mended else function)
+
+
+@case("graph_break", "outside the compiled code")
+def disabled(mended):
+    helper = torch.compiler.disable(lambda x: x * 2)
+    twice((lambda x: x + 1) if mended else (lambda x: helper(x + 1)))  # here
+
+
+@case("graph_break", "move it out")
+def untraceable(mended):
+    twice(lambda x, pid: x + (pid or os.getpid()), mended and os.getpid())  # here
+
+
+@case("skipped", "Remove that call")
+def break_in_a_loop(mended):
+    def function(x):
+        for _ in range(2):
+            x = x + 1
+            if not mended:
+                torch._dynamo.graph_break()  # here
+        return x
+
+    twice(function)
+
+
+@case("skipped", "Mend that error")
+def suppressed_error(mended):
+    def backend(graph, inputs):
+        return graph if mended else 1 / 0
+
+    with torch._dynamo.config.patch(suppress_errors=True):
+        torch.compile(lambda x: x + 1, backend=backend)(X)  # here
+
+
+@case("skipped", "compile its caller")
+def no_tensor_work(mended):
+    measure = lambda text: len(text)  # noqa: E731  # here
+    eager(lambda x: x * measure("abc"))(X) if mended else eager(measure)("abc")
+
+
+def costs(report):
+    return sum(it["recompiles"] + it["eager_calls"] + len(it["graph_breaks"]) for it in report["functions"])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_remedy_takes_the_cost_away(profiler, name):
+    program, kind, remedy = CASES[name]
+    program(False)
+    (advice,) = profiler.report()["advice"]
+    assert (advice["kind"], advice["at"]["file"]) == (kind, __file__)
+    assert advice["at"]["text"].endswith("# here")
+    assert remedy in advice["remedy"]
+    assert advice["seconds"] > 0 and advice["calls"] > 0
+
+    torch.compiler.reset()
+    profiler.forked()
+    program(True)
+    report = profiler.report()
+    assert report["functions"]
+    assert (report["advice"], costs(report)) == ([], 0)
+
+
+def test_training_and_evaluating_is_nothing_to_change(profiler):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Dropout())
+    step = eager(lambda x: model(x))
+    step(X)
+    model.eval()
+    with torch.no_grad():
+        step(torch.ones(3, 2))
+    assert (profiler.report()["advice"], costs(profiler.report())) == ([], 1)
+
+
+def test_the_dearest_few_come_first(profiler):
+    for name in ("sizes", "dtypes", "printing", "counter", "lengths", "ranks", "strides"):
+        CASES[name][0](False)
+    functions = profiler.report()["functions"]
+    (counting,) = (it for it in functions if it["name"] == "Counting.forward")
+    counting["compiles"][-1]["backward_seconds"] = 1000.0
+    advice = remedies.advise(functions)
+    assert (len(advice), advice[0]["function"]) == (remedies.MOST, "Counting.forward")
+    assert [it["seconds"] for it in advice] == sorted((it["seconds"] for it in advice), reverse=True)
+
+
+@pytest.mark.parametrize("mended", [False, True])
+def test_slow_guards_are_traced_to_what_is_replaced(profiler, mended):
+    layer = nn.Linear(2, 2, bias=False).requires_grad_(False)
+    step = eager(lambda x: layer(x))  # here
+    for number in range(100):
+        if number % 10 == 9 and mended:
+            layer.weight.copy_(X)
+        elif number % 10 == 9:
+            layer.weight = nn.Parameter(X.clone(), requires_grad=False)
+        step(X)
+    (function,) = profiler.report()["functions"]
+    assert bool(function["invalidations"]) != mended
+    # As on a model that is large enough for its guards to matter.
+    (advice,) = remedies.advise([function | {"guard_seconds": 5.0}])
+    assert ("copy_" in advice["remedy"], "layer.weight changed" in advice["problem"]) == (not mended,) * 2

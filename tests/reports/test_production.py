@@ -1,0 +1,242 @@
+"""The counters of `stats()`, `on_recompile`, and `no_recompiles(eager=False)`."""
+
+import functools
+import warnings
+
+import pytest
+
+import tripguard
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.usefixtures("enabled")
+
+X = torch.ones(2)
+eager = functools.partial(torch.compile, backend="eager", dynamic=False)
+
+
+@pytest.fixture
+def grown():
+    """Gives how much the counters have grown since the test began."""
+    before = tripguard.stats()
+    return lambda name: getattr(tripguard.stats(), name) - getattr(before, name)
+
+
+@pytest.fixture
+def past_limit():
+    """A function that has entries for the sizes 2 and 3, and has run the size 4 eagerly."""
+    with torch._dynamo.config.patch(recompile_limit=2):
+        step = eager(lambda x: x + torch.compiler.is_compiling())
+        assert [step(torch.zeros(size))[0] for size in (2, 3, 4)] == [1, 1, 0]
+        yield step
+
+
+def looping(x):
+    for _ in range(2):
+        x = x + 1
+        torch._dynamo.graph_break()
+    return x
+
+
+def test_calls_past_the_limit_are_counted_and_hits_are_not(grown, past_limit):
+    assert [past_limit(torch.zeros(size))[0] for size in (5, 2, 4, 3, 6)] == [0, 1, 0, 1, 0]
+    assert (grown("recompiles"), grown("eager_calls")) == (1, 4)
+    seconds = grown("compile_seconds")
+    past_limit(X), past_limit(torch.zeros(9))
+    assert grown("compile_seconds") == seconds > 0
+
+
+def test_calls_of_a_skipped_frame_are_counted_only_under_the_compiler(grown):
+    step = eager(looping)
+    for _ in range(5):
+        assert step(X).equal(X + 2)
+        looping(X)
+    assert (grown("recompiles"), grown("eager_calls")) == (0, 5)
+
+
+def test_frames_with_nothing_to_compile_are_no_eager_calls(grown):
+    def function(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x
+
+    for _ in range(3):
+        eager(function)(X)
+    assert grown("eager_calls") == 0
+
+
+def test_calls_of_a_variant_that_runs_eagerly_are_counted(grown):
+    layer = torch.nn.Linear(2, 2)
+    step = eager(lambda x: layer(x), fullgraph=True)
+    step(X)
+    layer.register_forward_hook(torch.compiler.disable(lambda *_: X))
+    with warnings.catch_warnings(action="ignore"):
+        assert all(step(X) is X for _ in range(4))
+    assert grown("eager_calls") == 4
+
+
+def test_a_skipped_function_no_longer_runs_its_entries():
+    def function(x, loops):
+        for _ in range(loops):
+            torch._dynamo.graph_break()
+        return x + torch.compiler.is_compiling()
+
+    step = eager(function)
+    assert [step(X, loops)[0] for loops in (0, 0, 2, 0)] == [2, 2, 1, 1]  # as on stock
+
+
+@pytest.mark.parametrize("stance", [{"stance": "fail_on_recompile"}, {"skip_guard_eval_unsafe": True}])
+def test_a_skipped_frame_is_no_miss_under_a_stance_that_forbids_misses(grown, stance):
+    step = eager(looping)
+    step(X)
+    with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance(**stance):
+        assert step(X).equal(X + 2)
+    step(X)
+    assert grown("eager_calls") == 2
+
+
+def test_pytorch_has_its_marks_back_after_disable(past_limit):
+    step = eager(looping)
+    step(X)
+    tripguard.disable()
+    frames = torch._dynamo.utils.counters["frames"]["total"]
+    assert (step(X)[0], past_limit(torch.zeros(7))[0], past_limit(torch.zeros(2))[0]) == (3, 0, 1)
+    assert torch._dynamo.utils.counters["frames"]["total"] == frames
+
+
+def test_a_reset_lifts_the_limit(past_limit):
+    torch.compiler.reset()
+    assert past_limit(torch.zeros(7))[0] == 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="regions came with 2.13")
+def test_a_region_has_a_limit_of_its_own(grown):
+    def function(x):
+        return x + torch.compiler.is_compiling()
+
+    first, second = (eager(function, isolate_recompiles=True, recompile_limit=1) for _ in range(2))
+    assert [step(torch.zeros(size))[0] for step, size in [(first, 2), (first, 3), (second, 3), (first, 4)]] == [1, 0, 1, 0]
+    assert grown("eager_calls") == 2
+
+
+def test_a_backward_graph_that_compiles_later_is_counted(grown):
+    loss = torch.compile(lambda x: x.sin().sum(), backend="aot_eager")(torch.ones(2, requires_grad=True))
+    forward = grown("compile_seconds")
+    loss.backward()
+    assert grown("compile_seconds") > forward
+
+
+def test_a_callback_gets_each_record_until_it_is_removed():
+    records = []
+    handle = tripguard.on_recompile(records.append)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        step = eager(lambda x: x + 1)
+        step(X), step(X.int())
+        with pytest.raises(tripguard.RecompileError), tripguard.no_recompiles():
+            step(X.double())
+        step(X.double())
+    handle.remove(), handle.remove()
+    assert records == list(tripguard.explain())
+    assert [it.outcome for it in records] == ["compiled", "refused", "eager"]
+    assert records[0].seconds > 0
+    other = eager(lambda x: x - 1)
+    other(X), other(X.int())
+    assert len(records) == 3
+
+
+def test_a_callback_hears_of_a_recompile_that_fails():
+    records = []
+    step = torch.compile(lambda x: x + 1, backend=lambda graph, inputs: graph if inputs[0].is_floating_point() else 1 / 0)
+    step(X)
+    with tripguard.on_recompile(records.append), pytest.raises(torch._dynamo.exc.BackendCompilerFailed):
+        step(X.int())
+    assert [it.outcome for it in records] == ["failed"]
+
+
+@pytest.mark.parametrize("action", ["always", "error"])
+def test_a_callback_that_raises_harms_nothing(grown, unwarned, action):
+    records, step = [], eager(lambda x: x + 1)
+    with (
+        tripguard.on_recompile(lambda _: 1 / 0),
+        tripguard.on_recompile(records.append),
+        warnings.catch_warnings(record=True) as given,
+    ):
+        warnings.simplefilter(action, tripguard.TripguardWarning)
+        for x in (X, X.int(), X.double()) * 2:
+            assert step(x).equal(x + 1)
+    assert (len(records), grown("entries")) == (2, 3)
+    assert sum("ZeroDivisionError" in str(it.message) for it in given) == (action == "always")
+
+
+def test_a_callback_may_call_compiled_code_and_reset():
+    results, step = [], eager(lambda x: x + 1)
+    step(X)
+    with tripguard.on_recompile(lambda _: (results.append(step(X.double())), torch.compiler.reset())):
+        assert step(X.int()).equal(X.int() + 1)
+    assert len(results) == 1
+
+
+def test_bad_arguments_are_refused():
+    async def awaited(record):
+        pass
+
+    for callback in (None, awaited):
+        with pytest.raises(TypeError, match="the callback must be"):
+            tripguard.on_recompile(callback)
+    with pytest.raises(TypeError, match="True or False"), tripguard.no_recompiles(eager="no"):
+        pass
+
+
+def test_eager_calls_past_the_limit_can_be_forbidden(past_limit, grown):
+    with tripguard.no_recompiles():
+        past_limit(torch.zeros(5))
+    with tripguard.no_recompiles(eager=False):
+        past_limit(torch.zeros(3))
+        with pytest.raises(tripguard.RecompileError, match=r"(?s)\(3\) -> \(5\).*recompile limit"):
+            past_limit(torch.zeros(5))
+        past_limit(torch.zeros(2))
+    assert (past_limit(torch.zeros(5))[0], grown("eager_calls")) == (0, 2)
+
+
+def test_eager_calls_past_the_budget_for_variants_can_be_forbidden():
+    layer = torch.nn.Linear(2, 2)
+    step = eager(lambda x: layer(x))
+    with torch._dynamo.config.patch(recompile_limit=1), warnings.catch_warnings(action="ignore"):
+        for _ in range(3):
+            step(X)
+            layer.register_forward_hook(lambda *_: None)
+        with pytest.raises(tripguard.RecompileError), tripguard.no_recompiles(eager=False):
+            step(X)
+
+
+def halve(x):
+    return x / 2
+
+
+def branching(x):
+    if x.sum() > 0:
+        return x + 1
+    return x - 1
+
+
+def dispatching(x, steps):
+    for step in steps:
+        torch._dynamo.graph_break()
+        x = step(x)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "usual", "new"),
+    [(branching, (X,), (-X,)), (dispatching, (X, [abs]), (X, [halve]))],
+)
+def test_a_new_frame_in_a_warm_function_can_be_forbidden(grown, function, usual, new):
+    step = eager(function)
+    with tripguard.no_recompiles(eager=False):
+        step(*usual), step(*usual)  # the first call, with all its frames, is allowed
+        entries = grown("entries")
+        with pytest.raises(tripguard.RecompileError, match="not reached while warming up"):
+            step(*new)
+        assert grown("entries") == entries
+        eager(lambda x: halve(x))(X)
+    with tripguard.no_recompiles():
+        assert step(*new).equal(function(*new))
