@@ -1,5 +1,6 @@
 """`tripguard profile`, `tripguard audit`, and the pytest option."""
 
+import html
 import json
 import signal
 
@@ -159,6 +160,45 @@ def test_an_audit_names_what_pytorch_precompiles(shell):
         done = shell.tripguard("audit", "job.py", **settings)
         assert "could not audit step" in done.stderr
         assert done.stderr.count("TripguardWarning") == 1
+
+
+def test_reports_say_what_the_cache_on_disk_did(shell):
+    if pytest.importorskip("torch").__version__ < "2.14":
+        pytest.skip("the cache needs PyTorch 2.14")
+    job = """
+        import sys, torch, tripguard
+
+        NAME = sys.argv[1]
+
+        def steady(x):
+            return x + 1
+
+        def changing(x):
+            return x * len(NAME)
+
+        def unsaveable(x):
+            return x - 1
+
+        options = {"guard_filter_fn": lambda entries: [True] * len(entries)}
+        for function in (steady, changing, unsaveable):
+            step = torch.compile(function, backend="eager", options=options if function is unsaveable else None)
+            step(torch.ones(2)), step(torch.ones(2))
+        print(tripguard.explain(), len(tripguard.explain()), tripguard.stats().recompiles)
+    """
+    shell.write("job.py", job)
+    for name in ("a", "bb"):
+        options = "--json", "out.json", "--html", "out.html"
+        done = shell.tripguard(
+            "profile", *options, "job.py", name, TRIPGUARD_CACHE=str(shell.folder / "cache")
+        )
+    assert done.stdout.endswith(" 0 0\n")
+    page = html.unescape((shell.folder / "out.html").read_text())
+    for text in (done.stdout, done.stderr, page, (shell.folder / "out.json").read_text()):
+        assert "No saved entry fitted: NAME: 'a' -> 'bb'" in text
+        assert "could not be saved: a filter" in text
+    (steady,) = (it for it in read(shell, "out.json")["functions"] if it["name"] == "steady")
+    assert (steady["calls"], steady["compiles"], len(steady["loads"])) == (2, [], 1)
+    assert steady["compile_phases"]["loading"] == pytest.approx(steady["compile_seconds"], rel=0.01)
 
 
 def run_pytest(shell, *options):

@@ -266,7 +266,7 @@ def test_the_dearest_few_come_first(profiler):
     functions = profiler.report()["functions"]
     (counting,) = (it for it in functions if it["name"] == "Counting.forward")
     counting["compiles"][-1]["backward_seconds"] = 1000.0
-    advice = remedies.advise(functions)
+    advice = remedies.advise(functions, 2000.0)
     assert (len(advice), advice[0]["function"]) == (remedies.MOST, "Counting.forward")
     assert [it["seconds"] for it in advice] == sorted((it["seconds"] for it in advice), reverse=True)
 
@@ -284,5 +284,6 @@ def test_slow_guards_are_traced_to_what_is_replaced(profiler, mended):
     (function,) = profiler.report()["functions"]
     assert bool(function["invalidations"]) != mended
     # As on a model that is large enough for its guards to matter.
-    (advice,) = remedies.advise([function | {"guard_seconds": 5.0}])
+    assert remedies.advise([function | {"guard_seconds": 5.0}], 3600.0) == []
+    (advice,) = remedies.advise([function | {"guard_seconds": 5.0}], 60.0)
     assert ("copy_" in advice["remedy"], "layer.weight changed" in advice["problem"]) == (not mended,) * 2

@@ -199,5 +199,8 @@ def test_a_filter_that_drops_guards_is_warned_of_once(auditor, unwarned, keeps_a
 
 
 def test_a_stance_that_skips_guards_is_warned_of(auditor, unwarned):
-    with pytest.warns(tripguard.TripguardWarning, match="skip most"), torch.compiler.set_stance(skip_guard_eval_unsafe=True):
+    with (
+        pytest.warns(tripguard.TripguardWarning, match="skip most"),
+        torch.compiler.set_stance(skip_guard_eval_unsafe=True),
+    ):
         assert auditor.report()["unaudited"]

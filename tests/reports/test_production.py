@@ -114,7 +114,9 @@ def test_a_region_has_a_limit_of_its_own(grown):
         return x + torch.compiler.is_compiling()
 
     first, second = (eager(function, isolate_recompiles=True, recompile_limit=1) for _ in range(2))
-    assert [step(torch.zeros(size))[0] for step, size in [(first, 2), (first, 3), (second, 3), (first, 4)]] == [1, 0, 1, 0]
+    assert [
+        step(torch.zeros(size))[0] for step, size in [(first, 2), (first, 3), (second, 3), (first, 4)]
+    ] == [1, 0, 1, 0]
     assert grown("eager_calls") == 2
 
 
@@ -145,7 +147,9 @@ def test_a_callback_gets_each_record_until_it_is_removed():
 
 def test_a_callback_hears_of_a_recompile_that_fails():
     records = []
-    step = torch.compile(lambda x: x + 1, backend=lambda graph, inputs: graph if inputs[0].is_floating_point() else 1 / 0)
+    step = torch.compile(
+        lambda x: x + 1, backend=lambda graph, inputs: graph if inputs[0].is_floating_point() else 1 / 0
+    )
     step(X)
     with tripguard.on_recompile(records.append), pytest.raises(torch._dynamo.exc.BackendCompilerFailed):
         step(X.int())

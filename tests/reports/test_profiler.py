@@ -7,7 +7,6 @@ import pathlib
 import re
 import shutil
 import subprocess
-import time
 import weakref
 
 import pytest
@@ -136,8 +135,15 @@ def test_frames_that_never_compiled_and_phases_are_listed(profiler):
         rows = it["compiles"] + it["backward_compiles"]
         assert sum(row["seconds"] for row in rows) == pytest.approx(it["compile_seconds"])
     trained = functions["<lambda>"]
-    assert [key for key, it in trained["compile_phases"].items() if it] == ["tracing", "guards", "aot_autograd", "codegen"]
-    assert [it["seconds"] for it in trained["backward_compiles"]] == [trained["compiles"][0]["backward_seconds"]]
+    assert [key for key, it in trained["compile_phases"].items() if it] == [
+        "tracing",
+        "guards",
+        "aot_autograd",
+        "codegen",
+    ]
+    assert [it["seconds"] for it in trained["backward_compiles"]] == [
+        trained["compiles"][0]["backward_seconds"]
+    ]
 
 
 def test_modules_that_share_a_wrapper_have_their_own_eager_calls(profiler):
@@ -168,12 +174,14 @@ def test_a_report_of_500_functions_stays_small(profiler, capsys):
     report = whole(profiler)
     (net,) = (it for it in report["functions"] if it["name"] == "Net.forward")
     net |= {"guards": net["guards"] * 10, "compiles": net["compiles"] * 20}
-    report |= profiles.assemble([net | {"name": f"Net{number}.forward"} for number in range(500)], [])
+    report |= profiles.assemble([net | {"name": f"Net{number}.forward"} for number in range(500)], [], 60.0)
     cut = trimming.trimmed(profiles.complete(report), 9_500_000)
     assert 5e6 < len(json.dumps(cut, indent=1)) < 9.5e6
     assert len(pages.profile_page(report).encode()) < 10e6
     assert cut["functions"][0]["guards"] == net["guards"]
-    assert all(len(it["guards"]) + it["left_out"].get("guards", 0) == len(net["guards"]) for it in cut["functions"])
+    assert all(
+        len(it["guards"]) + it["left_out"].get("guards", 0) == len(net["guards"]) for it in cut["functions"]
+    )
     terminal.show_profile(report)
     assert len(capsys.readouterr().err.splitlines()) < 250
 

@@ -56,7 +56,6 @@ def collect(words: list[str], job: Job, empty: Report, merge: Merge) -> tuple[in
     with tempfile.TemporaryDirectory(prefix="tripguard-", ignore_cleanup_errors=True) as folder:
         code = program.supervise(words, dataclasses.replace(job, folder=folder))
         found = [json.loads(path.read_text()) for path in pathlib.Path(folder).glob("*.json")]
-    found = _with_their_workers(found, merge)
     header = {
         "version": VERSION,
         "report": job.task,
@@ -66,9 +65,10 @@ def collect(words: list[str], job: Job, empty: Report, merge: Merge) -> tuple[in
         "exit_code": code,
         "seconds": time.time() - job.began,
     }
+    found = _with_their_workers([header | it for it in found], merge)
     busy = [report for report in found if report["rank"] is not None or report | empty != report]
     nobody = {"torch": None, "rank": rank_from_environment(), "pid": None, **empty}
-    return code, [header | report for report in busy or found[:1] or [nobody]]
+    return code, busy or found[:1] or [header | nobody]
 
 
 def write(path: str | None, reports: list[Report], render: Callable[[Report], str]) -> bool:

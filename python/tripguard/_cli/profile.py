@@ -23,7 +23,7 @@ def _run(options: argparse.Namespace) -> int:
     from tripguard._reports import merging, pages, profiles, terminal, trimming
 
     job = Job("profile", not options.no_strict, options.trace_changes)
-    code, reports = collection.collect(words, job, profiles.assemble([], []), merging.profiles_of)
+    code, reports = collection.collect(words, job, profiles.assemble([], [], 0.0), merging.profiles_of)
     has_json = collection.write(
         options.json,
         reports,

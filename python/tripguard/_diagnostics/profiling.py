@@ -156,7 +156,7 @@ class Profiler(Observer):
             for account, name in zip(accounts, _names([it.function for it in accounts]), strict=True)
             if not account.is_idle
         ]
-        return profiles.assemble(rows, list(self._without_work.values()))
+        return profiles.assemble(rows, list(self._without_work.values()), time.perf_counter() - self._began)
 
 
 def _names(listed: list[Function]) -> list[str]:

@@ -19,7 +19,7 @@ ADVICE = {
     "training": "train() and eval() take one compile each, and both are kept.",
     "state": "Each grad mode, autocast setting and the like takes one compile: warm up under the one in use.",
     "length": "Lists and dicts are unrolled: keep their length fixed, stack the items into a tensor, or append "
-"outside the compiled code.",
+    "outside the compiled code.",
     "aliasing": "Pass either one object or separate ones, the same way on each call.",
     "environment": "Read the environment variable once, outside the compiled code.",
     "backend": "Each backend and set of options is compiled apart: call torch.compile once, and reuse "
@@ -43,7 +43,7 @@ FOR_BREAKS = (
         "(torch.library.custom_op).",
     ),
     (
-        r"`print`|[Ll]ogg(er|ing)|warnings?\.warn",
+        r"`print`|[Ll]ogg(er|ing)|`_?warnings\.warn",
         "Print or log outside the compiled code, or add the function to "
         "torch._dynamo.config.reorderable_logging_functions.",
     ),

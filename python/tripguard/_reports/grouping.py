@@ -51,7 +51,8 @@ def essential(changes: Iterable[Change]) -> list[Change]:
             return bool(operands) and all(
                 it in replaced or it.rpartition(".")[0] in reshaped for it in operands
             )
-        return False
+        tensor, _, part = change.source.rpartition(".")  # a size of a dimension that is gone
+        return tensor in reshaped and part.startswith(("size(", "stride(")) and change.kind != "stride"
 
     return [it for it in listed if not follows(it)]
 

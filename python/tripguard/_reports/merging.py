@@ -70,4 +70,4 @@ def profiles_of(first: Data, second: Data) -> Data:
         ("name", "defined_at"),
         ("compile_seconds",),
     )
-    return first | profiles.assemble(list(functions.values()), rest)
+    return first | profiles.assemble(list(functions.values()), rest, first["seconds"])

@@ -8,7 +8,7 @@ from tripguard._reports.wording import PHASES
 Data = dict[str, Any]
 
 
-def assemble(functions: list[Data], without_work: list[Data]) -> Data:
+def assemble(functions: list[Data], without_work: list[Data], job_seconds: float) -> Data:
     """`without_work` has the frames in which Dynamo found nothing to compile."""
     functions = sorted(
         functions, key=lambda it: -it["compile_seconds"] - it["guard_seconds"] - it["eager_seconds"]
@@ -22,7 +22,7 @@ def assemble(functions: list[Data], without_work: list[Data]) -> Data:
         if it["why_eager"] and not it["entries"]
     ]
     return {
-        "advice": remedies.advise(functions),
+        "advice": remedies.advise(functions, job_seconds),
         "functions": functions,
         "never_compiled": given_up + without_work,
     }
@@ -47,7 +47,7 @@ def complete(report: Data) -> Data:
     functions = [blank | {"guard_seconds_per_call": _per_call(it)} | it for it in report["functions"]]
     for it in functions:
         it["compiles"] = [{"own_line": None, "backward_seconds": 0.0} | row for row in it["compiles"]]
-    advice = report["advice"] if "advice" in report else remedies.advise(functions)
+    advice = report["advice"] if "advice" in report else remedies.advise(functions, report["seconds"])
     return {"never_compiled": []} | report | {"functions": functions, "advice": advice}
 
 

@@ -18,14 +18,17 @@ _USUAL_RECOMPILES = 3
 _SET_BY_THE_CALLER = ("size", "rank", "stride", "dtype", "aliasing", "backend")
 _LEAST_SHARE_OF_COMPILING = 0.01
 _LEAST_GUARD_SECONDS = 0.1
-_LEAST_GUARD_SECONDS_PER_CALL = 200e-6
+_LEAST_GUARD_SECONDS_PER_CALL = 50e-6
+_LEAST_SHARE_IN_GUARDS = 0.02
 _LEAST_CALLS = 20
 
 
-def advise(functions: list[Data]) -> list[Data]:
+def advise(functions: list[Data], job_seconds: float) -> list[Data]:
     """The dearest first."""
-    least = _LEAST_SHARE_OF_COMPILING * sum(it["compile_seconds"] for it in functions)
-    found = [*_recompiles(functions), *_breaks(functions), *_skips(functions), *_guards(functions)]
+    compiling = sum(it["compile_seconds"] for it in functions)
+    least = _LEAST_SHARE_OF_COMPILING * compiling
+    in_guards = max(_LEAST_GUARD_SECONDS, _LEAST_SHARE_IN_GUARDS * (job_seconds - compiling))
+    found = [*_recompiles(functions), *_breaks(functions), *_skips(functions), *_guards(functions, in_guards)]
     found.sort(key=lambda it: (-it["seconds"], -it["calls"]))
     return [it for it in found if it["seconds"] >= least or it["calls"] >= _LEAST_CALLS][:MOST]
 
@@ -183,10 +186,10 @@ def _skips(functions: list[Data]) -> Iterator[Data]:
         )
 
 
-def _guards(functions: list[Data]) -> Iterator[Data]:
+def _guards(functions: list[Data], least_seconds: float) -> Iterator[Data]:
     for it in functions:
         seconds, calls = it["guard_seconds"], it["calls"]
-        is_dear = seconds >= max(_LEAST_GUARD_SECONDS, calls * _LEAST_GUARD_SECONDS_PER_CALL)
+        is_dear = seconds >= max(least_seconds, calls * _LEAST_GUARD_SECONDS_PER_CALL)
         if not is_dear or calls < _LEAST_CALLS:
             continue
         ended, live = next(iter(it["invalidations"]), None), next(iter(it["live_guards"]), None)
