@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from typing import Any
 
 from tripguard import _core
 
@@ -18,8 +19,8 @@ class Tally:
     recompiles: int = 0
     compile_seconds: float = 0.0
     eager_calls: int = 0
-    eager_meters: list[_core.Meter] = dataclasses.field(default_factory=list)
-    """Of the entries that only run their function's own code. Their hits are eager calls too."""
+    eager_counts: list[Any] = dataclasses.field(default_factory=list)
+    """Each has the number of further eager `calls`, which Python is not told of one by one."""
     fallbacks: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     unknown_wrappers: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
@@ -83,6 +84,6 @@ def stats() -> Stats:
         rejected_entries=tally.rejected_entries,
         unsaveable_entries=tally.unsaveable_entries,
         recompiles=tally.recompiles,
-        eager_calls=tally.eager_calls + sum(it.calls for it in tally.eager_meters),
+        eager_calls=tally.eager_calls + sum(it.calls for it in tally.eager_counts),
         compile_seconds=tally.compile_seconds,
     )

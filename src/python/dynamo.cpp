@@ -22,26 +22,6 @@ void set_feed(const Rc<Entry>& held, nb::handle feed, const nb::callable& conver
   entry.feed = to_ref(feed);
 }
 
-// Stands for Dynamo's answer to a miss, and keeps something else alive for as long as PyTorch has that
-// answer.
-struct Holding {
-  nb::object answer;
-  nb::object kept;
-};
-
-void bind_holding(nb::module_& module) {
-  nb::class_<Holding> holding(module, "Holding");
-  holding.def(nb::init<nb::object, nb::object>());
-  holding.def("__getattr__",
-              [](const Holding& self, const nb::str& name) { return nb::getattr(self.answer, name); });
-  // PyTorch reads these on each call, and `__getattr__` is slow.
-  for (const char* name : {"frame_exec_strategy", "apply_to_code", "guarded_code"}) {
-    holding.def_prop_ro(name, [key = PyUnicode_InternFromString(name)](const Holding& self) {
-      return nb::getattr(self.answer, nb::handle(key));
-    });
-  }
-}
-
 void bind_frames(nb::module_& module) {
   module.def("frame_entry", [](const Rc<const Tree>& tree) { return Rc<Entry>(make<FrameEntry>(tree)); });
   module.def("frame_cache", [] { return Rc<Cache>(make<FrameCache>()); });
@@ -125,7 +105,6 @@ void bind_host(nb::module_& module) {
 }  // namespace
 
 void bind_dynamo(nb::module_& module) {
-  bind_holding(module);
   bind_frames(module);
   bind_host(module);
 

@@ -181,7 +181,8 @@ def test_reports_say_what_the_cache_on_disk_did(shell):
 
         options = {"guard_filter_fn": lambda entries: [True] * len(entries)}
         for function in (steady, changing, unsaveable):
-            step = torch.compile(function, backend="eager", options=options if function is unsaveable else None)
+            chosen = options if function is unsaveable else None
+            step = torch.compile(function, backend="eager", options=chosen)
             step(torch.ones(2)), step(torch.ones(2))
         print(tripguard.explain(), len(tripguard.explain()), tripguard.stats().recompiles)
     """

@@ -53,6 +53,32 @@ def test_calls_of_a_skipped_frame_are_counted_only_under_the_compiler(grown):
     assert (grown("recompiles"), grown("eager_calls")) == (0, 5)
 
 
+def test_counting_eager_calls_needs_no_miss(past_limit, monkeypatch):
+    from tripguard._diagnostics import misses
+
+    step = eager(looping)
+    step(X)
+    with tripguard.no_recompiles(eager=False):
+        pass
+    past_limit(torch.zeros(5))
+    monkeypatch.setattr(misses, "pass_over", None)
+    before = tripguard.stats().eager_calls
+    for _ in range(3):
+        step(X), past_limit(torch.zeros(5)), past_limit(X)
+    assert tripguard.stats().eager_calls == before + 6
+
+
+def test_eager_calls_are_told_from_hits_on_pytorchs_own_guards(grown):
+    tripguard.disable()
+    step = eager(lambda x: x + 1)
+    step(X)
+    tripguard.enable()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for _ in range(3):
+            step(X.int()), step(X), step(X)
+    assert grown("eager_calls") == 3
+
+
 def test_frames_with_nothing_to_compile_are_no_eager_calls(grown):
     def function(x):
         x = x + 1

@@ -146,6 +146,18 @@ def test_frames_that_never_compiled_and_phases_are_listed(profiler):
     ]
 
 
+def test_eager_calls_are_still_counted_once_they_are_no_longer_timed(profiler):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        limited, skipped = (
+            torch.compile(lambda x: x + 1, backend="eager"),
+            torch.compile(looping, backend="eager"),
+        )
+        for _ in range(100):
+            limited(X), limited(X.int()), skipped(X)
+    functions = {it["name"]: (it["calls"], it["eager_calls"]) for it in profiler.report()["functions"]}
+    assert functions == {"<lambda>": (200, 100), "looping": (100, 100)}
+
+
 def test_modules_that_share_a_wrapper_have_their_own_eager_calls(profiler):
     with torch._dynamo.config.patch(recompile_limit=1):
         first, second = (torch.compile(it, backend="eager") for it in (nn.Tanh(), nn.Sigmoid()))
@@ -242,7 +254,8 @@ const visible = () => all(".guards p", net).filter((it) => it.checkVisibility())
 seen.closed = visible().length;
 seen.linked = document.querySelector(location.hash).checkVisibility();
 const box = (it) => it.getBoundingClientRect();
-const marks = all(".track .mark").filter((it) => box(it).width && box(it).right <= box(it.parentElement).right);
+const isInLane = (it) => box(it).width && box(it).right <= box(it.parentElement).right;
+const marks = all(".track .mark").filter(isInLane);
 seen.marks = [...new Set(marks.map((it) => it.classList[1]))].sort();
 seen.advice = all("#advice li").filter((it) => box(it).bottom < innerHeight).length;
 seen.bars = all(".modules .bar span", net).slice(0, 3).map((it) => Math.round(box(it).width));

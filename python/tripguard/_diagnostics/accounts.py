@@ -9,6 +9,7 @@ from tripguard import _core
 from tripguard._diagnostics.breaks import Break, Skip
 from tripguard._diagnostics.functions import Function
 from tripguard._diagnostics.inventory import Inventory, Measures
+from tripguard._dynamo.runtime.eager_frames import EagerCount
 from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._explain.values import ObjectNames
 from tripguard._reports import grouping
@@ -86,6 +87,8 @@ class Account:
         self.function = function
         self.skip: Skip | None = None
         self.live: dict[_core.Entry, Watched] = {}
+        self.eager_counts: dict[EagerCount, int] = {}
+        """Each with what it had counted before this account began."""
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -104,10 +107,15 @@ class Account:
         self._busiest_dropped: tuple[int, list[dict[str, Any]]] = -1, []
         for watched in self.live.values():
             watched.meter.clear()
+        self.eager_counts = {it: it.calls for it in self.eager_counts}
+
+    def _eager_calls(self) -> int:
+        """Those that no entry served."""
+        return self.eager.laps + sum(it.calls - before for it, before in list(self.eager_counts.items()))
 
     @property
     def is_idle(self) -> bool:
-        was_called = self.unchecked_calls or self.eager.laps or self._dropped.checks
+        was_called = self.unchecked_calls or self._eager_calls() or self._dropped.checks
         return not (
             was_called or any(self.phases.values()) or any(it.meter.calls for it in list(self.live.values()))
         )
@@ -133,10 +141,12 @@ class Account:
                 most_calls, busiest = watched.meter.calls, inventory
         guards = guards if busiest is None else list(busiest.guards())
         calls, fast, skip = (
-            totals.checks + self.unchecked_calls + self.eager.laps,
+            totals.checks + self.unchecked_calls + self._eager_calls(),
             totals.fast_checks,
             self.skip,
         )
+        eager_calls = self._eager_calls() + totals.eager_hits
+        timed_seconds = max(self.eager.seconds - self.compiling_while_eager, 0.0)
         return {
             "name": self.function.name,
             "defined_at": as_data(self.function.defined_at),
@@ -144,8 +154,8 @@ class Account:
             "entries": self.entries,
             "fallback_entries": self.fallback_entries,
             "recompiles": self.recompiles,
-            "eager_calls": self.eager.laps + totals.eager_hits,
-            "eager_seconds": max(self.eager.seconds - self.compiling_while_eager, 0.0),
+            "eager_calls": eager_calls,
+            "eager_seconds": timed_seconds * eager_calls / max(self.eager.laps, 1),
             "why_eager": skip and {"cause": skip.cause, "reason": skip.reason, "at": as_data(skip.at)},
             "compile_seconds": sum(self.phases.values()),
             "compile_phases": dict(self.phases),

@@ -19,9 +19,11 @@ from tripguard._diagnostics.phases import Clock
 from tripguard._dynamo import compiles
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.attachment import Attachment
-from tripguard._dynamo.hooks.patches import Patches, report_failure
+from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.runtime import eager_frames
+from tripguard._dynamo.runtime.eager_frames import Mark
 from tripguard._dynamo.runtime.entries import ManagedEntry, innermost_backend, managed_entry
+from tripguard._dynamo.variants import budget
 from tripguard._dynamo.variants.budget import Attempt
 from tripguard._reports import callbacks, history
 from tripguard._reports.records import Change
@@ -39,26 +41,32 @@ def _is_passed_over() -> bool:
     return bool(config.disable or _python_dispatch.is_in_any_mode_without_ignore_compile_internals())
 
 
-def pass_over(frame: Any, callback: object, answer: Any, skip: Skip | None = None) -> Any:
-    """`skip` is None for a call past the budget for variants. Raises RecompileError where that is banned."""
-    skip = skip or _PAST_BUDGET
+def pass_over(frame: Any, callback: object, mark: Mark | None) -> Any:
+    """With no mark, the call is past the budget for variants. Raises RecompileError where that is banned."""
+    skip = mark.note if mark else _PAST_BUDGET
     if skip.cause == "limit" and history.bans_eager_calls():
         miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, innermost_backend(callback))
         change = Change("the call", "compiled", f"eager, as {skip.reason}", "limit")
         history.refuse_if_banned(recompiles.refusal(miss, change), only_if_eager_is=True)
-    return _run_eagerly(frame, answer, skip, callback)
+    return _run_eagerly(frame, _answer(frame, mark) if mark else budget.eager_call(), skip, callback)
+
+
+def _answer(frame: Any, mark: Mark) -> Any:
+    """A mark is held for as long as someone has to see each call."""
+    is_banned = mark.note.cause == "limit" and history.bans_eager_calls()
+    if is_banned or any(it.wants_each_eager_call(frame.f_code) for it in observers):
+        return mark.answer_with(eager_frames.HELD)
+    answer = mark.count_from_now()
+    if count := mark.count:
+        notify(lambda observer: observer.counting(frame, count))
+    return answer
 
 
 def _run_eagerly(frame: Any, answer: Any, skip: Skip, callback: object = None) -> Any:
-    """PyTorch holds the answer to a miss until the frame returns, and so all that the observers put in it."""
     tally.eager_calls += 1
-    for observer in observers:
-        try:
-            if (kept := observer.running_eagerly(frame, skip, callback)) is not None:
-                answer = _core.Holding(answer, kept)
-        except Exception as error:
-            report_failure(observer.feature, error)
-    return answer
+    kept: list[object] = []
+    notify(lambda observer: kept.append(observer.running_eagerly(frame, skip, callback)))
+    return warmth.keeping(answer, kept) if kept else answer
 
 
 def begin(frame: Any, frame_state: dict[str, Any], backend: object) -> Callable[[Any, bool], Any]:
@@ -112,14 +120,14 @@ def _end(
         callbacks.announce(miss.recompile)
     if outcome is None or not miss.is_counted:
         return outcome
-    if skip and not manager:
-        outcome = eager_frames.hold(miss.code, frame_state, outcome, skip)
+    if skip and not manager and (mark := eager_frames.take(miss.code, frame_state, outcome, skip)):
+        outcome = _answer(frame, mark)
     return warmth.as_first_call(_run_eagerly(frame, outcome, skip) if skip else outcome)
 
 
 def _count_its_calls_as_eager(variant: ManagedEntry) -> None:
     """Its code is the function's own. A meter counts its hits, which leaves those of other entries alone."""
-    tally.eager_meters.append(_core.Meter(variant.entry))
+    tally.eager_counts.append(_core.Meter(variant.entry))
 
 
 def loaded(outcome: Any) -> Any:
@@ -177,3 +185,5 @@ def install(patches: Patches, attachment: Attachment, is_strict: Callable[[Any],
     history.clear()  # there may have been a reset while Tripguard was disabled
     patches.wrap(manifest.CACHES_RESET, _forgetting)
     disk_events.install(patches)
+    history.on_eager_ban.append(eager_frames.hold_those_past_the_limit)
+    patches.on_undo(history.on_eager_ban.clear)

@@ -16,6 +16,7 @@ from tripguard._reports.records import Recompile
 if TYPE_CHECKING:  # on an unknown PyTorch this import may fail, and the observers must still load
     from tripguard._diagnostics.breaks import Skip
     from tripguard._diagnostics.phases import Clock
+    from tripguard._dynamo.runtime.eager_frames import EagerCount
     from tripguard._dynamo.runtime.entries import ManagedEntry
 
 
@@ -63,6 +64,13 @@ class Observer:
 
         `callback` is Dynamo's if it has not been asked, and None if the call has been told of as a miss.
         """
+
+    def wants_each_eager_call(self, code: types.CodeType) -> bool:
+        """Whether `running_eagerly` has to be called again for code that Dynamo has given up on."""
+        return False
+
+    def counting(self, frame: Any, count: EagerCount) -> None:
+        """From now on, the eager calls of this frame's code are only counted."""
 
     def lost_guards(self, function: str | None, reason: str) -> None:
         """This function, or every one, runs without some of its guards."""

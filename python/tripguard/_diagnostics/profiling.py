@@ -16,11 +16,13 @@ from tripguard._diagnostics.breaks import Break, Skip
 from tripguard._diagnostics.functions import Function
 from tripguard._diagnostics.observers import Miss, Observer
 from tripguard._diagnostics.phases import Clock
+from tripguard._dynamo.runtime.eager_frames import EagerCount
 from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._explain.values import ObjectNames
 from tripguard._reports import profiles
 
 _MOST_KNOWN_OBJECTS = 4096
+_TIMED_EAGER_CALLS = 32
 
 
 class Profiler(Observer):
@@ -121,7 +123,22 @@ class Profiler(Observer):
         row: Any = self._without_work.setdefault((function.name, function.defined_at), blank)
         row["compile_seconds"] += clock.seconds
 
+    def wants_each_eager_call(self, code: types.CodeType) -> bool:
+        """The first few are timed. Only the call itself tells which function a wrapper is serving."""
+        if (known := self._eager.get(id(code))) is None:
+            return True
+        _, variable, accounts = known
+        return variable is not None or sum(it.eager.laps for it in accounts.values()) < _TIMED_EAGER_CALLS
+
+    def counting(self, frame: Any, count: EagerCount) -> None:
+        self._account_of(frame).eager_counts.setdefault(count, count.calls)
+
     def running_eagerly(self, frame: Any, skip: Skip, callback: object) -> object:
+        account = self._account_of(frame)
+        account.skip = skip
+        return _core.Lap(account.eager)
+
+    def _account_of(self, frame: Any) -> Account:
         code = frame.f_code
         if (known := self._eager.get(id(code))) is None:
             known = self._eager[id(code)] = code, functions.wrapped_variable(code, frame.f_locals), {}
@@ -133,8 +150,7 @@ class Profiler(Observer):
             account = accounts[address] = self._account(
                 functions.of_frame(code, frame.f_locals, frame.f_globals)
             )
-        account.skip = skip
-        return _core.Lap(account.eager)
+        return account
 
     def dropped(self, managed: ManagedEntry) -> None:
         for account in list(self._accounts.values()):

@@ -1,5 +1,6 @@
 """Tells a frame that a warm function reaches for the first time from one that belongs to a first call."""
 
+import copy
 import sys
 import threading
 import types
@@ -23,9 +24,15 @@ class _FirstCalls(threading.local):
 _first_calls = _FirstCalls()
 
 
-def as_first_call(outcome: Any) -> Any:
-    """PyTorch holds the answer to a miss until the frame returns, so a lap in it ends with the call."""
-    return _core.Holding(outcome, _core.Lap(_first_calls.timer))
+def keeping(answer: Any, kept: object) -> Any:
+    """A copy of the answer to a miss. PyTorch holds that, and so `kept`, just until the frame returns."""
+    answer = copy.copy(answer)
+    answer._tripguard_kept = kept, vars(answer).get("_tripguard_kept")
+    return answer
+
+
+def as_first_call(answer: Any) -> Any:
+    return keeping(answer, _core.Lap(_first_calls.timer))
 
 
 def was_given_to_compile(code: types.CodeType) -> bool:
@@ -35,7 +42,7 @@ def was_given_to_compile(code: types.CodeType) -> bool:
 
 def _is_below_a_graph_break() -> bool:
     frame: types.FrameType | None = sys._getframe()
-    skipped = eager_frames.held_codes()
+    skipped = eager_frames.marked_codes()
     while frame is not None:
         if id(frame.f_code) in skipped or any(it.startswith(_DYNAMOS_NAMES) for it in frame.f_code.co_names):
             return True

@@ -34,7 +34,7 @@ class Reporter(Protocol):
         That gets None after an error, and whether the new entry only runs the function's own code.
         """
 
-    def pass_over(self, frame: Any, callback: object, answer: Any, skip: Any = None) -> Any:
+    def pass_over(self, frame: Any, callback: object, mark: eager_frames.Mark | None) -> Any:
         """The call will run eagerly, with no attempt to compile it. Gives the answer to the miss."""
 
     def loaded(self, outcome: Any) -> Any:
@@ -96,7 +96,7 @@ class _Follower:
     def before_miss(self, callback: Any, frame: Any, _cache_entry: Any, frame_state: dict[str, Any]) -> Any:
         """Gives the outcome itself, or else a function to call with Dynamo's. See `MissHook`."""
         if mark := eager_frames.find(frame_state):
-            return self.reporter.pass_over(frame, callback, mark.answer, mark.note)
+            return self.reporter.pass_over(frame, callback, mark)
         code = frame.f_code
         # `skip_guard_eval_unsafe` keeps the guards that have failed, which only the stock tree counts.
         for known in [managed_entry(it.guard_manager) for it in entries.live_entries(code)]:
@@ -109,7 +109,7 @@ class _Follower:
             runs_eagerly = budget.must_run_eagerly(attempt)
             self.reporter.warn(attempt)
             if runs_eagerly:
-                return self.reporter.pass_over(frame, callback, budget.eager_call())
+                return self.reporter.pass_over(frame, callback, None)
         visit = saving.current and saving.current.visit(frame, frame_state, callback, backend)
         if visit and (loaded := visit.load(attempt if attempt and attempt.group else None)):
             return self.reporter.loaded(loaded)

@@ -18,8 +18,8 @@ ADVICE = {
     "hook": "Hooks are compiled in: register them before compiling, and switch them with a tensor.",
     "training": "train() and eval() take one compile each, and both are kept.",
     "state": "Each grad mode, autocast setting and the like takes one compile: warm up under the one in use.",
-    "length": "Lists and dicts are unrolled: keep their length fixed, stack the items into a tensor, or append "
-    "outside the compiled code.",
+    "length": "Lists and dicts are unrolled: keep their length fixed, stack the items into a tensor, or "
+    "append outside the compiled code.",
     "aliasing": "Pass either one object or separate ones, the same way on each call.",
     "environment": "Read the environment variable once, outside the compiled code.",
     "backend": "Each backend and set of options is compiled apart: call torch.compile once, and reuse "

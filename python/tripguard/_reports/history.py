@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tripguard._reports import callbacks
 from tripguard._reports.records import Explanation, Recompile, RecompileError
@@ -24,6 +24,8 @@ class _Ban:
 
 
 _bans: list[_Ban] = []
+on_eager_ban: list[Callable[[], object]] = []
+"""Each is called as a ban on eager calls begins."""
 
 
 def add(recompile: Recompile) -> None:
@@ -70,6 +72,8 @@ def banning(*, allows_eager: bool = True) -> Iterator[None]:
     ban = _Ban(allows_eager)
     _bans.append(ban)
     try:
+        for prepare in () if allows_eager else on_eager_ban:
+            prepare()
         yield
     finally:
         _bans.remove(ban)
