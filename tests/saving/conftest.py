@@ -66,8 +66,9 @@ def job(stock, tmp_path, monkeypatch):
     if survey.release() < 14:
         pytest.skip("the cache on disk needs PyTorch 2.14")
     made = Job(tmp_path / "cache")
-    monkeypatch.setattr(events, "listeners", [*events.listeners, lambda _, it: made.said.extend(it.reasons)])
+    events.listeners.append(listener := lambda _, it: made.said.extend(it.reasons))
     monkeypatch.setattr(_warnings, "_given", set())
     yield made
+    events.listeners.remove(listener)
     sys.modules.pop("program", None)
     gc.collect()

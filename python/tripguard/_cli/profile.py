@@ -22,7 +22,7 @@ def _run(options: argparse.Namespace) -> int:
     collection.check_paths(words, options.json, options.html)
     from tripguard._reports import merging, pages, profiles, terminal, trimming
 
-    job = Job("profile", not options.no_strict, options.trace_changes)
+    job = Job("profile", not options.no_strict, options.trace_changes, cache=options.cache)
     code, reports = collection.collect(words, job, profiles.assemble([], [], 0.0), merging.profiles_of)
     has_json = collection.write(
         options.json,

@@ -6,7 +6,7 @@ One that is missing here or differs only costs the entries that use it: they sta
 import importlib
 from collections.abc import Iterator
 
-from tripguard._dynamo.hooks.rows import RELEASES, Hook, Name
+from tripguard._dynamo.hooks.rows import Hook, Name
 
 _STOCK = "torch._C._dynamo.guards"
 _PLAIN, _ROOT, _DICT = (f"{_STOCK}:{name}GuardManager" for name in ("", "Root", "Dict"))
@@ -18,12 +18,13 @@ GUARDS_TAKE_A_STACK_SINCE = 11
 def _leaf(owner: str, name: str, arguments: dict[int, int | str | None], needed_by: str = _KINDS) -> Hook:
     """`arguments` has, by release, the number that come before a guard's text, or a whole signature."""
     forms: dict[int, str | None] = {}
-    for release in RELEASES:
-        count = next((it for since, it in reversed(arguments.items()) if since <= release), None)
+    count = None
+    for release in sorted({*arguments, GUARDS_TAKE_A_STACK_SINCE}):
+        count = listed = arguments.get(release, count)
         if isinstance(count, int):
             own = ["self"] if ":" in owner else []
-            count = ", ".join(own + ["_"] * (count + 1 + (release >= GUARDS_TAKE_A_STACK_SINCE)))
-        forms[release] = None if count is None else f"{name}({count})"
+            listed = ", ".join(own + ["_"] * (count + 1 + (release >= GUARDS_TAKE_A_STACK_SINCE)))
+        forms[release] = None if listed is None else f"{name}({listed})"
     return Hook(owner, forms, needed_by)
 
 

@@ -190,6 +190,11 @@ BACKEND_CALLED = Hook(
     "call_user_compiler(self, gm, ...)",
     "storage untraced_code blind_spots saving",
 )
+RECORD_CACHED = Hook(
+    "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache",
+    {14: "save(key, entry, remote)"},
+    "saving",
+)
 BACKEND_KEY = Hook(
     "torch._functorch._aot_autograd.autograd_cache", Name("autograd_cache_key"), "untraced_code"
 )

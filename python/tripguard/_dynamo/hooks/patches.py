@@ -78,7 +78,9 @@ class Patches:
         """Replace a function or method by `wrapper(original)`, which gets its name and signature."""
         if name := self._claim(hook):
             made = wrapper(original := member(hook.owner(), name))
-            self._put(hook.owner(), name, functools.wraps(original)(made) if isfunction(made) else made)
+            made = functools.wraps(original)(made) if isfunction(made) else made
+            is_static = type(getattr(hook.owner(), "__dict__", {}).get(name)) is staticmethod
+            self._put(hook.owner(), name, staticmethod(made) if is_static else made)
 
     def around(self, hook: Hook, call: Function) -> None:
         """Replace a function or method by `call(original, *arguments)`. Its errors reach the user."""

@@ -1,11 +1,11 @@
 """What a row of the manifest is, and how it is compared with the installed PyTorch."""
 
-import dataclasses
 import hashlib
 import importlib
 import inspect
 import linecache
 import re
+import sys
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -73,22 +73,22 @@ def digest(function: Any) -> str:
     return hashlib.sha256(source(function).encode()).hexdigest()[:12]
 
 
-@dataclasses.dataclass(frozen=True)
 class Name:
     """We rely on the name alone."""
 
-    name: str
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def check(self, owner: Any, *, trusting: bool) -> None:
         """Raises LookupError, saying what differs. `trusting` is for a release that has been ported to."""
         member(owner, self.name)
 
 
-@dataclasses.dataclass(frozen=True)
 class Signature(Name):
     """We rely on a function's parameters. A last one of `...` stands for any others."""
 
-    expected: tuple[str, ...]
+    def __init__(self, name: str, expected: tuple[str, ...]) -> None:
+        self.name, self.expected = name, expected
 
     @classmethod
     def parse(cls, text: str) -> "Signature":
@@ -105,18 +105,17 @@ class Signature(Name):
             raise LookupError(f"takes ({', '.join(actual)}), not ({', '.join(self.expected)})")
 
 
-@dataclasses.dataclass(frozen=True)
 class Digest(Name):
     """The engine does this function's work itself, so we rely on its whole text."""
 
-    expected: str
+    def __init__(self, name: str, expected: str) -> None:
+        self.name, self.expected = name, expected
 
     def check(self, owner: Any, *, trusting: bool) -> None:
         if (actual := digest(member(owner, self.name))) != self.expected:
             raise LookupError(f"has other source: its digest is {actual}, not {self.expected}")
 
 
-@dataclasses.dataclass(frozen=True)
 class Field(Name):
     """We rely on an attribute that a class's `__init__` gives to each instance."""
 
@@ -126,7 +125,6 @@ class Field(Name):
             raise LookupError("is no longer set by __init__")
 
 
-@dataclasses.dataclass(frozen=True)
 class Builtin(Name):
     """We give a module a global that hides this builtin, so the module must not have one of its own."""
 
@@ -170,14 +168,17 @@ class Hook:
         }
 
     def form(self, release: int) -> Name | None:
-        return next((form for since, form in reversed(self._forms.items()) if since <= release), None)
+        for since in reversed(self._forms):
+            if since <= release:
+                return self._forms[since]
+        return None
 
     def is_same_in_all(self) -> bool:
         return list(self._forms) == [RELEASES[0]]
 
     def owner(self) -> Any:
         module, _, path = self.owner_path.partition(":")
-        found = importlib.import_module(module)
+        found = sys.modules.get(module) or importlib.import_module(module)
         for name in filter(None, path.split(".")):
             found = getattr(found, name)
         return found

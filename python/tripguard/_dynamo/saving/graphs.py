@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import fx
-from torch._dynamo import decorators
+from torch._dynamo import decorators, eval_frame
 from torch._functorch import config as aot_config
 
 from tripguard._dynamo.hooks import closures, manifest
@@ -116,6 +116,8 @@ def special(writer: Writer, value: Any) -> Call | None:
         return None
     if closures.runs(value, manifest.DISABLE_WRAPPER):
         return Call(_disabled, closures.variables(value)["fn"])
+    if type(value) is eval_frame.OptimizedModule and type(value.dynamo_ctx) is eval_frame.DisableContext:
+        return Call(_disabled, value._orig_mod)  # under DDP, the backend gives a module
     if planner.is_aot_forward(value):
         variable = "runtime_fn" if "runtime_fn" in value.__code__.co_freevars else "compiled_fn"
         return writer.function(value, **{variable: _saved_record(value)})

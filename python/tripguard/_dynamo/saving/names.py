@@ -53,9 +53,7 @@ def rules(operator: str, field: str) -> Any:
 
 
 def backend_getters() -> dict[str, Any]:
-    settings = [it for it in backend_settings._SETTINGS if hasattr(torch._C, it.getter)]
-    backend_settings._GETTERS.update((it.name, getattr(torch._C, it.getter)) for it in settings)
-    return backend_settings._GETTERS
+    return backend_settings.getters()
 
 
 def _guesses(value: Any) -> Iterator[Name]:
@@ -63,7 +61,7 @@ def _guesses(value: Any) -> Iterator[Name]:
     if kind is dict:
         yield namespace, value.get("__name__")
         yield member, "sys", "modules"
-        yield member, registrations.__name__, "_counts"
+        yield member, registrations.__name__, "counts"
         yield (backend_getters,)
     elif issubclass(kind, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         yield member, "torch", f"ops.{value}"

@@ -14,16 +14,10 @@ from torch.utils import _pytree as pytree
 from tripguard import _core
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches, first_line
-from tripguard._dynamo.hooks.rows import Hook
 from tripguard._dynamo.runtime import feeding
 from tripguard._dynamo.saving import graphs
 from tripguard._dynamo.strict.framework import notes
 
-_RECORD_CACHED = Hook(
-    "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache",
-    {14: "save(key, entry, remote)"},
-    "saving",
-)
 _KEEP_AN_ADDRESS = (
     *(operator.eq, operator.ne, operator.is_, operator.is_not, operator.contains, isinstance, len),
     *(operator.getitem, operator.setitem, operator.delitem, set, frozenset, tuple, list, dict, iter),
@@ -155,5 +149,5 @@ def install(patches: Patches) -> None:
     patches.before(manifest.RESUME_INSTALLED, _resume_installed)
     patches.around(manifest.BACKEND_CALLED, _calling_backend)
     patches.after(manifest.RUNTIME_WRAPPER_MADE, graphs.wrapper_made)
-    patches.around(_RECORD_CACHED, graphs.keeping_record)
+    patches.around(manifest.RECORD_CACHED, graphs.keeping_record)
     patches.before(manifest.GUARDS_BUILT, _building_guards)

@@ -29,4 +29,4 @@ def guard_for(name: str, expected: str) -> _core.Guard:
     """The guard on this process's count of the operator's registrations."""
     if kernels(name) != expected:
         raise Rejected(f"the operator {name} has another schema, or other kernels")
-    return guards.Equals(registrations._counts.setdefault(name, 0)).native()
+    return guards.Equals(registrations.counts.setdefault(name, 0)).native()

@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import importlib
+import os
 import platform
 import re
 import sys
@@ -87,6 +88,19 @@ def _config_entries() -> list[tuple[str, Any]]:
     return [(name, it) for name, it in found if it.alias is None]
 
 
+def _sizes_of_sources(package: str) -> Iterator[int]:
+    for entry in sorted(os.scandir(package), key=lambda it: it.name):
+        if entry.name.endswith(".py"):
+            yield entry.stat().st_size
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sizes_of_sources(entry.path)
+
+
+def _own_version() -> str:
+    """Two checkouts with one version number may differ in their guards."""
+    return f"{tripguard.__version__} #{digest(list(_sizes_of_sources(tripguard.__path__[0])))[:8]}"
+
+
 @functools.cache
 def _installation() -> dict[str, str]:
     features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
@@ -94,7 +108,7 @@ def _installation() -> dict[str, str]:
     vectors = torch.backends.cpu.get_cpu_capability()
     return {
         "the cache's format": str(folder.FORMAT),
-        "Tripguard's version": tripguard.__version__,
+        "Tripguard's version": _own_version(),
         "Python's version": f"{platform.python_version()} {sys.implementation.cache_tag}",
         "PyTorch's version": f"{torch.__version__} {torch.version.git_version[:8]}",
         "NumPy's version": getattr(utils.np, "__version__", "none"),

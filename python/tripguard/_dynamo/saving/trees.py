@@ -85,7 +85,7 @@ class _Flattener:
 
     def _parts(self, node: _core.Node) -> tuple[list[object], list[tuple[object, int]]]:
         value = self._writer.locations.at_nodes.get(node)
-        if value is registrations._counts:
+        if value is registrations.counts:
             return [], [(step, self._registration(*step.arguments)) for step, _ in node.edges]
         edges = [(self._step(step), self._indices[child]) for step, child in node.edges]
         return [self._guard(it, value) for it in node.guards], edges

@@ -75,14 +75,17 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         yield strict_guard(Label("BACKEND_SETTING", setting.name), None, stack, _require, setting)
 
 
-_GETTERS: dict[str, Any] = {"__name__": "torch.backends"}
-"""Reports call a setting by the table's `__name__` and its key."""
+@functools.cache
+def getters() -> dict[str, Any]:
+    """Reports call a setting by the table's `__name__` and its key."""
+    found = {it.name: getattr(torch._C, it.getter) for it in _SETTINGS if hasattr(torch._C, it.getter)}
+    return {"__name__": "torch.backends", **found}
 
 
 def _require(root: GuardCursor, setting: _Setting) -> None:
     name = setting.name
-    getter = _GETTERS.setdefault(name, getattr(torch._C, setting.getter))
-    function = root.held(_GETTERS, "torch.backends").step(
+    getter = getters()[name]
+    function = root.held(getters(), "torch.backends").step(
         "dict_getitem", f"torch.backends.{name}", getter, name
     )
     values.require_exact(function.step("call_function_no_args", f"{function.text}()", getter()))

@@ -12,7 +12,7 @@ _BUILTIN = ("aten::", "prim::", "prims::")
 # These kernels are called while the compiled code runs.
 _LIVE_KEYS = ("CPU", "CUDA", "XPU", "MPS", "XLA", "HPU", "PrivateUse1")
 
-_counts: dict[str, Any] = {"__name__": "registrations"}
+counts: dict[str, Any] = {"__name__": "registrations"}
 """By operator, from when a trace first relies on it. Reports call the table by its `__name__`."""
 
 
@@ -27,13 +27,13 @@ def is_builtin(operator: Any) -> bool:
 
 
 def rely_on(name: str) -> None:
-    _counts.setdefault(name, 0)
+    counts.setdefault(name, 0)
     notes.note("registrations", name)
 
 
 def install(patches: Patches) -> None:
-    for name in _counts.keys() - {"__name__"}:  # nothing was counted while Tripguard was off
-        _counts[name] += 1
+    for name in counts.keys() - {"__name__"}:  # nothing was counted while Tripguard was off
+        counts[name] += 1
     patches.after(manifest.KERNEL_REGISTERED, _registered)
     patches.before(manifest.LIBRARY_DESTROYED, _destroyed)
 
@@ -41,8 +41,8 @@ def install(patches: Patches) -> None:
 def _count(library: Any, operator: Any) -> None:
     name = operator if isinstance(operator, str) else name_of(operator)
     name = name.partition(".")[0] if "::" in name else f"{library.ns}::{name.partition('.')[0]}"
-    if name in _counts:
-        _counts[name] += 1
+    if name in counts:
+        counts[name] += 1
 
 
 def _registered(_result: None, library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **_: Any) -> None:
@@ -61,7 +61,7 @@ def make_guards(trace: Trace) -> Iterator[Any]:
 
 
 def _require_count(root: GuardCursor, name: str) -> None:
-    count = root.held(_counts, "registrations").step(
-        "dict_getitem", f"registrations[{name!r}]", _counts[name], name
+    count = root.held(counts, "registrations").step(
+        "dict_getitem", f"registrations[{name!r}]", counts[name], name
     )
     count.add("equals_match", f"no kernel has been registered for {name}", count.value)
