@@ -310,7 +310,7 @@ def untraced_code():
         return torch.ops.firing.twice(x).relu() * gain() * len(json.__name__) + sum(taps) + reflect()
 
     run(function, X)
-    with torch._functorch.config.patch(force_autograd_cache=True), torch.no_grad():
+    with torch._functorch.config.patch(force_autograd_cache=True, bundled_autograd_cache=True):
         torch.compile(lambda x: x.sin(), backend="aot_eager")(X)
     library._destroy()
 

@@ -17,6 +17,8 @@ OUTSIDE_THE_PINNED_OBJECT = {
         *("grad_mode_*", "*_entered", "default_*_changed", "deterministic_*", "*_flag_changed"),
         *("function_mode_*", "process_group_started", "matmul_precision_changed", "autocast_dtype_changed"),
         *("abc_registered_*", "random_global_shuffle"),
+        *("*_switch_read", "*_switch_getter_called", "cudnn_benchmark_read", "anomaly_mode_read"),
+        *("matmul_precision_read", "attention_backend_chosen_*"),
     ],
     "an argument, or its class": [
         *(
@@ -30,7 +32,18 @@ OUTSIDE_THE_PINNED_OBJECT = {
         *("objects_become_one", "object_joins_list", "twin_with_hook_shares_entry", "scalar_varying_*"),
         *("defaultdict_factory_replaced", "defaultdict_key_appears", "dict_popped_key_appears"),
         *("tensor_*_patched", "tensor_method_added_by_user_replaced", "subclass_torch_function_replaced"),
+        *("method_hidden_on_an_argument", "dispatch_setting", "dispatch_handler_*"),
     ],
+    "what PyTorch's own functions call, or its dispatcher": [
+        *("*_replaced_under_a_*", "kernel_replaced_behind_*", "setting_of_a_replaced_attention_kernel"),
+        *("defaults_of_a_functional", "*_backward_setting", "composite_kernel_*"),
+    ],
+    "what the code finds only as it runs": [
+        *("imported_module_replaced", "untraced_optional_import", "untraced_globals_call"),
+        *("untraced_weak_reference", "untraced_environment_variable_through_a_helper"),
+        "same_code_with_other_globals",
+    ],
+    "an annotation, or the order of equal sets": ["annotation_replaced", "*_set_reordered"],
     "a seed that only the next call applies": [
         *("random_instance_reseeded", "random_instance_exchanged", "random_instance_sample"),
         "random_draws_around_a_seed",

@@ -301,7 +301,8 @@ class ObjectGuards:
         kind, walk = part.value, self._walk
         if not is_mutable(kind):
             return
-        self._visit(part, steps.Attribute("__name__"), kind.__name__)
+        for name in ("__name__", "__qualname__"):
+            self._visit(part, steps.Attribute(name), getattr(kind, name))
         mro = walk.step(part, steps.TypeMro(), kind.__mro__)
         mro.place.require(self._as_a_whole(mro), guards.Length(len(kind.__mro__)))
         for index, base in enumerate(kind.__mro__[1:], 1):
