@@ -1,6 +1,8 @@
 """The counters of `stats()`, `on_recompile`, and `no_recompiles(eager=False)`."""
 
 import functools
+import os
+import sys
 import warnings
 
 import pytest
@@ -144,6 +146,56 @@ def test_a_region_has_a_limit_of_its_own(grown):
         step(torch.zeros(size))[0] for step, size in [(first, 2), (first, 3), (second, 3), (first, 4)]
     ] == [1, 0, 1, 0]
     assert grown("eager_calls") == 2
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="regions came with 2.13")
+def test_eager_calls_in_a_region_need_no_miss_and_can_be_forbidden(grown, monkeypatch):
+    from tripguard._diagnostics import misses
+
+    step = eager(lambda x: x + 1, isolate_recompiles=True, recompile_limit=1)
+    skipped = eager(looping, isolate_recompiles=True)
+    step(X), step(X.int()), skipped(X)
+    monkeypatch.setattr(misses, "pass_over", None)
+    with torch.compiler.set_stance("fail_on_recompile"), tripguard.no_recompiles(eager=False):
+        step(X), skipped(X)
+    with (
+        pytest.raises(tripguard.RecompileError, match="recompile limit"),
+        tripguard.no_recompiles(eager=False),
+    ):
+        step(X.int()), step(X.int())
+    assert grown("eager_calls") == 4
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="regions came with 2.13")
+@pytest.mark.parametrize("order", ["0s 0c 1c 0c", "1c 0s 1c 2c", "1s 1c 0c 2c 1c", "0c 0s 0c 1s 1c"])
+def test_a_skipped_function_runs_in_each_region_as_on_stock(order):
+    def function(x, loops):
+        for _ in range(loops):
+            torch._dynamo.graph_break()
+        return x + torch.compiler.is_compiling()
+
+    def play():
+        """Each step is a region, and whether Dynamo can compile the call or has to skip it."""
+        torch.compiler.reset()
+        steps = [eager(function, isolate_recompiles=bool(it)) for it in range(3)]
+        return [steps[int(region)](X, 2 * (how == "s"))[0] for region, how in order.split() * 2]
+
+    ours = play()
+    tripguard.disable()
+    assert ours == play()
+
+
+def test_counting_runs_no_bytecode_in_a_guard(grown):
+    """PyTorch would swallow a KeyboardInterrupt that came there."""
+    step, files = eager(looping), set()
+    step(X), step(X)
+    sys.setprofile(lambda frame, *_: files.add(os.path.basename(frame.f_code.co_filename)))
+    try:
+        step(X)
+    finally:
+        sys.setprofile(None)
+    assert grown("eager_calls") == 3
+    assert not files & {"eager_counts.py", "eager_frames.py", "entries.py", "misses.py"}
 
 
 def test_a_backward_graph_that_compiles_later_is_counted(grown):

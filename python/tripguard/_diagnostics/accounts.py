@@ -9,7 +9,7 @@ from tripguard import _core
 from tripguard._diagnostics.breaks import Break, Skip
 from tripguard._diagnostics.functions import Function
 from tripguard._diagnostics.inventory import Inventory, Measures
-from tripguard._dynamo.runtime.eager_frames import EagerCount
+from tripguard._dynamo.runtime.eager_counts import EagerCount
 from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._explain.values import ObjectNames
 from tripguard._reports import grouping

@@ -26,7 +26,8 @@ from tripguard._dynamo.runtime.entries import ManagedEntry, innermost_backend, m
 from tripguard._dynamo.variants import budget
 from tripguard._dynamo.variants.budget import Attempt
 from tripguard._reports import callbacks, history
-from tripguard._reports.records import Change
+from tripguard._reports.grouping import grouped
+from tripguard._reports.records import Change, Recompile
 from tripguard._stats import tally
 from tripguard._warnings import warn_once
 
@@ -41,23 +42,42 @@ def _is_passed_over() -> bool:
     return bool(config.disable or _python_dispatch.is_in_any_mode_without_ignore_compile_internals())
 
 
+def _eager_change(skip: Skip) -> Change:
+    return Change("the call", "compiled", f"eager, as {skip.reason}", "limit")
+
+
+def _ban_eager_calls() -> Callable[[], None]:
+    """The result is for the end of the ban. It refuses the calls that could only be counted."""
+    before = [(it, it.count, it.count.calls) for it in eager_frames.hold_those_past_the_limit() if it.count]
+
+    def end() -> None:
+        for mark, count, calls in before:
+            if count.calls > calls and (code := mark.code()):
+                function, (changes, _) = functions.of_frame(code, {}, {}), grouped([_eager_change(mark.note)])
+                record = Recompile(function.name, function.defined_at, None, 0, changes)
+                history.refuse_if_banned(record, only_if_eager_is=True)
+
+    return end
+
+
 def pass_over(frame: Any, callback: object, mark: Mark | None) -> Any:
     """With no mark, the call is past the budget for variants. Raises RecompileError where that is banned."""
     skip = mark.note if mark else _PAST_BUDGET
     if skip.cause == "limit" and history.bans_eager_calls():
         miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, innermost_backend(callback))
-        change = Change("the call", "compiled", f"eager, as {skip.reason}", "limit")
-        history.refuse_if_banned(recompiles.refusal(miss, change), only_if_eager_is=True)
+        history.refuse_if_banned(recompiles.refusal(miss, _eager_change(skip)), only_if_eager_is=True)
     return _run_eagerly(frame, _answer(frame, mark) if mark else budget.eager_call(), skip, callback)
 
 
 def _answer(frame: Any, mark: Mark) -> Any:
     """A mark is held for as long as someone has to see each call."""
     is_banned = mark.note.cause == "limit" and history.bans_eager_calls()
-    if is_banned or any(it.wants_each_eager_call(frame.f_code) for it in observers):
+    if is_banned or any(
+        it.wants_each_eager_call(frame.f_code) or not mark.can_be_counted() for it in observers
+    ):
         return mark.answer_with(eager_frames.HELD)
     answer = mark.count_from_now()
-    if count := mark.count:
+    if mark.can_be_counted() and (count := mark.count):
         notify(lambda observer: observer.counting(frame, count))
     return answer
 
@@ -185,5 +205,5 @@ def install(patches: Patches, attachment: Attachment, is_strict: Callable[[Any],
     history.clear()  # there may have been a reset while Tripguard was disabled
     patches.wrap(manifest.CACHES_RESET, _forgetting)
     disk_events.install(patches)
-    history.on_eager_ban.append(eager_frames.hold_those_past_the_limit)
+    history.on_eager_ban.append(_ban_eager_calls)
     patches.on_undo(history.on_eager_ban.clear)

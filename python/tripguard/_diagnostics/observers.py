@@ -16,7 +16,7 @@ from tripguard._reports.records import Recompile
 if TYPE_CHECKING:  # on an unknown PyTorch this import may fail, and the observers must still load
     from tripguard._diagnostics.breaks import Skip
     from tripguard._diagnostics.phases import Clock
-    from tripguard._dynamo.runtime.eager_frames import EagerCount
+    from tripguard._dynamo.runtime.eager_counts import EagerCount
     from tripguard._dynamo.runtime.entries import ManagedEntry
 
 

@@ -16,10 +16,11 @@ from tripguard._diagnostics.breaks import Break, Skip
 from tripguard._diagnostics.functions import Function
 from tripguard._diagnostics.observers import Miss, Observer
 from tripguard._diagnostics.phases import Clock
-from tripguard._dynamo.runtime.eager_frames import EagerCount
+from tripguard._dynamo.runtime.eager_counts import EagerCount
 from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._explain.values import ObjectNames
 from tripguard._reports import profiles
+from tripguard._reports.wording import IN_WRAPPER
 
 _MOST_KNOWN_OBJECTS = 4096
 _TIMED_EAGER_CALLS = 32
@@ -183,7 +184,7 @@ def _names(listed: list[Function]) -> list[str]:
     for function in listed:
         name, (file, number, *_) = function.name, function.frame
         if function.wrapped and sharing[name, function.defined_at] > 1:
-            name = f"{name}, in its wrapper at {os.path.basename(file)}:{number}"
+            name = f"{name}{IN_WRAPPER}{os.path.basename(file)}:{number}"
         seen[name, function.defined_at] += 1
         names.append(name if (count := seen[name, function.defined_at]) == 1 else f"{name} ({count})")
     return names

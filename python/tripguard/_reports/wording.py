@@ -18,6 +18,9 @@ PHASES = {
 }
 """The phases of a compile, by their keys in a report."""
 
+IN_WRAPPER = ", in its wrapper at "
+"""In the name of a decorator's frame, where the function that it wraps has a frame too."""
+
 _VERBS = {
     "compiled": "was recompiled",
     "eager": "fell back to eager mode",

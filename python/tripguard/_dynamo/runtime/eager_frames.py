@@ -4,10 +4,11 @@ Dynamo marks such code, and PyTorch then runs it eagerly with no word to Python.
 states.
 
 - *Held*: PyTorch lacks it, so each eager call is a miss, and gets the answer that Dynamo gave. Such a call
-can be
-  timed or refused, but a miss costs about ten microseconds.
-- *Counted*: PyTorch looks for an entry and never compiles. A guard that always fails counts the lookups, and
-  those that no entry served were eager.
+  can be timed or refused, but a miss costs about ten microseconds.
+- *Counted*: PyTorch looks for an entry and never compiles. See `eager_counts`.
+
+A mark for one region of `isolate_recompiles` reaches PyTorch only as the answer to a miss. So once it is no
+longer held, it is there for good, and has to be Dynamo's own.
 """
 
 import dataclasses
@@ -17,70 +18,21 @@ from typing import Any
 
 from torch._C._dynamo import eval_frame as frame_hooks
 from torch._dynamo import eval_frame
-from torch._dynamo.guards import GuardManagerWrapper
 
-from tripguard import _core
-from tripguard._dynamo.hooks import manifest, survey
+from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
-from tripguard._dynamo.runtime import entries
+from tripguard._dynamo.runtime import entries, lookup_settings
+from tripguard._dynamo.runtime.eager_counts import EagerCount
 from tripguard._dynamo.runtime.trampolines import never_compile
-from tripguard._stats import tally
 
 _Action = frame_hooks._FrameAction
 _Strategy = frame_hooks._FrameExecStrategy
-# As they are before Tripguard patches them.
-_set_strategy = frame_hooks.set_code_exec_strategy
-_put_before_all_entries = frame_hooks._load_precompile_entry
+_set_strategy = frame_hooks.set_code_exec_strategy  # as it is before Tripguard patches it
 
 HELD = _Action.DEFAULT
 """The action that PyTorch has for a frame whose mark is held."""
 _KEY = "_tripguard_eager"
 _NO_REGION = -1
-
-
-class EagerCount:
-    """The eager calls of one code object, while its mark is not held."""
-
-    def __init__(self, code: types.CodeType) -> None:
-        self._lookups = self._stock_hits = self._before_pause = 0
-        self._start: int | None = None
-        self._meters: list[_core.Meter] = []
-        text = survey.explanation(["Tripguard counts the calls that run eagerly"], None)
-        for entry in entries.live_entries(code):
-            managed = entries.managed_entry(entry.guard_manager)
-            if entries.region_of(entry) != _NO_REGION:
-                continue
-            if managed and managed.thin_root:
-                self._meters.append(_core.Meter(managed.entry))
-            else:
-                entry.guard_manager.root.add_epilogue_lambda_guard(self._count_stock_hit, *text)
-        manager = GuardManagerWrapper()
-        manager.root.add_lambda_guard(self._count_lookup, *text)
-        _put_before_all_entries(code, manager, code.replace())
-        _core.new_epoch()
-        tally.eager_counts.append(self)
-
-    def _count_lookup(self, _variables: object) -> bool:
-        if entries.current_region() == _NO_REGION:
-            self._lookups += 1
-        return False
-
-    def _count_stock_hit(self, _variables: object) -> bool:
-        self._stock_hits += not _core.is_serving_miss()  # Dynamo runs guards to explain a miss, too
-        return True
-
-    def _misses(self) -> int:
-        return self._lookups - self._stock_hits - sum(it.calls for it in self._meters)
-
-    @property
-    def calls(self) -> int:
-        return self._before_pause + (0 if self._start is None else max(self._misses() - self._start, 0))
-
-    def resume(self) -> None:
-        self._before_pause, self._start = self.calls, self._misses()
-
-    def pause(self) -> None:
-        self._before_pause, self._start = self.calls, None
 
 
 @dataclasses.dataclass(eq=False)
@@ -105,7 +57,7 @@ class Mark:
 
     def set(self, action: Any = None) -> None:
         """Stop counting, and tell PyTorch. From Python, that can be done only for all regions at once."""
-        if self.count:
+        if self.count and (self.region == _NO_REGION or not self.is_ours):
             self.count.pause()
         if not (self.is_ours and (code := self.code())):
             return
@@ -114,11 +66,16 @@ class Mark:
         elif not is_past_limit(self.answer):
             _set_strategy(code, self.strategy() if action is None else _Strategy(action, _Action.DEFAULT))
 
+    def can_be_counted(self) -> bool:
+        """For the miss that is under way."""
+        return is_past_limit(self.answer) or entries.current_region() == _NO_REGION
+
     def count_from_now(self) -> Any:
-        """Gives the answer to the miss that is under way. A region's mark could not be taken back, so it stays held."""
-        if self.region != _NO_REGION or (code := self.code()) is None:
-            return self.answer_with(HELD)
-        self.count = self.count or EagerCount(code)
+        """Gives the answer to the miss that is under way."""
+        if not self.can_be_counted() or (code := self.code()) is None:
+            self.is_ours = self.region == _NO_REGION
+            return self.answer_with(None)
+        self.count = self.count or EagerCount(code, self.region)
         self.count.resume()
         return self.answer_with(_Action.RUN_ONLY)
 
@@ -133,7 +90,11 @@ def is_past_limit(outcome: Any) -> bool:
 
 
 def find(frame_state: dict[str, Any]) -> Mark | None:
-    mark: Mark | None = frame_state[_KEY].get(entries.current_region()) if _KEY in frame_state else None
+    if (marks := frame_state.get(_KEY)) is None:
+        return None
+    mark: Mark | None = marks.get(entries.current_region())
+    if mark is None and (mark := marks.get(_NO_REGION)) and is_past_limit(mark.answer):
+        return None  # a region has a limit of its own, but shares what is skipped outside all regions
     return mark if mark and mark.is_ours else None
 
 
@@ -149,9 +110,13 @@ def take(code: types.CodeType, frame_state: dict[str, Any], outcome: Any, note: 
         return None
     if not is_past_limit(outcome):
         # PyTorch would never again run the entries of skipped code, so they must not pass.
-        here = [it for it in entries.live_entries(code) if entries.region_of(it) == region]
+        here = [it for it in entries.live_entries(code) if region in (_NO_REGION, entries.region_of(it))]
         found = [entries.managed_entry(it.guard_manager) for it in here]
         if not all(it and it.thin_root for it in found) or frame_hooks._debug_get_precompile_entries(code):
+            return None
+        if any(entries.region_of(it) != region for it in here):  # releases differ on whether those still run
+            return None
+        if here and lookup_settings.runs_collectives():  # a lookup among entries waits for the other ranks
             return None
         for managed in filter(None, found):
             entries.drop(managed)
@@ -161,10 +126,12 @@ def take(code: types.CodeType, frame_state: dict[str, Any], outcome: Any, note: 
     return mark
 
 
-def hold_those_past_the_limit() -> None:
-    for mark in [] if _forbids_misses() else list(_marks):
-        if is_past_limit(mark.answer):
-            mark.set(HELD)
+def hold_those_past_the_limit() -> list[Mark]:
+    """Gives those that go on being counted, as they cannot be held again."""
+    marks = [it for it in list(_marks) if it.is_ours and is_past_limit(it.answer)]
+    for mark in [] if _forbids_misses() else marks:
+        mark.set(HELD)
+    return [it for it in marks if it.region != _NO_REGION]
 
 
 def _forbids_misses() -> bool:

@@ -82,7 +82,7 @@ variant_codes = ExactWeakKeyDictionary()
 """The compiled code of each variant."""
 
 # Regions came with `isolate_recompiles`, in PyTorch 2.13.
-current_region = getattr(frame_hooks, "get_eval_frame_isolate_recompiles_id", lambda: -1)
+current_region = getattr(frame_hooks, "get_eval_frame_isolate_recompiles_id", functools.partial(int, -1))
 
 
 def region_of(entry: Any) -> int:
