@@ -1,6 +1,7 @@
 """Each kind of advice is given where it applies, and its remedy takes the cost away."""
 
 import functools
+import logging
 import os
 from unittest import mock
 
@@ -29,6 +30,13 @@ def sizes(mended):
         if mended:
             torch._dynamo.mark_dynamic(x, 0)
         step(x)  # here
+
+
+@case("recompiles", "dynamic=True")
+def all_sizes(mended):
+    step = eager(lambda x: x + 1, dynamic=mended or None)
+    for size in (2, 3, 4):
+        step(torch.ones(size))  # here
 
 
 @case("recompiles", "pad")
@@ -160,6 +168,41 @@ def printing(mended):
 
     with torch._dynamo.config.patch(reorderable_logging_functions={print} if mended else set()):
         twice(function)
+
+
+LOG = logging.getLogger(__name__)
+
+
+@case("graph_break", "is_compiling")
+def logger(mended):
+    def function(x):
+        if not (mended and torch.compiler.is_compiling()):
+            LOG.warning("step")  # here
+        return x + 1
+
+    twice(function)
+
+
+def in_try_block(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        try:
+            return function(*args)
+        finally:
+            args = None
+
+    return wrapper
+
+
+@case("graph_break", "Remove that call")
+def break_below_a_decorator_that_is_skipped(mended):
+    @in_try_block
+    def function(x):
+        if not mended:
+            torch._dynamo.graph_break()  # here
+        return x + 1
+
+    twice(function)
 
 
 @case("graph_break", "capture_scalar_outputs")

@@ -236,6 +236,16 @@ def test_the_terminal_shows_text_as_typed(profiler, capsys):
     assert text.index("What to change") < text.index("Recompiles")
 
 
+def test_a_terminal_is_left_showing_the_advice(profiler, capsys, monkeypatch):
+    troubled()
+    for name, value in {"FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+    terminal.show_profile(report := whole(profiler))
+    lines = re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().err).splitlines()
+    assert lines[-3 * len(report["advice"]) - 1] == "What to change"
+    assert any(re.match(r" *Net.forward +100 +1 ", it) for it in lines)
+
+
 def test_it_says_when_nothing_is_worth_changing(profiler, capsys):
     torch.compile(Net(), backend="eager")(X)
     terminal.show_profile(whole(profiler))

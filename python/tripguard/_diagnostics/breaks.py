@@ -15,6 +15,7 @@ from tripguard._explain.values import clipped
 from tripguard._reports.records import Line
 
 _LONGEST_REASON = 300
+_NO_WORK = re.compile(r"No ops traced|no tensor-related objects")
 _FOLLOWED_BY = "*** While handling this graph break, another graph break occurred: ***"
 
 
@@ -87,7 +88,9 @@ def is_generator(code: types.CodeType) -> bool:
 def why_skipped(code: types.CodeType, outcome: Any) -> str:
     if is_generator(code):
         return "Dynamo compiles a generator or a coroutine only as a part of the function that calls it"
-    reason = getattr(outcome, "skip_reason", None) or "Dynamo found nothing in it to compile"
+    reason = getattr(outcome, "skip_reason", None)
+    if not reason or _NO_WORK.search(reason):
+        return "Dynamo found nothing in it to compile"
     return clipped(reason.splitlines()[0], _LONGEST_REASON)
 
 

@@ -1,8 +1,8 @@
 """One line of advice for each usual cause of a recompile."""
 
 ADVICE = {
-    "size": "A size varies: call torch._dynamo.mark_dynamic(tensor, dim) before the first call, or pad to a "
-    "few fixed sizes.",
+    "size": "A size varies: call torch._dynamo.mark_dynamic(tensor, dim) before the first call, compile with "
+    "dynamic=True, or pad to a few fixed sizes.",
     "shape": "The code branches on a size, or a size is 0 or 1, which is always compiled apart: pad, or warm "
     "up each case.",
     "rank": "Each number of dimensions is compiled apart: reshape before the call.",
@@ -43,8 +43,12 @@ FOR_BREAKS = (
         "(torch.library.custom_op).",
     ),
     (
-        r"`print`|[Ll]ogg(er|ing)|`_?warnings\.warn",
-        "Print or log outside the compiled code, or add the function to "
+        r"logging\.Logger|Logger not supported",
+        "Log outside the compiled code, or only `if not torch.compiler.is_compiling()`.",
+    ),
+    (
+        r"`print`|`_?warnings\.warn",
+        "Print or warn outside the compiled code, or add the function to "
         "torch._dynamo.config.reorderable_logging_functions.",
     ),
     (

@@ -7,7 +7,7 @@ from typing import Any
 
 from tripguard._reports import grouping
 from tripguard._reports.advice import ADVICE, FOR_ANY_BREAK, FOR_ANY_CHANGE, FOR_BREAKS, FOR_GUARDS
-from tripguard._reports.wording import counted, duration, is_installed, short_path
+from tripguard._reports.wording import IN_WRAPPER, counted, duration, is_installed, short_path
 
 Data = dict[str, Any]
 
@@ -50,7 +50,7 @@ def _place(line: Data | None) -> tuple[str, int] | None:
 
 
 def _names(functions: Iterable[Data]) -> str:
-    first, *others = dict.fromkeys(it["name"] for it in functions)
+    first, *others = dict.fromkeys(it["name"].partition(IN_WRAPPER)[0] for it in functions)
     return str(first) + (f" and {counted(len(others), 'other function')}" if others else "")
 
 
@@ -120,6 +120,7 @@ def for_break(found: Data) -> str:
     )
     if inside := found["inside"]:
         where = f"{short_path(inside['file'])}:{inside['number']}"
+        where += f", at `{inside['text']}`" if inside["text"] else ""
         return f"The break is in {where}: avoid the option or call that leads there, or change it. {remedy}"
     return remedy
 
@@ -131,10 +132,15 @@ def _breaks(functions: list[Data]) -> Iterator[Data]:
         for found in function["graph_breaks"]:
             groups.setdefault(_place(found["inside"] or found["at"]), []).append((function, found))
     for group in groups.values():
-        function, found = max(group, key=lambda it: (it[1]["calls"], -len(it[1]["reason"])))
-        skipped = list({id(it): it for it, cause in group if _was_skipped_for(it, cause)}.values())
+        function, found = max(
+            group, key=lambda it: (it[1]["calls"], not _is_wrapper(it[0]), -len(it[1]["reason"]))
+        )
+        skipped = [it for it, cause in group if _was_skipped_for(it, cause)]
+        # A decorator that runs eagerly loses little, since the function inside it is still compiled.
+        skipped = [it for it in skipped if not (found["calls"] and _is_wrapper(it))]
         seconds, calls = sum(it["seconds"] for _, it in group), found["calls"]
-        problem = f"A graph break in {counted(calls, 'call')} of {function['name']}"
+        names = _names([function, *(it for it, _ in group)])
+        problem = f"A graph break in {counted(calls, 'call')} of {names}"
         if skipped:
             function = max(skipped, key=lambda it: it["eager_seconds"])
             seconds, calls = seconds + function["eager_seconds"], function["eager_calls"]
@@ -148,6 +154,10 @@ def _breaks(functions: list[Data]) -> Iterator[Data]:
         yield _advice(
             kind, function, found["at"], seconds, calls, f"{problem}. {found['reason']}", for_break(found)
         )
+
+
+def _is_wrapper(function: Data) -> bool:
+    return IN_WRAPPER in function["name"]
 
 
 def _was_skipped_for(function: Data, found: Data) -> bool:

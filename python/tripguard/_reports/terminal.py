@@ -1,6 +1,6 @@
 """Reports for a terminal. Users' text goes in as `Text`, so it is never read as markup."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rich import box
@@ -24,6 +24,7 @@ _MOST_LISTED = 15
 _MOST_FUNCTIONS = 5
 _MOST_ROWS = 5
 _WIDTH_OF_A_FILE = 120
+_WIDTH_FOR_ALL_COLUMNS = 110
 
 
 def styled(rows: Iterable[Row]) -> Iterator[Text]:
@@ -48,42 +49,43 @@ def _process(report: dict[str, Any]) -> str:
     return "" if report["rank"] is None else f", rank {report['rank']}"
 
 
-def _overview(functions: list[dict[str, Any]]) -> Table:
+def _overview(functions: list[dict[str, Any]], width: int) -> Table:
+    columns: dict[str, Callable[[dict[str, Any]], str]] = {
+        "Calls": lambda it: f"{it['calls']:,}",
+        "Entries": lambda it: f"{it['entries']:,}",
+        "Recompiles": lambda it: f"{it['recompiles']:,}",
+        "Breaks": lambda it: f"{len(it['graph_breaks']):,}",
+        "Eager": lambda it: f"{it['eager_calls']:,}",
+        "Compiling": lambda it: duration(it["compile_seconds"]),
+        "In guards": lambda it: duration(it["guard_seconds"]),
+        "Per call": lambda it: (
+            duration(it["guard_seconds_per_call"]) if it["guard_seconds_per_call"] else "-"
+        ),
+        "Fast": lambda it: "-" if it["fast_share"] is None else f"{it['fast_share']:.0%}",
+    }
+    for title in ("Entries", "Per call", "Fast") if width < _WIDTH_FOR_ALL_COLUMNS else ():
+        del columns[title]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("Function", overflow="fold")
-    for title in (
-        "Calls",
-        "Entries",
-        "Recompiles",
-        "Breaks",
-        "Eager",
-        "Compiling",
-        "In guards",
-        "Per call",
-        "Fast",
-    ):
+    for title in columns:
         table.add_column(title, justify="right", no_wrap=True)
     for it in functions:
-        table.add_row(
-            Text(printable(it["name"])),
-            *(f"{it[name]:,}" for name in ("calls", "entries", "recompiles")),
-            f"{len(it['graph_breaks']):,}",
-            f"{it['eager_calls']:,}",
-            duration(it["compile_seconds"]),
-            duration(it["guard_seconds"]),
-            "-" if it["guard_seconds_per_call"] is None else duration(it["guard_seconds_per_call"]),
-            "-" if it["fast_share"] is None else f"{it['fast_share']:.0%}",
-        )
+        table.add_row(Text(printable(it["name"])), *(cell(it) for cell in columns.values()))
     return table
+
+
+def _latest_of_each_cause(compiles: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    latest = {tuple(change["source"] for change in it["changes"]): it for it in compiles if it["changes"]}
+    return sorted(latest.values(), key=lambda it: it["at"])[-_MOST_ROWS:]
 
 
 def _details(function: dict[str, Any]) -> Iterator[Row]:
     yield [("title", function["name"]), ("", f" ({wording.place(Line(**function['defined_at']))})")]
     yield from profile_wording.findings(function)
-    recompiles = [it for it in function["compiles"] if it["changes"]]
-    if (earlier := function["recompiles"] - len(recompiles[-_MOST_ROWS:])) > 0:
-        yield [("note", f" After {counted(earlier, 'earlier recompile')}:")]
-    for it in recompiles[-_MOST_ROWS:]:
+    recompiles = _latest_of_each_cause(function["compiles"])
+    if function["recompiles"] > len(recompiles):
+        yield [("note", f" Of {counted(function['recompiles'], 'recompile')}, the latest for each cause:")]
+    for it in recompiles:
         yield [("", f" Recompile at {it['at']:.1f} s ({it['outcome']}, {duration(it['seconds'])}):")]
         yield from wording.changes(map(change_from, it["changes"]), it["omitted"])
     if function["live_guards"]:
@@ -126,20 +128,28 @@ def _rest(number: int, text: str, noun: str) -> Iterator[Row]:
         yield [("note", f"--json and --html {text.format(counted(number, noun))}.")]
 
 
+def _summary(report: dict[str, Any]) -> Iterator[Row]:
+    yield []
+    yield [("title", "Tripguard profile"), ("", f"{_process(report)}: {profile_wording.headline(report)}")]
+    if phases := profile_wording.phases(profiles.phases(report)):
+        yield [("note", f"Compiling: {phases}")]
+    if report["functions"]:
+        yield []
+        yield from _advice(report)
+
+
 def show_profile(report: dict[str, Any]) -> None:
+    """A file is read from its top. A terminal shows the end, so there the advice comes last."""
     report = profiles.complete(report)
     console, functions = _console(), report["functions"]
-    summary = f"{_process(report)}: {profile_wording.headline(report)}"
-    _show(console, [[], [("title", "Tripguard profile"), ("", summary)]])
-    if phases := profile_wording.phases(profiles.phases(report)):
-        _show(console, [[("note", f"Compiling: {phases}")]])
+    _show(console, [] if console.is_terminal else _summary(report))
     if functions:
-        _show(console, [[], *_advice(report)])
-        console.print(_overview(functions[:_MOST_LISTED]))
+        console.print(_overview(functions[:_MOST_LISTED], console.width))
     _show(console, _never_compiled(report["never_compiled"]))
     for function in functions[:_MOST_FUNCTIONS]:
         _show(console, _details(function))
     _show(console, _rest(len(functions) - _MOST_FUNCTIONS, "have the details of {}", "more function"))
+    _show(console, _summary(report) if console.is_terminal else [])
 
 
 def _findings(report: dict[str, Any]) -> Iterator[Row]:
