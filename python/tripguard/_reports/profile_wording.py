@@ -22,7 +22,7 @@ def headline(report: Data) -> str:
     text += (
         f"; of {duration(report['seconds'])}, {duration(profiles.compile_seconds(report))} went to compiling"
     )
-    text += f" and {duration(sum(it['guard_seconds'] for it in functions))} to guards"
+    text += f" and {duration(sum(it['guard_seconds'] for it in functions))} to checking guards"
     eager = sum(it["eager_calls"] for it in functions)
     return f"{text}; {counted(eager, 'call')} ran eagerly" if eager else text
 

@@ -11,7 +11,7 @@ Row = list[Span]
 
 PHASES = {
     "tracing": "tracing",
-    "guards": "guards",
+    "guards": "building guards",
     "aot_autograd": "AOTAutograd",
     "codegen": "code generation",
     "loading": "loading from a cache",

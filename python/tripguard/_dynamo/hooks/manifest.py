@@ -252,7 +252,9 @@ FRAME_TRACED = Hook(
 # What else has a say in PyTorch's lookup.
 COLLECTIVES_SET = Hook(_FRAME_HOOKS, Name("set_guard_complete_hook"), "engine")
 ORDER_SET = Hook(_FRAME_HOOKS, "_set_lru_cache(_)", "engine")
-PRECOMPILED_LOADED = Hook(_FRAME_HOOKS, "_load_precompile_entry(_, _, _)", "engine dropped_guards")
+PRECOMPILED_LOADED = Hook(
+    _FRAME_HOOKS, "_load_precompile_entry(_, _, _)", "engine dropped_guards eager_calls"
+)
 PRECOMPILED_RESET = Hook(_FRAME_HOOKS, "_reset_precompile_entries(_)", "engine")
 STRATEGY_SET = tuple(
     Hook(it, Name("set_code_exec_strategy"), "engine eager_calls") for it in (_FRAME_HOOKS, ".eval_frame")

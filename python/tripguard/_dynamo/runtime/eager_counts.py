@@ -10,6 +10,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable
+from typing import Any
 
 from torch._C._dynamo import eval_frame as frame_hooks
 from torch._dynamo.guards import GuardManagerWrapper
@@ -19,7 +20,8 @@ from tripguard._dynamo.hooks import survey
 from tripguard._dynamo.runtime import entries
 from tripguard._stats import tally
 
-_put_before_all_entries = frame_hooks._load_precompile_entry  # as it is before Tripguard patches it
+# As it is before Tripguard patches it. Where PyTorch lacks it, nothing is counted.
+_put_before_all_entries: Any = getattr(frame_hooks, "_load_precompile_entry", None)
 
 
 class _CountingGuard:
