@@ -2,6 +2,8 @@
 
 import functools
 import os
+import pathlib
+import re
 import sys
 import warnings
 
@@ -221,6 +223,16 @@ def test_a_callback_gets_each_record_until_it_is_removed():
     other = eager(lambda x: x - 1)
     other(X), other(X.int())
     assert len(records) == 3
+
+
+def test_the_manuals_callback_logs_a_recompile(caplog):
+    manual = (pathlib.Path(__file__).parents[2] / "docs" / "reports.md").read_text()
+    exec(re.search(r"```python\n(import logging.*?)```", manual, re.DOTALL)[1], scope := {})
+    with scope["handle"]:
+        step = eager(lambda x: x + 1)
+        step(X), step(X.int())
+    (message,) = (it.getMessage() for it in caplog.records if it.name == "compile")
+    assert re.fullmatch(r"<lambda>: compiled after .* s, for x.dtype: torch.float32 -> torch.int32", message)
 
 
 def test_a_callback_hears_of_a_recompile_that_fails():
