@@ -61,7 +61,10 @@ def _owner_of_data_loader() -> int | None:
     from torch.utils import data
 
     parent = multiprocessing.parent_process()
-    return parent.pid if parent and data.get_worker_info() else None
+    # From PyTorch 2.16, `get_worker_info()` gives None again before the process ends.
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    runs_the_loop = getattr(target, "__module__", None) == data.get_worker_info.__module__
+    return parent.pid if parent and (runs_the_loop or data.get_worker_info()) else None
 
 
 class _Reporter:
