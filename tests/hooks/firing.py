@@ -302,7 +302,7 @@ def untraced_code():
 
     def reflect():
         absent = getattr(cached, "gain", 1) + hasattr(cached, "bias")
-        return len(str(Settings)) + len(reflect.__annotations__) + absent
+        return len(str(Settings)) + len(repr(Settings)) + len(reflect.__annotations__) + absent
 
     def function(x):
         import json

@@ -218,7 +218,8 @@ def test_doctor_finds_everything_on(stock, capsys):
     assert main(["doctor"]) == 0
     said = capsys.readouterr().out
     assert torch.__version__ in said
-    assert all(f"on   {feature.title}" in said for feature in features.FEATURES.values())
+    for feature in features.FEATURES.values():
+        assert f"{'on ' if feature.since <= survey.release() else 'n/a'}  {feature.title}" in said
 
 
 def test_doctor_says_what_is_off_and_why(altered, capsys):

@@ -30,6 +30,15 @@ def _enable() -> tuple[Any, str]:
     return plugin and plugin.attachment(), next(iter(said), disabled)
 
 
+def _state(key: str, attachment: Any) -> str:
+    feature = FEATURES[key]
+    if feature.since > attachment.survey.release:
+        return f"n/a  {feature.title} (it needs PyTorch 2.{feature.since})"
+    if why := attachment.why_off(key):
+        return f"off  {feature.title}: {why}"
+    return f"on   {feature.title}{' (PyTorch guards this itself)' if attachment.is_in_stock(key) else ''}"
+
+
 def _run(_options: argparse.Namespace) -> int:
     attachment, reason = _enable()
     version = getattr(sys.modules.get("torch"), "__version__", "not loaded")
@@ -44,14 +53,11 @@ def _run(_options: argparse.Namespace) -> int:
         print(f"\nEverything is off: {reason}")
         return 1
 
-    off = {key: why for key in FEATURES if (why := attachment.why_off(key))}
+    off = list(filter(attachment.why_off, FEATURES))
     for kind in ("protection", "report", "shortcut"):
         print(f"\n{kind.capitalize()}s")
         for key, feature in FEATURES.items():
-            if feature.kind == kind and feature.since <= attachment.survey.release:
-                remark = " (PyTorch guards this itself)" if attachment.is_in_stock(key) else ""
-                print(
-                    f"  off  {feature.title}: {off[key]}" if key in off else f"  on   {feature.title}{remark}"
-                )
+            if feature.kind == kind:
+                print(f"  {_state(key, attachment)}")
     print(f"\n{len(off)} of {len(FEATURES)} are off." if off else "\nEverything is on.")
     return 1 if off else 0
