@@ -219,6 +219,7 @@ def containers():
         torch.compile(fold, backend="eager")(X, make())
     for value in (None, True, False, math.nan, complex(math.nan, 1)):
         run(lambda x, v: x + (v is None) + (v == 1), X, value)
+    run(lambda x, v: x + (v < 1) + (v <= 1) + (v > 1) + (v >= 1), X, 2)
 
 
 @program

@@ -15,7 +15,7 @@ from mutations.cases import CASES
 OUTSIDE_THE_PINNED_OBJECT = {
     "the state of the thread or the process": [
         *("grad_mode_*", "*_entered", "default_*_changed", "deterministic_*", "*_flag_changed"),
-        *("function_mode_*", "process_group_started", "matmul_precision_changed", "autocast_dtype_changed"),
+        *("function_mode_*", "process_group_started", "matmul_precision_changed", "autocast_dtype_changed*"),
         *("abc_registered_*", "random_global_shuffle"),
         *("*_switch_read", "*_switch_getter_called", "cudnn_benchmark_read", "anomaly_mode_read"),
         *("matmul_precision_read", "attention_backend_chosen_*"),

@@ -1,5 +1,7 @@
 """Each change between two runs is a miss that says why, and what cannot be described is not saved."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -71,6 +73,82 @@ def test_an_edit_is_a_miss_that_names_it(job, said):
     assert job.run(LIBRARY.replace(*EDITS[said])).traced == 1
     assert job.rejected_entries == 1 and said.removesuffix(" has changed") in " ".join(job.said)
     assert job.run(LIBRARY).traced == 0
+
+
+CHECKED = """
+    import abc, collections.abc, typing
+
+    class Thing:
+        def run(self): ...
+
+    @typing.runtime_checkable
+    class Runs(typing.Protocol):
+        def run(self):
+            "Of the protocol."
+
+    class Kind(abc.ABC): ...
+
+    Kind.register(Thing), collections.abc.Sequence.register(Thing)
+    thing, kinds = Thing(), (Runs, Kind, collections.abc.Sequence)
+    target = lambda x: x * sum([isinstance(thing, it) for it in kinds])
+"""
+ALIASED = """
+    ALIASES = {"swish": 2}
+
+    class Act(enum.Enum):
+        SILU, RELU = 2, 3
+        _missing_ = classmethod(lambda cls, name: cls(ALIASES[name]))
+
+    target = lambda x: x * Act("swish").value
+"""
+MATCHED = """
+    import re
+
+    pattern = re.compile("layer|" * 50 + "head")
+    target = lambda x: x * (2 if pattern.match("head") else 3)
+"""
+NESTED = """
+    import json
+
+    settings = torch.compiler.assume_constant_result(lambda: json.loads(json.__text__))
+    json.__text__ = "[[[[[[[[2]]]]]]]]"
+    target = lambda x: x * settings()[0][0][0][0][0][0][0][0]
+"""
+FOLDED = {
+    "a protocol's method": (CHECKED, "def run(self): ...", "def walk(self): ..."),
+    "a protocol": (CHECKED, '"Of the protocol."', "pass\n        def walk(self): ..."),
+    "a registration": (CHECKED, "Kind.register(Thing), ", ""),
+    "a standard registration": (CHECKED, ", collections.abc.Sequence.register(Thing)", ""),
+    "an enum's lookup": (ALIASED, '"swish": 2', '"swish": 3'),
+    "the end of a long pattern": (MATCHED, '+ "head"', '+ "tail"'),
+    "a deep constant result": (NESTED, "[2]", "[3]"),
+}
+
+
+@pytest.mark.parametrize("name", FOLDED)
+def test_an_answer_that_was_compiled_in_is_checked_again(job, name):
+    source, *edit = FOLDED[name]
+    assert job.run(source).run(source).traced == 0, job.said
+    assert job.run(source.replace(*edit)).traced == 1
+
+
+def test_a_package_that_is_installed_or_upgraded(job, tmp_path, monkeypatch):
+    source = """
+        import importlib.metadata, importlib.util
+
+        def target(x):
+            version = int(importlib.metadata.version("quick"))
+            return x * version * (2 if importlib.util.find_spec("quick") else 3)
+    """
+    (about := tmp_path / "quick-1.dist-info" / "METADATA").parent.mkdir()
+    about.write_text("Name: quick\nVersion: 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert job.run(source).run(source).traced == 0, job.said
+    about.write_text("Name: quick\nVersion: 2\n")
+    assert job.run(source).said == ["version(...) has changed"]
+    (tmp_path / "quick.py").touch()
+    importlib.invalidate_caches()
+    assert job.run(source).said == ["find_spec(...) has changed"]
 
 
 def test_a_constant_result_is_asked_for_again(job, tmp_path):
@@ -198,6 +276,30 @@ UNSAVEABLE = {
     "hash()": "target = lambda x: x * (hash('a') % 7)",
     "computes with an id()": "it = nn.ReLU()\ntarget = lambda x: x * (id(it) % 4096)",
     "differs in each process": "it = nn.ReLU()\ntarget = lambda x: x * (f'{id(it)}' in os.environ)",
+    "(at program.py:2)": "target = lambda x: x * (2 if hash('a') > 0 else 3)",
+    "has its address": """
+        target = lambda x: (x + 1, f"{target}")
+        run = lambda function: function(torch.ones(2))[0]
+    """,
+    "walks a set of strings": "target = lambda x: x * sum([len(it) for it in {'q', 'k', 'v'}])",
+    "reads a file": """
+        @torch.compiler.allow_in_graph
+        def scaled(x):
+            with open(os.devnull) as file:
+                return x * len(file.read())
+
+        target = lambda x: scaled(x)
+    """,
+    "compiled in the kernel": """
+        @torch.library.custom_op("saving::decomposed", mutates_args=())
+        def twice(x: torch.Tensor) -> torch.Tensor:
+            return x * 2
+
+        twice.register_fake(lambda x: torch.empty_like(x))
+        overload = torch.ops.saving.decomposed.default
+        overload.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(lambda x: x * 2)
+        target = lambda x: twice(x)
+    """,
     "assume_constant_result": """
         table = torch.compiler.assume_constant_result(lambda: torch.ones(4))
         target = lambda x: x * table()
@@ -206,9 +308,18 @@ UNSAVEABLE = {
 
 
 @pytest.mark.parametrize("said", UNSAVEABLE)
-def test_what_cannot_be_described_is_traced_as_usual(job, said):
+def test_what_cannot_be_described_is_traced_as_usual(job, said, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     job.run(UNSAVEABLE[said])
     assert job.unsaveable_entries == 1 and said in job.said[0] and not job.files()
+
+
+def test_frozen_weights_are_compiled_as_on_stock(job):
+    from tripguard._dynamo.saving import errors, settings
+
+    backend = torch._TorchCompileInductorWrapper(None, {"freezing": True}, None)
+    with torch.no_grad(), pytest.raises(errors.NotSaveable, match="freezing"):
+        settings.of_compile(torch._dynamo.optimize("eager").callback, backend)
 
 
 def test_a_backend_of_the_user_s_is_always_called(job):
@@ -247,6 +358,23 @@ def test_neither_weights_nor_the_environment_are_saved(job, monkeypatch):
     assert notes and not any(word in str(note) for note in notes[0] for word in ("hunter2", "read-at"))
     monkeypatch.setenv("SAVING_TOKEN", "another-one")
     assert job.run(source).traced == 1 and job.said == ["os.environ['SAVING_TOKEN'] has changed"]
+
+
+def test_nor_is_text_that_is_made_from_the_environment(job, monkeypatch):
+    import zipfile
+
+    source = """
+        URL = f"https://me:{os.environ['PASSWORD']}@localhost"
+        target = lambda x: (x * URL.startswith("https"), os.environ["AUTHORIZATION"].split()[1])
+        run = lambda function: function(torch.ones(2))[0]
+    """
+    monkeypatch.setenv("PASSWORD", "hunter2-is-secret")
+    monkeypatch.setenv("AUTHORIZATION", "Bearer hunter3-is-secret")
+    assert job.run(source).run(source).traced == 0, job.said
+    assert torch.compile(job.module.target, backend="aot_eager")(torch.ones(2))[1] == "hunter3-is-secret"
+    with zipfile.ZipFile(*job.files()) as archive:
+        assert b"hunter" not in b"".join(map(archive.read, archive.namelist()))
+    assert "hunter" not in str(list(managed(job.module.target)[0].built.guard_notes))
 
 
 def managed(function):

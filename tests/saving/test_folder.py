@@ -86,6 +86,12 @@ def test_the_folder_is_private_or_is_refused(job):
     assert "other users can write" in warning and (job.traced, job.saved_entries) == (1, 0)
 
 
+def test_a_subfolder_that_others_can_write_to_is_refused(job):
+    job.run(PLAIN).files()[0].parent.chmod(0o777)
+    assert "other users can write" in warnings_of(lambda: job.run(PLAIN))[0]
+    assert (job.traced, job.saved_entries) == (1, 0)
+
+
 def test_bad_settings_are_named(job, tmp_path, monkeypatch):
     for value, error in ((True, TypeError), ("", ValueError)):
         with pytest.raises(error, match="path of a folder"):

@@ -92,6 +92,12 @@ PROGRAMS = {
         gains = {id(first): 2, id(second): 3}
         target = lambda x: x * gains[id(first)] + gains.get(id(second))
     """,
+    "a deep copy": """
+        import copy
+
+        settings = {"gains": [2]}
+        target = lambda x: x * copy.deepcopy(settings)["gains"][0] * ("a" in {"a", "b", "c"})
+    """,
     "pytrees": """
         from torch.utils import _pytree
 

@@ -162,6 +162,15 @@ def autocast_dtype_changed():
 
 
 @case
+def autocast_dtype_changed_under_a_block():
+    def function(x):
+        with torch.autocast("cpu"):
+            return torch.mm(x.reshape(1, -1) / 3, x.reshape(-1, 1)).float()
+
+    return function, call, lambda: torch.set_autocast_dtype("cpu", torch.half)
+
+
+@case
 def function_mode_method_replaced():
     """The active torch function mode's class gets another __torch_function__."""
     mode = ScaleSin()

@@ -24,6 +24,25 @@ def annotation_replaced():
 
 
 @case
+def listed_class_gains_an_attribute():
+    class Heads:
+        first = 1
+
+    def function(x):
+        return x * len([name for name in dir(Heads) if name[0] != "_"])
+
+    return function, call, setter(Heads, "second", 2)
+
+
+@harmless
+def listed_class_gets_another_value():
+    class Heads:
+        first = 1
+
+    return lambda x: x * ("first" in dir(Heads)), call, setter(Heads, "first", 2)
+
+
+@case
 def function_attribute_behind_a_method():
     class Layer:
         def apply(self): ...

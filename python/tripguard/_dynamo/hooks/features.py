@@ -56,7 +56,7 @@ RULES = {
         "environment",
         guards="UNTRACED_CODE",
     ),
-    "reflection": _rule("the text of a class, and annotations", guards="EXACT_VALUE"),
+    "reflection": _rule("the text of a class, dir() and annotations", guards="EXACT_VALUE"),
     "set_order": _rule("the order of a set", guards="SET_ORDER"),
     "stored_constants": _rule("the fields of stored constants", guards="EXACT_VALUE"),
     "hidden_methods": _rule("attributes that hide a tensor's method", guards="ABSENT_ATTRIBUTE"),

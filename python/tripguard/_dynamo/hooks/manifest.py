@@ -55,7 +55,7 @@ CLASS_MRO_SOURCE = Hook(_CLASS, {13: _BY_MRO, 15: None}, "shared_sources audit")
 CLASS_GETATTR = Hook(_CLASS, _GETATTR, "lookups names")
 CLASS_REPR = Hook(_CLASS, {13: "repr_impl(self, tx)", 14: "tp_repr_impl(self, tx)"}, "reflection")
 CLASS_AS_CONSTANT = Hook(_CLASS, "as_python_constant(self)", "reflection")
-CLASS_CALL = Hook(_CLASS, _CALL, "lookups")
+CLASS_CALL = Hook(_CLASS, _CALL, "lookups saving")
 CLASS_METHOD = Hook(_CLASS, _METHOD, "lookups")
 METACLASS_LOOKUP = Hook(_CLASS, {12: "lookup_metaclass_attr(self, name)"}, "lookups")
 SLOT_TABLES = (
@@ -114,7 +114,7 @@ PYTHON_MODULE_HASATTR = Hook(_PYTHON_MODULE, _HASATTR, "absent_attributes", inhe
 # In later releases `str`, `int`, `list`, `dict` and other builtins have classes of their own, which this
 # misses.
 BUILTIN_CALL = Hook(
-    _BUILTIN, _CALL, "instance_checks texts whole_dicts identity operators names set_order saving"
+    _BUILTIN, _CALL, "instance_checks texts whole_dicts identity operators names reflection set_order saving"
 )
 BUILTIN_CALLABLE = Hook(_BUILTIN, "call_callable(self, tx, arg)", "operators")
 LOAD_BUILTIN = Hook(
@@ -128,6 +128,10 @@ INLINED_GLOBAL = Hook(
 )
 CONSTANT_RESULT = Hook(
     ".variables.functions", "invoke_and_store_as_constant(tx, fn, name, args, kwargs)", "untraced_code saving"
+)
+SKIPPED_FUNCTION_CALL = Hook(".variables.functions:SkipFunctionVariable", {14: _CALL}, "saving")
+ORDERINGS = tuple(
+    Hook(".symbolic_convert:compare_op_handlers", {14: Name(it)}, "saving") for it in ("<", "<=", ">", ">=")
 )
 COMPARISONS = {
     operator: Hook(".symbolic_convert:compare_op_handlers", Name(operator), "identity")
@@ -181,7 +185,9 @@ VALUE_WRAPPED = Hook(
 )
 FLOAT_WRAPPED = Hook(_VARIABLE_BUILDER, "wrap_symfloat(self, value)", "values")
 NODE_MADE = Hook(
-    ".output_graph:SubgraphTracer", "create_proxy(self, kind, target, ...)", "tensor_methods untraced_code"
+    ".output_graph:SubgraphTracer",
+    "create_proxy(self, kind, target, ...)",
+    "tensor_methods untraced_code torch_state",
 )
 NODE_RUN = Hook(".utils", "run_node(tracer, node, args, kwargs, nnmodule)", "untraced_code")
 GRAPH_FINISHED = Hook(".output_graph:OutputGraph", "compile_subgraph(self, ...)", "identity whole_dicts")

@@ -27,7 +27,6 @@ from tripguard._engine import digests
 from tripguard._engine.objects import is_mutable
 from tripguard._explain.values import class_name
 
-_DEPTH = 5
 # Their state changes, and is guarded where it is read.
 _STATEFUL = (
     *(dict, list, set, collections.deque, types.MappingProxyType, types.CellType, types.SimpleNamespace),
@@ -41,13 +40,13 @@ _INCIDENTAL = re.compile(
 )
 
 
-def describe(value: Any, depth: int = _DEPTH) -> str:
+def describe(value: Any) -> str:
     """Raises NotSaveable for an object whose contents cannot be read."""
     kind = type(value)
     if issubclass(kind, type):
         return _class(value)
     if issubclass(kind, enum.Enum):
-        return f"{_class(kind)} {value._name_} {contents(value._value_, depth - 1)}"
+        return f"{_class(kind)} {value._name_} {contents(value._value_)}"
     if name := digests.name_of(value):
         return name
     if kind is dict and (module := sys.modules.get(str(value.get("__name__")))) and vars(module) is value:
@@ -63,39 +62,41 @@ def describe(value: Any, depth: int = _DEPTH) -> str:
         return f"operator {value.name()}"
     if kind.__module__.startswith("triton"):
         raise NotSaveable("it has a Triton kernel of your own")
-    return f"{_class(kind)} {_state(value, depth - 1) if depth > 0 else ''}"
+    return f"{_class(kind)} {_state(value)}"
 
 
-def contents(value: Any, depth: int = _DEPTH) -> str:
+def contents(value: Any) -> str:
     """Like `describe`, but with the items of a dict, list or set."""
-    if depth > 0 and type(value) in (dict, collections.OrderedDict, collections.defaultdict):
-        return str([(contents(key, depth - 1), contents(it, depth - 1)) for key, it in value.items()])
-    if depth > 0 and type(value) in (list, tuple, set, frozenset):
-        items = [contents(it, depth - 1) for it in value]
+    if type(value) in (dict, collections.OrderedDict, collections.defaultdict):
+        return str([(contents(key), contents(it)) for key, it in value.items()])
+    if type(value) in (list, tuple, set, frozenset):
+        items = [contents(it) for it in value]
         return f"{type(value).__name__} {items if type(value) in (list, tuple) else sorted(items)}"
-    return describe(value, depth)
+    return describe(value)
 
 
-def _state(value: Any, depth: int) -> object:
+def _state(value: Any) -> object:
     kind = type(value)
     if issubclass(kind, _STATEFUL):
         return ""
     if issubclass(kind, _NAMED):
         return value.name
     if issubclass(kind, tuple | frozenset):
-        items = [_part(it, depth) for it in value]
+        items = [_part(it) for it in value]
         return items if issubclass(kind, tuple) else sorted(items)
+    if kind is re.Pattern:
+        return value.pattern, value.flags
     if kind is functools.partial:
-        return [_part(it, depth) for it in (value.func, value.args, tuple(value.keywords.items()))]
+        return [_part(it) for it in (value.func, value.args, tuple(value.keywords.items()))]
     if kind is property:
-        return _part((value.fget, value.fset), depth)
+        return _part((value.fget, value.fset))
     if kind in (staticmethod, classmethod) or kind.__name__ == "_lru_cache_wrapper":
-        return describe(value.__wrapped__, depth)
+        return describe(value.__wrapped__)
     if kind.__name__ == "ProcessGroup":
         return value.name(), value.group_name, torch.distributed.get_process_group_ranks(value), value.rank()
     if all(it is object or _is_python_class(it) for it in classes.mro(kind)):
-        return sorted((name, _part(it, depth)) for name, it in _fields(value) if not name.startswith("___"))
-    if " at 0x" in (text := repr(value)):
+        return sorted((name, _part(it)) for name, it in _fields(value) if not name.startswith("___"))
+    if " at 0x" in (text := repr(value)) or "..." in text:
         raise NotSaveable(f"it relies on the identity of a {class_name(kind)}, which has no description")
     return text
 
@@ -112,13 +113,13 @@ def _fields(value: object) -> list[tuple[str, object]]:
     return found
 
 
-def _part(value: object, depth: int) -> str:
+def _part(value: object) -> str:
     """Of something that an object holds. Its class is enough, unless it is as good as a constant."""
     kind = type(value)
     is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
     is_fixed = issubclass(kind, tuple | frozenset | enum.Enum | types.FunctionType | functools.partial)
     if is_frozen or is_fixed or kind.__module__ in ("typing", "re") or digests.name_of(value):
-        return describe(value, depth)
+        return describe(value)
     return class_name(kind)
 
 

@@ -56,6 +56,7 @@ def _require_private(path: Path, status: os.stat_result) -> None:
 
 
 def read(path: Path) -> Archive:
+    _require_private(path.parent, path.parent.stat())
     with open(path, "rb") as file:
         _require_private(path, os.fstat(file.fileno()))
         data = file.read()
@@ -113,6 +114,7 @@ class Folder:
             raise OSError(f"an entry is larger than the limit of {self.most_bytes / 2**20:g} MB")
         self.open()
         path.parent.mkdir(mode=0o700, exist_ok=True)
+        _require_private(path.parent, path.parent.stat())
         descriptor, draft = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
         try:
             with open(descriptor, "wb") as file, zipfile.ZipFile(file, "w") as zipped:

@@ -16,6 +16,7 @@ import torch
 from tripguard import _core
 from tripguard._dynamo.saving import descriptions, names
 from tripguard._dynamo.saving.errors import NotSaveable
+from tripguard._dynamo.strict.rules import registrations
 from tripguard._dynamo.strict.rules.reach import owners
 from tripguard._engine import steps
 
@@ -115,6 +116,8 @@ class Locations:
         pending = [(start, start_node, start_position)]
         for location, node, position in pending:  # the shortest ways come first
             value = self.values[position] = self.at_nodes[node] = location.value
+            if value is registrations.counts:  # loading fills it in
+                continue
             if position and id(type(value)) not in self.by_address:
                 self._add(Location(type(value), location, _TYPE, position))
             if type(value) is types.FunctionType:

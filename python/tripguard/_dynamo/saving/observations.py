@@ -15,12 +15,13 @@ from tripguard import _core
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches, first_line
 from tripguard._dynamo.runtime import feeding
-from tripguard._dynamo.saving import graphs
+from tripguard._dynamo.saving import folded, graphs
 from tripguard._dynamo.strict.framework import notes
 
 _KEEP_AN_ADDRESS = (
     *(operator.eq, operator.ne, operator.is_, operator.is_not, operator.contains, isinstance, len),
     *(operator.getitem, operator.setitem, operator.delitem, set, frozenset, tuple, list, dict, iter),
+    KeyError,
 )
 _COMPUTES_WITH_AN_ADDRESS = "it computes with an id() or a hash(), which differs in each process"
 
@@ -36,6 +37,7 @@ class Observations:
         default_factory=list
     )
     """The function, arguments and result of each call under `assume_constant_result`."""
+    folded_calls: list[folded.Question] = dataclasses.field(default_factory=list)
     addresses: set[int] = dataclasses.field(default_factory=set)
     """What `id()` and `hash()` have given. Loading replaces the id of each object that it finds."""
     inlined: dict[int, types.FunctionType] = dataclasses.field(default_factory=dict)
@@ -66,17 +68,23 @@ def _inlined(variable: Any, *_: Any, **__: Any) -> None:
         seen.inlined[id(variable.fn)] = variable.fn
 
 
-def _builtin_called(result: Any, builtin: Any, _tx: Any, args: Any, _kwargs: Any) -> None:
+def _builtin_called(result: Any, builtin: Any, tx: Any, args: Any, _kwargs: Any) -> None:
     """An id or a hash may be a key, or be compared. Nothing may be computed from it."""
     if (seen := _current.observations) is None:
         return
     if builtin.fn is id or builtin.fn is hash:
         if builtin.fn is id or args[0].python_type() not in (int, bool):
             seen.addresses.add(result.as_python_constant())
-    elif seen.addresses and builtin.fn not in _KEEP_AN_ADDRESS:
+    elif builtin.fn not in _KEEP_AN_ADDRESS:
+        _computed_with(tx, args)
+
+
+def _computed_with(tx: Any, args: Any, _kwargs: Any = None) -> None:
+    if (seen := _current.observations) and seen.addresses:
         values = (vars(it).get("value") for arg in args for it in (arg, *_items(arg)))
         if any(type(it) is int and it in seen.addresses for it in values):
-            seen.obstacles.append(_COMPUTES_WITH_AN_ADDRESS)
+            place = f"{os.path.basename(tx.f_code.co_filename)}:{tx.lineno}"
+            seen.obstacles.append(f"{_COMPUTES_WITH_AN_ADDRESS} (at {place})")
 
 
 def _items(variable: Any) -> list[Any]:
@@ -129,8 +137,9 @@ def _building_guards(_owner: Any, _code: Any, output: Any, *_: Any, **__: Any) -
         return
     seen.generated = {*output.installed_globals, *output.import_sources}
     seen.order = feeding.order_of(output)
+    seen.folded_calls = list(folded.questions(noted := notes.of(output)))
     seen.obstacles += vars(output).get("_tripguard_unseen", ())
-    if None in notes.topic("backend key"):
+    if None in noted["backend key"]:
         seen.obstacles.append("its untraced code reads an object that only its identity tells apart")
     if output.shape_env.specializations:
         seen.obstacles.append("it compiles further graphs for sizes that are marked as special")
@@ -145,9 +154,11 @@ def environment_read(strict_labels: set[str | None]) -> set[str]:
 def install(patches: Patches) -> None:
     patches.before(manifest.FUNCTION_INLINED, _inlined)
     patches.after(manifest.BUILTIN_CALL, _builtin_called)
+    patches.before(manifest.ORDERINGS, _computed_with)
     patches.after(manifest.CONSTANT_RESULT, _constant_result)
     patches.before(manifest.RESUME_INSTALLED, _resume_installed)
     patches.around(manifest.BACKEND_CALLED, _calling_backend)
     patches.after(manifest.RUNTIME_WRAPPER_MADE, graphs.wrapper_made)
     patches.around(manifest.RECORD_CACHED, graphs.keeping_record)
     patches.before(manifest.GUARDS_BUILT, _building_guards)
+    folded.install(patches)

@@ -7,6 +7,7 @@ import torch
 from tripguard import _core
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.strict.rules import registrations
+from tripguard._dynamo.strict.rules.reach import owners
 from tripguard._engine import guards
 from tripguard._engine.digests import digest
 
@@ -19,7 +20,8 @@ def kernels(name: str) -> str:
     parts = []
     for overload in (getattr(packet, it) for it in packet.overloads()):
         keys = re.findall(r"^(\w+)(?:\[alias\])?: ", torch._C._dispatch_dump(overload.name()), re.MULTILINE)
-        if "CompositeImplicitAutograd" in keys:
+        in_python = (getattr(it, "__module__", None) for it in overload.py_kernels.values())
+        if "CompositeImplicitAutograd" in keys or any(map(owners.is_users, in_python)):
             raise NotSaveable(f"it has compiled in the kernel of {name}, which only the dispatcher can see")
         parts.append((str(overload._schema), sorted(keys), list(map(str, overload.tags))))
     return digest(parts)

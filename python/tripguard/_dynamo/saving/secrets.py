@@ -1,6 +1,7 @@
 """Keeps the values of environment variables out of saved entries."""
 
 import os
+import re
 from collections.abc import Iterable
 
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
@@ -8,6 +9,8 @@ from tripguard._engine.digests import digest
 
 # A shorter value is hidden only where the trace has read the variable. Elsewhere it is a coincidence.
 _SHORTEST = 8
+# So is a word or a path that turns up inside other text.
+_COMMONPLACE = re.compile(r"[A-Za-z_.]+|/.*", re.DOTALL)
 
 
 class Secrets:
@@ -21,9 +24,26 @@ class Secrets:
             self.variables[os.fsencode(value)] = name
             if name in long:
                 self.variables[value] = name
+        self._distinctive = [it for it in long.values() if not _COMMONPLACE.fullmatch(it)]
+
+    def value_inside(self, text: str) -> str:
+        """As a token is inside a URL. Empty if there is none."""
+        if len(text) >= _SHORTEST:
+            for value in self._distinctive:
+                if value in text:
+                    return value
+        return ""
+
+    def value_around(self, text: str) -> str:
+        """One that the trace has read, and may have cut `text` out of. Empty if there is none."""
+        if not self._read or len(text) < _SHORTEST or _COMMONPLACE.fullmatch(text):
+            return ""
+        return next((it for it in self._read.values() if text in it), "")
 
     def is_in(self, value: object, depth: int = 3) -> bool:
-        if isinstance(value, str | bytes):
+        if type(value) is str:
+            return value in self.variables or bool(self.value_inside(value) or self.value_around(value))
+        if type(value) is bytes:
             return value in self.variables
         if type(value) not in (tuple, list, set, frozenset, dict) or depth == 0:
             return False

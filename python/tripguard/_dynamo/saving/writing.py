@@ -4,6 +4,7 @@ import enum
 import functools
 import io
 import pickle
+import re
 import types
 import weakref
 from collections.abc import Callable, Mapping
@@ -20,6 +21,7 @@ from tripguard._engine.digests import digest
 
 _CONTAINERS = (tuple, list, set, frozenset, dict)
 _SMALLEST_ADDRESS = 1 << 16
+_PRINTED_ADDRESS = re.compile(" at 0x[0-9a-f]{6,}>")
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 # These compare by identity, and yet are nothing but their fields.
 _COPIED = (functools.partial, torch._C._dynamo.guards.GlobalStateGuard)
@@ -101,8 +103,12 @@ class Writer(pickle.Pickler):
         is_suspect = kind is str and self._addresses and value not in self._generated
         if is_suspect and any(str(it) in value or f"{it:x}" in value for it in self._addresses):
             raise NotSaveable("it turns an id() or a hash() into text, which differs in each process")
+        if kind is str and _PRINTED_ADDRESS.search(value):
+            raise NotSaveable(
+                "it turns an object into text that has its address, which differs in each process"
+            )
         if kind is str or kind is bytes:
-            is_replaced = value in self.secrets.variables or (kind is str and value in self._generated)
+            is_replaced = self.secrets.is_in(value) or (kind is str and value in self._generated)
             return self._once((kind, value), value, self._text) if is_replaced else None
         if kind is Call or value is None or kind in (bool, float, tuple, list, set, frozenset):
             return None
@@ -119,7 +125,12 @@ class Writer(pickle.Pickler):
             value = self._generated[text]
             held = self.reference(value) if type(value) in (dict, list, set) else value
             return Call(reading.add_global, READER, _Verbatim(text), held)
-        name = self.secrets.variables[text]
+        if (name := self.secrets.variables.get(text)) is None:
+            assert isinstance(text, str)
+            if inner := self.secrets.value_inside(text):
+                return Call(_joined, *text.partition(inner))
+            start = (outer := self.secrets.value_around(text)).index(text)
+            return Call(_sliced, outer, start, start + len(text))
         return Call(secrets.value_of, _Verbatim(name), secrets.fingerprint(name), isinstance(text, bytes))
 
     def _object(self, value: Any) -> Call | None:
@@ -226,6 +237,10 @@ class _Verbatim:
 
 def _joined(*pieces: str) -> str:
     return "".join(pieces)
+
+
+def _sliced(text: str, start: int, stop: int) -> str:
+    return text[start:stop]
 
 
 def _is_nested_code(code: types.CodeType, name: tuple[str, str, int]) -> bool:

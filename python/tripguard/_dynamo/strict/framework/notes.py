@@ -4,6 +4,7 @@ Notes hold sources, names and classes, but no user objects: a failed compilation
 the next garbage collection.
 """
 
+import collections
 from typing import Any
 
 from torch._dynamo import symbolic_convert
@@ -40,6 +41,11 @@ def unseen(reason: str) -> None:
     """Say that the trace relies on something that no guard can see. An audit names the function for it."""
     if tx := tracer():
         vars(tx.output).setdefault("_tripguard_unseen", {})[reason] = None
+
+
+def of(output: Any) -> Notes:
+    """Those of a trace that has ended."""
+    return collections.defaultdict(dict, vars(output).get(_ATTRIBUTE, {}))
 
 
 def take(output: Any) -> Notes:

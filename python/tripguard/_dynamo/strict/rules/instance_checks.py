@@ -43,6 +43,7 @@ def _called(result: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
         rely_on(target, existing=False)
         rely_on(meta, "__instancecheck__", "__subclasscheck__", existing=False)
         notes.topic("checked classes").update({id(cls): cls, id(target): target})
+        notes.topic("checked pairs")[id(cls), id(target)] = None
         if builtin.fn is isinstance and meta.__instancecheck__ not in _NOMINAL and subject.source is not None:
             notes.note("instance checks", (subject.source, id(target)))
         elif meta.__subclasscheck__ is not type.__subclasscheck__:

@@ -25,7 +25,7 @@ def is_protocol(target: type) -> bool:
     return module == "typing" or (module == "typing_extensions" and _LOOKS_STATICALLY)
 
 
-def _members(protocol: Any) -> list[str]:
+def members_of(protocol: Any) -> list[str]:
     if not protocol._is_protocol:  # a class that implements one
         return []
     listed = getattr(protocol, "__protocol_attrs__", None)  # from Python 3.12
@@ -36,7 +36,7 @@ def require_same_answer(
     cursor: GuardCursor, protocol: Any, answer: bool, test: Callable[[object], bool]
 ) -> bool:
     """False if attributes alone cannot tell. The caller sees to the classes that get registered later."""
-    value, members = cursor.value, _members(protocol)
+    value, members = cursor.value, members_of(protocol)
     cursor.require_type()
     if not members or abc.ABCMeta.__instancecheck__(protocol, value):
         return True

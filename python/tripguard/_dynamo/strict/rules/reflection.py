@@ -1,5 +1,6 @@
-"""What code reads about a class or function itself: a class's text, and a function's annotations."""
+"""What code reads about a class or function itself: its text, its `dir`, and annotations."""
 
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,12 @@ def install(patches: Patches) -> None:
     patches.before(manifest.CLASS_REPR, class_printed)
     patches.before(manifest.CLASS_AS_CONSTANT, _class_folded)
     patches.before([manifest.FUNCTION_GETATTR, manifest.FUNCTION_FIELD], _function_read)
+    patches.before(manifest.BUILTIN_CALL, _builtin_called)
+
+
+def _builtin_called(builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
+    if builtin.fn is dir and len(args) == 1 and args[0].source is not None:
+        notes.note("listed names", args[0].source)
 
 
 def class_printed(variable: Any, *_: Any) -> None:
@@ -41,6 +48,14 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         if type(getattr(trace.value(source), "__annotations__", None)) is dict:
             label = Label("EXACT_VALUE", f"{source.name}.__annotations__")
             yield strict_guard(label, source, stack, _require_annotations)
+    for source, stack in trace.topic("listed names").items():
+        if isinstance(trace.value(source), type | types.ModuleType | types.FunctionType):
+            yield strict_guard(Label("EXACT_VALUE", f"dir({source.name})"), source, stack, _require_names)
+
+
+def _require_names(owner: GuardCursor) -> None:
+    expected = dir(owner.value)
+    owner.require(lambda now: dir(now) == expected, f"dir({owner.text}) is unchanged")
 
 
 def _require_name(cls: GuardCursor) -> None:

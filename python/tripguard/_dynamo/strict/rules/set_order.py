@@ -11,6 +11,8 @@ from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, str
 
 _BLIND_BUILTINS = (len, bool, sorted, min, max, isinstance, type)
 _BLIND_INSTRUCTIONS = re.compile("CONTAINS_OP|COMPARE_OP|TO_BOOL|UNARY_NOT|JUMP|LOAD_|STORE_|RETURN_")
+_WALKING_INSTRUCTIONS = re.compile("_ITER|UNPACK_|LIST_EXTEND")
+_WALKING_BUILTINS = (list, tuple, iter, enumerate, zip, map, filter)
 
 
 def install(patches: Patches) -> None:
@@ -20,6 +22,9 @@ def install(patches: Patches) -> None:
 
 
 def _calling_builtin(original: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    if any(builtin.fn is it for it in _WALKING_BUILTINS):
+        for argument in args:
+            _note_if_literal(argument, tx)
     if kwargs or not any(builtin.fn is it for it in _BLIND_BUILTINS):
         return original(builtin, tx, args, kwargs)
     blind = notes.topic("in a blind builtin")
@@ -39,7 +44,22 @@ def _read_items(variable: Any) -> Any:
         is_blind = notes.topic("in a blind builtin").get(id(tx)) or "original_items" not in vars(variable)
         if not is_blind and not _BLIND_INSTRUCTIONS.search(tx.current_instruction.opname):
             notes.note("walked sets", variable.source)
+    elif (root := notes.tracer()) and _WALKING_INSTRUCTIONS.search(
+        (tx := root.output.current_tx).current_instruction.opname
+    ):
+        _note_if_literal(variable, tx)
     return vars(variable)["items"]
+
+
+def _note_if_literal(variable: Any, tx: Any) -> None:
+    """A set that the code spells out needs no guard, but its strings have another order in each process."""
+    if not type(variable).__name__.lower().endswith("setvariable"):
+        return
+    members = [vars(getattr(it, "vt", it)).get("value") for it in vars(variable).get("items", ())]
+    if len(members) > 1 and any(isinstance(it, str | bytes) for it in members):
+        literals = (it for it in tx.f_code.co_consts if type(it) is frozenset)
+        if any(len(it) == len(members) and all(map(list(it).__contains__, members)) for it in literals):
+            notes.topic("walked literals")[id(tx.f_code)] = None
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from ..framework import GuardCursor, Label, Patches, Trace, backend_key, manifest, notes, strict_guard
 
 _AUTOCAST = ("get_autocast_dtype", "get_autocast_gpu_dtype")  # Stock guards them only while autocast is on.
 _PROCESS_GROUP = ("is_initialized", "get_rank", "get_world_size")
@@ -24,6 +24,14 @@ def install(patches: Patches) -> None:
                 notes.note("torch state", (variable.value, constants))
 
     patches.before(manifest.TORCH_FUNCTION_CALL, called)
+    patches.before(manifest.NODE_MADE, _node_made)
+
+
+def _node_made(tracer: Any, kind: str, target: Any, args: Any = None, *rest: Any, **kwargs: Any) -> None:
+    """`with torch.autocast(device)` takes the default dtype, and the backend compiles that in."""
+    if target is torch.amp._enter_autocast and args[1] is None and args[2]:
+        notes.note("torch state", (torch.get_autocast_dtype, (args[0],)))
+        backend_key.add(f"autocast on {args[0]} to {torch.get_autocast_dtype(args[0])}")
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:

@@ -147,6 +147,9 @@ def _follow_dispatchers(walk: Walk, ran: running.Ran) -> None:
     for function in ran.functions_with([it for it in ran.codes if not walk.has_reached(it)]):
         walk.start_at(function)
     _follow_operators(walk)
+    if any(name in code.co_names for code in ran.codes for name in ("open", "read_text", "read_bytes")):
+        notes.unseen("its untraced code reads a file")
+        backend_key.add(None)
     if not ran.is_complete:
         notes.unseen("a profiler kept Tripguard from watching its custom operators")
         backend_key.add(None)
