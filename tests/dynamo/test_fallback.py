@@ -1,6 +1,5 @@
 """What Tripguard does not know, it leaves to PyTorch, with one warning."""
 
-import dataclasses
 import warnings
 
 import pytest
@@ -10,7 +9,7 @@ from torch._dynamo.guards import GuardBuilder, GuardManager
 
 import tripguard
 from tripguard import _core
-from tripguard._dynamo.hooks import manifest
+from tripguard._dynamo.hooks import manifest, survey
 from tripguard._dynamo.lowering import accessors, leaves
 from tripguard._dynamo.runtime import entries
 from tripguard._engine import guards, steps
@@ -125,7 +124,7 @@ def test_an_unknown_tensor_layout_uses_the_public_api(stock, backend, fresh_warn
 )
 def test_an_unknown_wrapper_steps_aside(stock, backend, fresh_warnings, monkeypatch, row):
     hook = getattr(manifest, row)
-    monkeypatch.setattr(hook, "_forms", {10: dataclasses.replace(hook.form(10), expected="another")})
+    monkeypatch.setattr(hook.form(survey.release()), "expected", "another")
     since = Since()
     with pytest.warns(tripguard.TripguardWarning, match="has other source"):
         tripguard.enable(verify=True)

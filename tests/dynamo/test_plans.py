@@ -33,6 +33,7 @@ def calls_made_by(function, *arguments):
         if event in ("call", "c_call"):
             names.append(frame.f_code.co_name if event == "call" else callee.__name__)
 
+    torch._dynamo.eval_frame.skip_code(note.__code__)
     sys.setprofile(note)
     try:
         function(*arguments)

@@ -126,6 +126,7 @@ def test_a_compile_logs_no_warning(enabled, caplog):
     assert [it.message for it in caplog.records if it.levelno >= logging.WARNING] == []
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="Dynamo cannot trace a shuffle")
 def test_an_audit_names_a_shuffle_by_an_unseeded_generator(stock):
     def shuffled(x):
         random.Random().shuffle(order := [0, 1, 2, 3])

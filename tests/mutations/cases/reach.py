@@ -57,6 +57,30 @@ def untraced_enum_value():
     return scaled_by(lambda: settings.level.value), call, setter(settings, "level", level.HIGH)
 
 
+@case
+def untraced_function_that_calls_itself():
+    options = Options()
+
+    def repeated(x, times=2):
+        return repeated(x * options.gain, times - 1) if times else x
+
+    allow_in_graph(repeated)
+    return lambda x: repeated(x), call, setter(options, "gain", 3)
+
+
+@case
+def untraced_head_of_a_long_chain():
+    head = None
+    for _ in range(1000):
+        head = types.SimpleNamespace(gain=2, rest=head)
+
+    def read():
+        link = head
+        return link.rest.gain
+
+    return scaled_by(read), call, setter(head.rest, "gain", 3)
+
+
 def by_computed_name():
     settings, names = types.SimpleNamespace(gain=2, step=0), ["gain"]
     return settings, scaled_by(lambda: getattr(settings, names[0]))

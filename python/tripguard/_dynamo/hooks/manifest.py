@@ -185,16 +185,14 @@ VALUE_WRAPPED = Hook(
 )
 FLOAT_WRAPPED = Hook(_VARIABLE_BUILDER, "wrap_symfloat(self, value)", "values")
 NODE_MADE = Hook(
-    ".output_graph:SubgraphTracer",
-    "create_proxy(self, kind, target, ...)",
-    "tensor_methods untraced_code torch_state",
+    ".output_graph:SubgraphTracer", "create_proxy(self, kind, target, ...)", "tensor_methods untraced_code"
 )
 NODE_RUN = Hook(".utils", "run_node(tracer, node, args, kwargs, nnmodule)", "untraced_code")
 GRAPH_FINISHED = Hook(".output_graph:OutputGraph", "compile_subgraph(self, ...)", "identity whole_dicts")
 BACKEND_CALLED = Hook(
     ".output_graph:OutputGraph",
     "call_user_compiler(self, gm, ...)",
-    "storage untraced_code blind_spots saving",
+    "storage untraced_code torch_state blind_spots saving",
 )
 RECORD_CACHED = Hook(
     "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache",

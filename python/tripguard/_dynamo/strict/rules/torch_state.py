@@ -24,14 +24,18 @@ def install(patches: Patches) -> None:
                 notes.note("torch state", (variable.value, constants))
 
     patches.before(manifest.TORCH_FUNCTION_CALL, called)
-    patches.before(manifest.NODE_MADE, _node_made)
+    patches.before(manifest.BACKEND_CALLED, _compiling)
 
 
-def _node_made(tracer: Any, kind: str, target: Any, args: Any = None, *rest: Any, **kwargs: Any) -> None:
+def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
     """`with torch.autocast(device)` takes the default dtype, and the backend compiles that in."""
-    if target is torch.amp._enter_autocast and args[1] is None and args[2]:
-        notes.note("torch state", (torch.get_autocast_dtype, (args[0],)))
-        backend_key.add(f"autocast on {args[0]} to {torch.get_autocast_dtype(args[0])}")
+    graphs = (it.graph for it in module.modules() if isinstance(it, torch.fx.GraphModule))
+    for graph in graphs:
+        for node in graph.find_nodes(op="call_function", target=torch.amp._enter_autocast):
+            device, dtype, is_enabled = node.args[:3]
+            if is_enabled and dtype is None:
+                notes.note("torch state", (torch.get_autocast_dtype, (device,)))
+                backend_key.add(f"autocast on {device} to {torch.get_autocast_dtype(device)}")
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:

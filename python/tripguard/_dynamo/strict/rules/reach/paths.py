@@ -29,9 +29,10 @@ class Path:
     """None for a root: a function, class or namespace that a guard can hold by itself."""
     step: Step = "attribute"
     key: Any = None
+    depth: int = 0
 
     def then(self, step: Step, key: object = None) -> "Path":
-        return Path(_take(self.value, step, key), self, step, key)
+        return Path(_take(self.value, step, key), self, step, key, self.depth + 1)
 
     def lineage(self) -> Iterator["Path"]:
         path: Path | None = self

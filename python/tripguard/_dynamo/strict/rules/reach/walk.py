@@ -49,6 +49,7 @@ _HOLDERS: dict[type, str] = {
     collections.ChainMap: "maps",
     threading.Event: "_flag",
 }
+_DEEPEST = 150  # steps in a path, which guards follow by recursion
 _CONTAINERS = (dict, list, set, collections.deque, collections.UserDict, collections.UserList)
 _SWITCH = re.compile(r"torch\.(backends\.[\w.]+|get_float32_matmul_precision|is_anomaly_enabled)")
 _GETTER = re.compile(r"(?!_|set_).*(_enabled|_allowed|_precision)")
@@ -67,6 +68,7 @@ class Walk:
         """The names of the C functions that it can call."""
         self.environment: set[str] = set()
         """The environment variables that it may read."""
+        self._is_too_deep = False
         self.codes = set(ran)
         """Of the functions that are known to have run."""
         self.is_cut_short = False
@@ -148,6 +150,7 @@ class Walk:
             if not self.is_cut_short:
                 self._guess_names()
             if not self._pending:
+                self.is_cut_short |= self._is_too_deep
                 return
 
     def _guess_names(self) -> None:
@@ -174,7 +177,9 @@ class Walk:
             self.all_facts.append(Fact(path, claim, detail))
 
     def _follow(self, path: Path, links: _Links) -> None:
-        if self._once(id(path), links):
+        if path.depth > _DEEPEST:
+            self._is_too_deep = True
+        elif self._once(id(path), links):
             self._pending.append(functools.partial(self._load, path, links))
 
     # Loads.
@@ -307,11 +312,7 @@ class Walk:
             self._users_texts.update(it for it in (value if kind is tuple else [value]) if type(it) is str)
         elif text := contents(value):
             self._claim(path, "contents", text)
-        elif (
-            (first := self._first.setdefault(id(value), path)) is not path
-            and first.parent
-            and kind not in _PARTS
-        ):
+        elif kind not in _PARTS and self._was_met(path):
             self._claim(path, "same")  # its contents are guarded along the first way to it
         elif kind is types.FunctionType:
             self._function(path)
@@ -341,6 +342,12 @@ class Walk:
         else:
             self._claim(path, "type")
             self._loosen(path)
+
+    def _was_met(self, path: Path) -> bool:
+        """On another way. A root does not count, since no guard holds it in its place."""
+        if path.parent:
+            self._first.setdefault(id(path.value), path)
+        return self._first.get(id(path.value), path) is not path
 
     def _take_class_or_module(self, path: Path) -> None:
         value = path.value
