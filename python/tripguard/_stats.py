@@ -19,10 +19,20 @@ class Tally:
     recompiles: int = 0
     compile_seconds: float = 0.0
     eager_calls: int = 0
-    eager_counts: list[Any] = dataclasses.field(default_factory=list)
+    eager_counts: set[Any] = dataclasses.field(default_factory=set)
     """Each has the number of further eager `calls`, which Python is not told of one by one."""
     fallbacks: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     unknown_wrappers: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    def end_count(self, count: Any) -> None:
+        """Keep only its number."""
+        calls = count.calls
+        self.eager_counts -= {count}
+        self.eager_calls += calls
+
+    def all_eager_calls(self) -> int:
+        counts, calls = [*self.eager_counts], self.eager_calls
+        return calls + sum(it.calls for it in counts)
 
 
 tally = Tally()
@@ -84,6 +94,6 @@ def stats() -> Stats:
         rejected_entries=tally.rejected_entries,
         unsaveable_entries=tally.unsaveable_entries,
         recompiles=tally.recompiles,
-        eager_calls=tally.eager_calls + sum(it.calls for it in tally.eager_counts),
+        eager_calls=tally.all_eager_calls(),
         compile_seconds=tally.compile_seconds,
     )

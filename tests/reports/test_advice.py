@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import warnings
 from unittest import mock
 
 import pytest
@@ -170,6 +171,16 @@ def printing(mended):
         twice(function)
 
 
+@case("graph_break", "is_compiling")
+def printing_with_keywords(mended):
+    def function(x):
+        if not (mended and torch.compiler.is_compiling()):
+            print("step", flush=True)  # here
+        return x + 1
+
+    twice(function)
+
+
 LOG = logging.getLogger(__name__)
 
 
@@ -212,6 +223,26 @@ def scalars(mended):
 
     with torch._dynamo.config.patch(capture_scalar_outputs=mended):
         twice(function)
+
+
+@case("graph_break", "capture_scalar_outputs")
+def scalars_that_vary(mended):
+    def function(x):
+        value = x.sum().item()  # here
+        return x + value
+
+    step = eager(function)
+    with torch._dynamo.config.patch(capture_scalar_outputs=mended):
+        for number in range(3):
+            step(X * number)
+
+
+@case("limit", "lambda x: model(x)")
+def limit_of_a_shared_wrapper(mended):
+    first, model = nn.Tanh(), nn.Sigmoid()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        eager(first)(X)
+        eager((lambda x: model(x)) if mended else model)(X)  # here
 
 
 @case("graph_break", "capture_dynamic_output_shape_ops")
@@ -291,6 +322,30 @@ def test_a_remedy_takes_the_cost_away(profiler, name):
     report = profiler.report()
     assert report["functions"]
     assert (report["advice"], costs(report)) == ([], 0)
+
+
+@pytest.mark.parametrize("call", ["print('', flush=True)", "print(LOG)", "warnings.warn('', UserWarning)"])
+def test_reordering_is_not_offered_where_dynamo_refuses_it(profiler, call):
+    with warnings.catch_warnings(action="ignore"):
+        twice(eval(f"lambda x: ({call}, x + 1)"))
+    (advice,) = profiler.report()["advice"]
+    assert "is_compiling" in advice["remedy"] and "reorderable" not in advice["remedy"]
+
+
+def test_a_result_that_varies_is_told_with_its_graph_break(profiler):
+    CASES["scalars_that_vary"][0](False)
+    report = profiler.report()
+    assert "Its result varies, which made 1 recompile" in report["advice"][0]["problem"]
+    assert "___stack" not in str(report)
+
+
+def test_a_shared_limit_is_traced_to_the_function_that_used_it_up(profiler):
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for layer, x in [(tanh := nn.Tanh(), X), (tanh, X.int()), (tanh, X.double())] + [(nn.ReLU(), X)] * 20:
+            eager(layer)(x)
+    (advice,) = (it for it in profiler.report()["advice"] if it["function"] == "ReLU.forward")
+    assert "external_utils.py" in advice["problem"] and "Tanh.forward has 2 of the 2" in advice["problem"]
+    assert "recompiles of Tanh.forward" in advice["remedy"]
 
 
 def test_training_and_evaluating_is_nothing_to_change(profiler):

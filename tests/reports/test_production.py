@@ -1,15 +1,21 @@
 """The counters of `stats()`, `on_recompile`, and `no_recompiles(eager=False)`."""
 
+import contextlib
 import functools
+import gc
 import os
 import pathlib
 import re
 import sys
+import threading
+import types
 import warnings
+from unittest import mock
 
 import pytest
 
 import tripguard
+from tripguard._stats import tally
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("enabled")
@@ -131,6 +137,124 @@ def test_pytorch_has_its_marks_back_after_disable(past_limit):
     frames = torch._dynamo.utils.counters["frames"]["total"]
     assert (step(X)[0], past_limit(torch.zeros(7))[0], past_limit(torch.zeros(2))[0]) == (3, 0, 1)
     assert torch._dynamo.utils.counters["frames"]["total"] == frames
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+def test_counting_and_the_ban_go_on_after_a_new_enable(grown, past_limit, strict, is_held):
+    skipped = eager(looping)
+    skipped(X)
+    if is_held:
+        with tripguard.no_recompiles(eager=False):
+            pass
+    tripguard.disable()
+    skipped(X), past_limit(torch.zeros(5))
+    with warnings.catch_warnings(action="ignore"):
+        tripguard.enable(strict=strict)
+    with pytest.raises(tripguard.RecompileError), tripguard.no_recompiles(eager=False):
+        past_limit(torch.zeros(5))  # it runs, and the error comes at the end
+    for _ in range(5):
+        skipped(X), past_limit(torch.zeros(5)), past_limit(X)
+    with pytest.raises(tripguard.RecompileError), tripguard.no_recompiles(eager=False):
+        past_limit(torch.zeros(5))
+    assert grown("eager_calls") == 2 + 1 + 10
+
+
+def test_code_that_was_skipped_while_disabled_stays_skipped(past_limit):
+    tripguard.disable()
+    torch._dynamo.eval_frame.skip_code(past_limit.__wrapped__.__code__)
+    tripguard.enable()
+    with tripguard.no_recompiles(eager=False):
+        assert past_limit(torch.zeros(2))[0] == 0
+
+
+@pytest.mark.parametrize("stance", ["eager_on_recompile", "fail_on_recompile"])
+def test_calls_past_the_limit_are_counted_under_a_stance(grown, past_limit, stance):
+    with tripguard.no_recompiles(eager=False):
+        pass
+    with torch.compiler.set_stance(stance):
+        for _ in range(10):
+            past_limit(torch.zeros(5)), past_limit(X)
+    past_limit(torch.zeros(5))
+    assert grown("eager_calls") == 12
+
+
+def test_a_skipped_frame_is_counted_after_a_change_of_stance(grown):
+    step = eager(looping)
+    step(X)
+    for stance in ("fail_on_recompile", "eager_on_recompile", "default"):
+        with torch.compiler.set_stance(stance):
+            step(X), step(X)
+    assert grown("eager_calls") == 5  # none under the first
+
+
+def test_a_reset_keeps_only_the_number_of_eager_calls(grown, past_limit):
+    past_limit(torch.zeros(5)), past_limit(torch.zeros(5))
+    assert tally.eager_counts
+    torch.compiler.reset()
+    gc.collect()
+    assert (grown("eager_calls"), tally.eager_counts) == (3, set())
+
+
+def test_a_lookup_under_way_in_another_thread_is_no_eager_call(grown, past_limit):
+    (count,) = tally.eager_counts
+    began, may_end = threading.Event(), threading.Event()
+
+    def look_up():
+        next(count._lookups.answers)
+        began.set(), may_end.wait()
+
+    (thread := threading.Thread(target=look_up)).start()
+    began.wait()
+    during = grown("eager_calls")
+    may_end.set(), thread.join()
+    assert (during, grown("eager_calls")) == (1, 2)
+
+
+def test_waiting_for_another_threads_compile_is_no_compile_time(grown, monkeypatch):
+    from tripguard._diagnostics import phases
+
+    now = [0.0]
+    clocks = types.SimpleNamespace(perf_counter=lambda: now[0], thread_time=lambda: 0.0)
+    monkeypatch.setattr(phases, "time", clocks)
+
+    class BusyLock(contextlib.nullcontext):
+        def __enter__(self):
+            now[0] += 100
+
+    def backend(graph, _):
+        now[0] += 1
+        return graph
+
+    step = torch.compile(lambda x: x + 1, backend=backend)
+    with mock.patch.object(torch._dynamo.convert_frame, "compile_lock", BusyLock()):
+        step(X), step(X.int())
+    assert now[0] > 200
+    assert (grown("compile_seconds"), tripguard.explain()[-1].seconds) == pytest.approx((2, 1))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="regions came with 2.13")
+@pytest.mark.parametrize("calls", ["0a 0b 0c 0c 0c 1a 1a 1b 0c", "0a 1b 1c 1d 1a 1a 0e 1e 1e 1d 0f 1a 0f"])
+def test_a_region_may_hit_the_entries_outside_all_regions(grown, calls):
+    def function(x, name):
+        return x * len(name) * torch.compiler.is_compiling()
+
+    steps, eager_calls = [eager(function, isolate_recompiles=it) for it in (False, True)], 0
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for region, name in calls.split():
+            eager_calls += not steps[int(region)](X, name)[0]
+            assert grown("eager_calls") == eager_calls
+    assert eager_calls
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="regions came with 2.13")
+def test_pytorchs_error_shows_no_guard_of_the_count(past_limit):
+    step = eager(past_limit.__wrapped__, isolate_recompiles=True)
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError) as raised:
+        step(torch.zeros(9))
+    assert str(raised.value).endswith(
+        "(none: this is only where Tripguard counts the calls that run eagerly)"
+    )
 
 
 def test_a_reset_lifts_the_limit(past_limit):

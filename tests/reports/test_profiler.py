@@ -167,6 +167,34 @@ def test_modules_that_share_a_wrapper_have_their_own_eager_calls(profiler):
     assert functions == {"Tanh.forward": (2, 0), "Sigmoid.forward": (3, 3)}
 
 
+def test_few_eager_calls_through_a_wrapper_are_misses(profiler, monkeypatch):
+    from tripguard._diagnostics import misses
+
+    seen, pass_over = [], misses.pass_over
+    monkeypatch.setattr(misses, "pass_over", lambda *given: seen.append(None) or pass_over(*given))
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for layer in (nn.Tanh(), nn.Sigmoid(), nn.ReLU()):
+            step = torch.compile(layer, backend="eager")
+            for _ in range(2000):
+                step(X)
+    calls = {it["name"]: it["eager_calls"] for it in profiler.report()["functions"]}
+    assert (calls["Tanh.forward"], sum(calls.values())) == (0, 4000)
+    assert 1900 < calls["ReLU.forward"] <= 2000
+    assert len(seen) < 120
+
+
+def test_the_attempt_that_met_the_limit_is_shown_as_no_recompile(profiler, capsys):
+    with torch._dynamo.config.patch(recompile_limit=3):
+        step = torch.compile(lambda x: x + 1, backend="eager")
+        step(X), step(X.int()), step(X.long()), step(X.double())
+    terminal.show_profile(report := whole(profiler))
+    (function,) = report["functions"]
+    assert (function["recompiles"], function["abandoned_recompiles"]) == (3, 1)
+    assert report["advice"][0]["problem"].startswith("2 recompiles")
+    assert re.search(r"<lambda> +4 +3 +2 ", capsys.readouterr().err)
+    assert "<td>4<td>3<td>2" in pages.profile_page(report)
+
+
 def test_the_time_per_call_has_the_slow_checks(profiler):
     exercise()
     (function,) = profiler.report()["functions"]

@@ -9,7 +9,6 @@ from tripguard import _core
 from tripguard._diagnostics.breaks import Break, Skip
 from tripguard._diagnostics.functions import Function
 from tripguard._diagnostics.inventory import Inventory, Measures
-from tripguard._dynamo.runtime.eager_counts import EagerCount
 from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._explain.values import ObjectNames
 from tripguard._reports import grouping
@@ -87,31 +86,29 @@ class Account:
         self.function = function
         self.skip: Skip | None = None
         self.live: dict[_core.Entry, Watched] = {}
-        self.eager_counts: dict[EagerCount, int] = {}
-        """Each with what it had counted before this account began."""
         self.start_afresh()
 
     def start_afresh(self) -> None:
         self.unchecked_calls = 0
         """Those that ran compiled code which the engine did not check: after a miss, or on stock's guards."""
-        self.entries = self.fallback_entries = self.recompiles = 0
+        self.entries = self.fallback_entries = self.recompiles = self.abandoned_recompiles = 0
         self.phases = dict.fromkeys(PHASES, 0.0)
         self.compiles: collections.deque[dict[str, Any]] = collections.deque(maxlen=_MOST_COMPILES)
         self.backward_compiles: collections.deque[dict[str, Any]] = collections.deque(maxlen=_MOST_COMPILES)
         self.loads: collections.deque[dict[str, Any]] = collections.deque(maxlen=_MOST_COMPILES)
         self.cache_notes: dict[str, None] = {}
         self.eager = _core.Timer()
+        self.untimed_eager_calls = 0
         self.compiling_while_eager = 0.0
         self._dropped = _Totals()
         self.breaks = self._dropped.breaks
         self._busiest_dropped: tuple[int, list[dict[str, Any]]] = -1, []
         for watched in self.live.values():
             watched.meter.clear()
-        self.eager_counts = {it: it.calls for it in self.eager_counts}
 
     def _eager_calls(self) -> int:
         """Those that no entry served."""
-        return self.eager.laps + sum(it.calls - before for it, before in list(self.eager_counts.items()))
+        return self.eager.laps + self.untimed_eager_calls
 
     @property
     def is_idle(self) -> bool:
@@ -132,6 +129,13 @@ class Account:
         if watched.meter.calls > self._busiest_dropped[0]:
             self._busiest_dropped = watched.meter.calls, list(inventory.guards())
 
+    def _why_eager(self) -> dict[str, Any] | None:
+        if (skip := self.skip) is None:
+            return None
+        name = self.function.name
+        why = {"cause": skip.cause, "reason": skip.of(name).reason, "at": as_data(skip.at)}
+        return why | {"used_up_by": skip.used_up_by(name)}
+
     def report(self, names: ObjectNames) -> dict[str, Any]:
         totals, (most_calls, guards), busiest = copy.deepcopy(self._dropped), self._busiest_dropped, None
         for watched in list(self.live.values()):
@@ -140,11 +144,7 @@ class Account:
             if watched.meter.calls >= most_calls:
                 most_calls, busiest = watched.meter.calls, inventory
         guards = guards if busiest is None else list(busiest.guards())
-        calls, fast, skip = (
-            totals.checks + self.unchecked_calls + self._eager_calls(),
-            totals.fast_checks,
-            self.skip,
-        )
+        calls, fast = totals.checks + self.unchecked_calls + self._eager_calls(), totals.fast_checks
         eager_calls = self._eager_calls() + totals.eager_hits
         timed_seconds = max(self.eager.seconds - self.compiling_while_eager, 0.0)
         return {
@@ -154,9 +154,10 @@ class Account:
             "entries": self.entries,
             "fallback_entries": self.fallback_entries,
             "recompiles": self.recompiles,
+            "abandoned_recompiles": self.abandoned_recompiles,
             "eager_calls": eager_calls,
             "eager_seconds": timed_seconds * eager_calls / max(self.eager.laps, 1),
-            "why_eager": skip and {"cause": skip.cause, "reason": skip.reason, "at": as_data(skip.at)},
+            "why_eager": self._why_eager(),
             "compile_seconds": sum(self.phases.values()),
             "compile_phases": dict(self.phases),
             "guard_seconds": totals.nanoseconds * 1e-9,

@@ -82,8 +82,8 @@ class Auditor(Observer):
         self._compiling.stock_would_compile = not self._judge(cache, miss.function, miss.variables, None)
         self._compiling.stock_entry = None
 
-    def wants_each_eager_call(self, code: types.CodeType) -> bool:
-        return any(it.entries for it in self._caches.get(id(code), ()))
+    def wants_each_eager_call(self, frame: Any) -> bool:
+        return any(it.entries for it in self._caches.get(id(frame.f_code), ()))
 
     def running_eagerly(self, frame: Any, skip: Skip, callback: object) -> None:
         if callback is None:

@@ -29,6 +29,12 @@ class Break(NamedTuple):
     """The innermost line of all, if that is in an installed package."""
 
 
+class SharedLimit(NamedTuple):
+    wrapper: str
+    users: tuple[tuple[str, int], ...]
+    """Each function with its number of entries, the largest first."""
+
+
 class Skip(NamedTuple):
     """Why a call of a frame runs eagerly."""
 
@@ -36,6 +42,20 @@ class Skip(NamedTuple):
     """`limit`; `failed` if Dynamo tried to compile it; `skipped` if it saw nothing to compile."""
     reason: str
     at: Line | None
+    shared: SharedLimit | None = None
+
+    def used_up_by(self, function: str) -> str | None:
+        """The function with the most entries, if this one has to share its limit."""
+        users = self.shared.users if self.shared else ()
+        return users[0][0] if any(name != function for name, _ in users) else None
+
+    def of(self, function: str) -> "Skip":
+        """With the reason as it applies to this function."""
+        if not (self.shared and self.used_up_by(function)):
+            return self
+        (name, most), total = self.shared.users[0], sum(count for _, count in self.shared.users)
+        reason = f"it shares the recompile limit of the wrapper {self.shared.wrapper}, "
+        return self._replace(reason=f"{reason}where {name} has {most} of the {total} entries")
 
 
 def _summary(message: str) -> str:

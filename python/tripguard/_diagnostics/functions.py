@@ -13,6 +13,9 @@ from tripguard._dynamo.strict.framework.assembly import written_code
 from tripguard._explain.spelling import Speller
 from tripguard._explain.values import class_name
 from tripguard._reports.records import Line
+from tripguard._reports.wording import AFTER_LINE, value_of_line
+
+_STACK = "___stack"
 
 
 class Function(NamedTuple):
@@ -81,7 +84,10 @@ def of_frame(code: types.CodeType, variables: dict[str, Any], namespace: dict[st
     name, first = name.rpartition("<locals>.")[2], written.co_firstlineno
     if code is not written_code(code):
         broken_at = code.co_name.rpartition("_at_")[2]
-        name, first = f"{name}, after line {broken_at}", int(broken_at) if broken_at.isdigit() else first
+        name, first = f"{name}{AFTER_LINE}{broken_at}", int(broken_at) if broken_at.isdigit() else first
+        # What the line had worked out so far, such as the result of the call that broke the graph.
+        stack = (it for it in code.co_varnames if it.startswith(_STACK))
+        aliases += [((it,), value_of_line(it.removeprefix(_STACK), first)) for it in stack]
     place = lines.line(written.co_filename, first, written.co_name)
     frame = code.co_filename, code.co_firstlineno, code.co_name, hash(code.co_code)
     return Function(name, place, id(namespace), address, tuple(aliases), frame)

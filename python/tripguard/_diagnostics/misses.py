@@ -13,7 +13,7 @@ from torch.utils import _python_dispatch
 
 from tripguard import _core
 from tripguard._diagnostics import breaks, disk_events, functions, lines, recompiles, warmth, writers
-from tripguard._diagnostics.breaks import Skip
+from tripguard._diagnostics.breaks import SharedLimit, Skip
 from tripguard._diagnostics.observers import Miss, notify, observers
 from tripguard._diagnostics.phases import Clock
 from tripguard._dynamo import compiles
@@ -22,12 +22,20 @@ from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.runtime import eager_frames
 from tripguard._dynamo.runtime.eager_frames import Mark
-from tripguard._dynamo.runtime.entries import ManagedEntry, innermost_backend, managed_entry
+from tripguard._dynamo.runtime.entries import (
+    ManagedEntry,
+    current_region,
+    innermost_backend,
+    live_entries,
+    managed_entry,
+    region_of,
+)
 from tripguard._dynamo.variants import budget
 from tripguard._dynamo.variants.budget import Attempt
 from tripguard._reports import callbacks, history
 from tripguard._reports.grouping import grouped
 from tripguard._reports.records import Change, Recompile
+from tripguard._reports.wording import short_path
 from tripguard._stats import tally
 from tripguard._warnings import warn_once
 
@@ -48,11 +56,11 @@ def _eager_change(skip: Skip) -> Change:
 
 def _ban_eager_calls() -> Callable[[], None]:
     """The result is for the end of the ban. It refuses the calls that could only be counted."""
-    before = [(it, it.count, it.count.calls) for it in eager_frames.hold_those_past_the_limit() if it.count]
+    before = [(it, it.count.calls_at_most) for it in eager_frames.hold_those_past_the_limit()]
 
     def end() -> None:
-        for mark, count, calls in before:
-            if count.calls > calls and (code := mark.code()):
+        for mark, calls in before:
+            if mark.count.calls > calls and (code := mark.code()):
                 function, (changes, _) = functions.of_frame(code, {}, {}), grouped([_eager_change(mark.note)])
                 record = Recompile(function.name, function.defined_at, None, 0, changes)
                 history.refuse_if_banned(record, only_if_eager_is=True)
@@ -63,23 +71,21 @@ def _ban_eager_calls() -> Callable[[], None]:
 def pass_over(frame: Any, callback: object, mark: Mark | None) -> Any:
     """With no mark, the call is past the budget for variants. Raises RecompileError where that is banned."""
     skip = mark.note if mark else _PAST_BUDGET
+    if mark:
+        mark.count.leave_out_this_miss()
     if skip.cause == "limit" and history.bans_eager_calls():
         miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, innermost_backend(callback))
-        history.refuse_if_banned(recompiles.refusal(miss, _eager_change(skip)), only_if_eager_is=True)
+        change = _eager_change(skip.of(miss.function.name))
+        history.refuse_if_banned(recompiles.refusal(miss, change), only_if_eager_is=True)
     return _run_eagerly(frame, _answer(frame, mark) if mark else budget.eager_call(), skip, callback)
 
 
 def _answer(frame: Any, mark: Mark) -> Any:
     """A mark is held for as long as someone has to see each call."""
     is_banned = mark.note.cause == "limit" and history.bans_eager_calls()
-    if is_banned or any(
-        it.wants_each_eager_call(frame.f_code) or not mark.can_be_counted() for it in observers
-    ):
-        return mark.answer_with(eager_frames.HELD)
-    answer = mark.count_from_now()
-    if mark.can_be_counted() and (count := mark.count):
-        notify(lambda observer: observer.counting(frame, count))
-    return answer
+    if is_banned or any(it.wants_each_eager_call(frame) or not mark.can_be_counted() for it in observers):
+        return mark.hold()
+    return mark.count_from_now(is_sampled=any(it.wants_some_eager_calls(frame) for it in observers))
 
 
 def _run_eagerly(frame: Any, answer: Any, skip: Skip, callback: object = None) -> Any:
@@ -103,11 +109,23 @@ def begin(frame: Any, frame_state: dict[str, Any], backend: object) -> Callable[
     return functools.partial(_end, frame, frame_state, miss, Clock())
 
 
+def _shared_limit(miss: Miss) -> SharedLimit | None:
+    """Dynamo's limit is for a code object, and a wrapper has one for all that it wraps."""
+    if not miss.function.wrapped:
+        return None
+    here = (it for it in live_entries(miss.code) if region_of(it) == current_region())
+    owners = (vars(it.guard_manager).get("_tripguard_function") for it in here)
+    users = collections.Counter(it.name for it in owners if it)
+    code = miss.code
+    wrapper = f"{code.co_name} ({short_path(code.co_filename)}:{code.co_firstlineno})"
+    return SharedLimit(wrapper, tuple(users.most_common()))
+
+
 def _why_eager(miss: Miss, clock: Clock, outcome: Any, runs_eagerly: bool) -> Skip | None:
     if outcome is None or (outcome.guarded_code and not runs_eagerly):
         return None
     if eager_frames.is_past_limit(outcome):
-        return Skip("limit", "it has reached the recompile limit", lines.own())
+        return Skip("limit", "it has reached the recompile limit", lines.own(), _shared_limit(miss))
     reason = breaks.failure(clock)
     if reason or runs_eagerly:
         at = next(iter(clock.breaks)).at if clock.breaks else None
@@ -128,6 +146,7 @@ def _end(
     tally.compile_seconds += clock.seconds if clock.compile_id else 0.0
     if manager is not None:
         manager._tripguard_function = miss.function
+        eager_frames.entry_made(miss.code, manager, current_region())
     if managed and runs_eagerly:
         _count_its_calls_as_eager(managed)
     if (begun := miss.recompile) is not None:
@@ -141,13 +160,16 @@ def _end(
     if outcome is None or not miss.is_counted:
         return outcome
     if skip and not manager and (mark := eager_frames.take(miss.code, frame_state, outcome, skip)):
+        notify(lambda observer: observer.counting(frame, mark.count))
         outcome = _answer(frame, mark)
     return warmth.as_first_call(_run_eagerly(frame, outcome, skip) if skip else outcome)
 
 
 def _count_its_calls_as_eager(variant: ManagedEntry) -> None:
     """Its code is the function's own. A meter counts its hits, which leaves those of other entries alone."""
-    tally.eager_counts.append(_core.Meter(variant.entry))
+    meter = _core.Meter(variant.entry)
+    tally.eager_counts.add(meter)
+    variant.on_drop.append(functools.partial(tally.end_count, meter))
 
 
 def loaded(outcome: Any) -> Any:

@@ -65,12 +65,16 @@ class Observer:
         `callback` is Dynamo's if it has not been asked, and None if the call has been told of as a miss.
         """
 
-    def wants_each_eager_call(self, code: types.CodeType) -> bool:
+    def wants_each_eager_call(self, frame: Any) -> bool:
         """Whether `running_eagerly` has to be called again for code that Dynamo has given up on."""
         return False
 
+    def wants_some_eager_calls(self, frame: Any) -> bool:
+        """Whether it has to be called for a sample of the later ones."""
+        return False
+
     def counting(self, frame: Any, count: EagerCount) -> None:
-        """From now on, the eager calls of this frame's code are only counted."""
+        """This will have the eager calls of the frame's code for which `running_eagerly` is not called."""
 
     def lost_guards(self, function: str | None, reason: str) -> None:
         """This function, or every one, runs without some of its guards."""

@@ -90,7 +90,21 @@ class Clock:
         """Each graph break, with the seconds of tracing that came before it."""
         self.on_backward: list[Callable[[Clock], object]] = []
         """Each hears of a backward graph that is compiled later."""
-        _open.begin(_Span(self, event, phase))
+        self.waited = 0.0
+        """For another thread's compile. It is in no phase."""
+        self._first_span = _Span(self, event, phase)
+        self._work_before = None if event else time.thread_time()
+        _open.begin(self._first_span)
+
+    def end_wait(self) -> None:
+        """Dynamo takes its lock before it logs any event. So until then, only the thread's work counts."""
+        if self._work_before is None:
+            return
+        _open.tick()
+        worked, self._work_before = time.thread_time() - self._work_before, None
+        self.waited = max(self._first_span.seconds - worked, 0.0)
+        self._first_span.seconds -= self.waited
+        self.began += self.waited
 
     @property
     def seconds(self) -> float:
@@ -102,6 +116,7 @@ class Clock:
         return self.phases["tracing"] + sum(unfinished)
 
     def stop(self) -> None:
+        self.end_wait()
         while any(it.clock is self for it in _open.spans):
             _open.end()
 
@@ -115,6 +130,7 @@ def _event_began(_logger: object, event_name: str, *_more: object, **_named: obj
         return
     clock, context = current(), CompileContext.try_get()
     if clock is not None:
+        clock.end_wait()
         _open.begin(_Span(clock, event_name, _PHASE_OF_EVENT[event_name]))
         if context is not None:
             clock.compile_id = clock.compile_id or context.compile_id

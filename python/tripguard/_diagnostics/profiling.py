@@ -26,6 +26,28 @@ _MOST_KNOWN_OBJECTS = 4096
 _TIMED_EAGER_CALLS = 32
 
 
+@dataclasses.dataclass
+class _EagerCode:
+    """Code that Dynamo has given up on. Only a call itself tells which function a wrapper is serving."""
+
+    code: types.CodeType
+    variable: str | None
+    """The one that it wraps, if it is a wrapper."""
+    accounts: dict[int, Account] = dataclasses.field(default_factory=dict)
+    """By the address of what is in that variable."""
+    last_seen: Account | None = None
+    counts: dict[EagerCount, int] = dataclasses.field(default_factory=dict)
+    """Each with how many of its calls are in an account."""
+
+    def share_out(self) -> None:
+        """The calls that were only counted go to the function of the call that was seen last."""
+        for count in list(self.counts):
+            calls = count.calls
+            new, self.counts[count] = calls - self.counts[count], calls
+            if self.last_seen:
+                self.last_seen.untimed_eager_calls += new
+
+
 class Profiler(Observer):
     def __init__(self, began: float, on_news: Callable[[], None]) -> None:
         """`began` is when the program did, by `time.time()`."""
@@ -34,9 +56,8 @@ class Profiler(Observer):
         self._accounts: dict[object, Account] = {}
         self._without_work: dict[object, dict[str, Any]] = {}
         """The frames in which Dynamo found nothing to compile."""
-        # By the address of code that runs eagerly: the code, the variable that it wraps if it is a wrapper,
-        # and the account for each address in that variable.
-        self._eager: dict[int, tuple[types.CodeType, str | None, dict[int, Account]]] = {}
+        self._eager: dict[int, _EagerCode] = {}
+        """By the address of the code."""
         _core.set_profile(True)
 
     def _account(self, function: Function) -> Account:
@@ -51,7 +72,7 @@ class Profiler(Observer):
             account.phases[phase] += seconds  # type: ignore[union-attr]
         for other in list(self._accounts.values()):
             if other.eager.is_running:
-                other.compiling_while_eager += clock.seconds
+                other.compiling_while_eager += clock.seconds + clock.waited
 
     def served(self, miss: Miss, manager: Any, managed: ManagedEntry | None, clock: Clock) -> None:
         if miss.skip and not miss.is_counted:
@@ -82,6 +103,7 @@ class Profiler(Observer):
         outcome = "eager" if miss.skip else "compiled" if manager else "failed"
         first: Any = {"outcome": outcome, "called_at": None, "changes": [], "omitted": 0}
         told = dataclasses.asdict(miss.recompile) if miss.recompile else first
+        account.abandoned_recompiles += miss.recompile is not None and told["outcome"] != "compiled"
         row = self._when(clock) | {name: told[name] for name in first}
         row |= {"own_line": as_data(lines.own()), "backward_seconds": 0.0}
         account.compiles.append(row)
@@ -124,26 +146,40 @@ class Profiler(Observer):
         row: Any = self._without_work.setdefault((function.name, function.defined_at), blank)
         row["compile_seconds"] += clock.seconds
 
-    def wants_each_eager_call(self, code: types.CodeType) -> bool:
-        """The first few are timed. Only the call itself tells which function a wrapper is serving."""
-        if (known := self._eager.get(id(code))) is None:
-            return True
-        _, variable, accounts = known
-        return variable is not None or sum(it.eager.laps for it in accounts.values()) < _TIMED_EAGER_CALLS
+    def wants_each_eager_call(self, frame: Any) -> bool:
+        """The first few of each function are timed."""
+        return self._account_of(frame).eager.laps < _TIMED_EAGER_CALLS
+
+    def wants_some_eager_calls(self, frame: Any) -> bool:
+        return self._eager_code(frame).variable is not None
 
     def counting(self, frame: Any, count: EagerCount) -> None:
-        self._account_of(frame).eager_counts.setdefault(count, count.calls)
+        self._eager_code(frame).counts[count] = 0
 
     def running_eagerly(self, frame: Any, skip: Skip, callback: object) -> object:
-        account = self._account_of(frame)
-        account.skip = skip
+        known, account = self._eager_code(frame), self._account_of(frame)
+        if known.last_seen is not account:
+            known.share_out()
+            known.last_seen = account
+        if not skip.shared:
+            account.skip = skip
+        elif not (account.skip and account.skip.shared is skip.shared):  # its line may be another function's
+            account.skip = skip._replace(at=lines.own())
         return _core.Lap(account.eager)
 
-    def _account_of(self, frame: Any) -> Account:
+    def _eager_code(self, frame: Any) -> _EagerCode:
         code = frame.f_code
         if (known := self._eager.get(id(code))) is None:
-            known = self._eager[id(code)] = code, functions.wrapped_variable(code, frame.f_locals), {}
-        _, variable, accounts = known
+            known = self._eager[id(code)] = _EagerCode(code, functions.wrapped_variable(code, frame.f_locals))
+        return known
+
+    def _share_out(self) -> None:
+        for known in list(self._eager.values()):
+            known.share_out()
+
+    def _account_of(self, frame: Any) -> Account:
+        known = self._eager_code(frame)
+        code, variable, accounts = known.code, known.variable, known.accounts
         address = id(frame.f_locals.get(variable)) if variable else 0
         if (account := accounts.get(address)) is None:
             if len(accounts) >= _MOST_KNOWN_OBJECTS:
@@ -159,14 +195,17 @@ class Profiler(Observer):
                 account.drop(managed.entry)
 
     def reset(self) -> None:
+        self._share_out()
         self._eager.clear()
 
     def forked(self) -> None:
+        self._share_out()
         self._without_work.clear()
         for account in self._accounts.values():
             account.start_afresh()
 
     def report(self) -> dict[str, Any]:
+        self._share_out()
         names, accounts = ObjectNames(), list(self._accounts.values())
         rows = [
             account.report(names) | {"name": name}

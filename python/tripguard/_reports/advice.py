@@ -24,7 +24,7 @@ ADVICE = {
     "environment": "Read the environment variable once, outside the compiled code.",
     "backend": "Each backend and set of options is compiled apart: call torch.compile once, and reuse "
     "what it returns.",
-    "limit": "Remove the cause of its recompiles, or raise torch._dynamo.config.recompile_limit.",
+    "limit": "Remove the cause of the recompiles that used up the limit, or raise torch._dynamo.config.recompile_limit.",
     "new_frame": "Code after a graph break is compiled when it is first reached: warm up each branch, or "
     "remove the graph break.",
     "random": "Stock PyTorch draws while compiling, and replays that: draw outside the compiled code.",
@@ -34,6 +34,12 @@ FOR_ANY_CHANGE = (
     "The value is compiled in as a constant: keep it the same from call to call, or use it outside the "
     "compiled code."
 )
+
+FOR_A_SHARED_LIMIT = (
+    "For a limit of its own, compile a plain function that calls it, such as `lambda x: model(x)`."
+)
+
+_PRINT_OUTSIDE = "Print or warn outside the compiled code, or only `if not torch.compiler.is_compiling()`."
 
 FOR_BREAKS = (
     (r"torch\._dynamo\.(graph_break|skip_frame)", "Remove that call."),
@@ -46,11 +52,14 @@ FOR_BREAKS = (
         r"logging\.Logger|Logger not supported",
         "Log outside the compiled code, or only `if not torch.compiler.is_compiling()`.",
     ),
+    # Dynamo can put off only a call that has no keywords, and whose arguments are tensors or constants.
     (
-        r"`print`|`_?warnings\.warn",
-        "Print or warn outside the compiled code, or add the function to "
+        r"`print` with argument types \[('(Tensor|Parameter|str|int|float|bool|NoneType)'(, )?)*\] "
+        r"\(has_kwargs False\)",
+        "Print outside the compiled code, or add print to "
         "torch._dynamo.config.reorderable_logging_functions.",
     ),
+    (r"`print`|`_?warnings\.warn|reorder a debugging function", _PRINT_OUTSIDE),
     (
         r"Data.dependent (branching|jump)",
         "The code branches on a tensor's value: compute both sides and choose with torch.where, or use "

@@ -11,6 +11,7 @@ _SUMS = (
     "entries",
     "fallback_entries",
     "recompiles",
+    "abandoned_recompiles",
     "eager_calls",
     "eager_seconds",
     "compile_seconds",

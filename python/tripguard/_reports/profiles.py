@@ -47,6 +47,8 @@ def complete(report: Data) -> Data:
     functions = [blank | {"guard_seconds_per_call": _per_call(it)} | it for it in report["functions"]]
     for it in functions:
         it["compiles"] = [{"own_line": None, "backward_seconds": 0.0} | row for row in it["compiles"]]
+        abandoned = (row for row in it["compiles"] if row["changes"] and row["outcome"] != "compiled")
+        it.setdefault("abandoned_recompiles", len(list(abandoned)))
     advice = report["advice"] if "advice" in report else remedies.advise(functions, report["seconds"])
     return {"never_compiled": []} | report | {"functions": functions, "advice": advice}
 

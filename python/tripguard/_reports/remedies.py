@@ -6,8 +6,23 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tripguard._reports import grouping
-from tripguard._reports.advice import ADVICE, FOR_ANY_BREAK, FOR_ANY_CHANGE, FOR_BREAKS, FOR_GUARDS
-from tripguard._reports.wording import IN_WRAPPER, counted, duration, is_installed, short_path
+from tripguard._reports.advice import (
+    ADVICE,
+    FOR_A_SHARED_LIMIT,
+    FOR_ANY_BREAK,
+    FOR_ANY_CHANGE,
+    FOR_BREAKS,
+    FOR_GUARDS,
+)
+from tripguard._reports.wording import (
+    AFTER_LINE,
+    IN_WRAPPER,
+    counted,
+    duration,
+    is_installed,
+    is_value_of_line,
+    short_path,
+)
 
 Data = dict[str, Any]
 
@@ -28,7 +43,13 @@ def advise(functions: list[Data], job_seconds: float) -> list[Data]:
     compiling = sum(it["compile_seconds"] for it in functions)
     least = _LEAST_SHARE_OF_COMPILING * compiling
     in_guards = max(_LEAST_GUARD_SECONDS, _LEAST_SHARE_IN_GUARDS * (job_seconds - compiling))
-    found = [*_recompiles(functions), *_breaks(functions), *_skips(functions), *_guards(functions, in_guards)]
+    breaks = dict(_breaks(functions))
+    found = [
+        *_recompiles(functions, breaks),
+        *breaks.values(),
+        *_skips(functions),
+        *_guards(functions, in_guards),
+    ]
     found.sort(key=lambda it: (-it["seconds"], -it["calls"]))
     return [it for it in found if it["seconds"] >= least or it["calls"] >= _LEAST_CALLS][:MOST]
 
@@ -78,8 +99,26 @@ def _blamed(function: Data) -> Iterator[tuple[Data, Data]]:
     return ((row, max(row["changes"], key=weight)) for row in rows)
 
 
-def _recompiles(functions: list[Data]) -> Iterator[Data]:
-    """One cause may recompile a function and the code after its graph breaks, and then reach the limit."""
+def _break_behind(function: Data, change: Data, functions: list[Data]) -> object:
+    """The place of the graph break whose result has changed, if that is what the change is."""
+    if not is_value_of_line(change["source"]) or change["kind"] in (*_SETTINGS, *_SET_BY_THE_CALLER):
+        return None
+    name, line = function["name"].partition(AFTER_LINE)[0], function["defined_at"]
+    before = [
+        (it["defined_at"]["number"], _place(found["at"]) == _place(line), _place_of_break(found))
+        for it in functions
+        if it["name"].partition(AFTER_LINE)[0] == name and it["defined_at"]["file"] == line["file"]
+        for found in it["graph_breaks"]
+        if it is not function and it["defined_at"]["number"] <= line["number"]
+    ]
+    return max(before, key=lambda it: (it[1], it[0]))[2] if before else None
+
+
+def _recompiles(functions: list[Data], breaks: dict[object, Data]) -> Iterator[Data]:
+    """One cause may recompile a function and the code after its graph breaks, and then reach the limit.
+
+    Recompiles that only follow from a graph break are added to its advice, in `breaks`.
+    """
     groups: dict[object, list[tuple[Data, Data, Data]]] = {}
     limited: dict[object, list[Data]] = {}
     for function in functions:
@@ -98,16 +137,27 @@ def _recompiles(functions: list[Data]) -> Iterator[Data]:
         most = max(collections.Counter(id(it) for it, _, _ in group).values())
         if change["kind"] in _SETTINGS and most <= _USUAL_RECOMPILES and not stopped:
             continue
-        problem = f"{counted(len(group), 'recompile')} of {_names(it for it, _, _ in group)}, "
-        problem += f"for a change such as {change['source']}: {change['before']} -> {change['after']}"
+        done = sum(it["outcome"] == "compiled" for _, it, _ in group)
+        problem = counted(done, "recompile") if done else counted(len(group), "abandoned recompile")
+        problem += f" of {_names(it for it, _, _ in group)}"
+        example = f", for a change such as {change['source']}: {change['before']} -> {change['after']}"
+        follows = breaks.get(place) if (place := _break_behind(function, change, functions)) else None
+        problem += "" if follows else example
         seconds = sum(it["seconds"] + it["backward_seconds"] for _, it, _ in group)
-        remedy, calls = ADVICE.get(change["kind"], FOR_ANY_CHANGE), len(group)
+        remedy, calls = ADVICE.get(change["kind"], FOR_ANY_CHANGE), done or len(group)
         if stopped:
             calls = sum(it["eager_calls"] for it in stopped)
             eager_seconds = sum(it["eager_seconds"] for it in stopped)
             problem += f". Past the recompile limit, {counted(calls, 'call')} ran eagerly"
             seconds += eager_seconds
             remedy += " If each version is needed, raise torch._dynamo.config.recompile_limit."
+            if sharing := next((it for it in stopped if it["why_eager"]["used_up_by"]), None):
+                problem += f". As for {sharing['name']}, {sharing['why_eager']['reason']}"
+                remedy += f" {FOR_A_SHARED_LIMIT}"
+        if follows:
+            follows["seconds"] += seconds
+            follows["problem"] = f"{follows['problem'].rstrip('.')}. Its result varies, which made {problem}"
+            continue
         at = _line_to_change(row, change)
         yield _advice("limit" if stopped else "recompiles", function, at, seconds, calls, problem, remedy)
 
@@ -125,13 +175,17 @@ def for_break(found: Data) -> str:
     return remedy
 
 
-def _breaks(functions: list[Data]) -> Iterator[Data]:
-    """A break ends the graph of each function that was being traced, from the outermost in."""
+def _place_of_break(found: Data) -> object:
+    return _place(found["inside"] or found["at"])
+
+
+def _breaks(functions: list[Data]) -> Iterator[tuple[object, Data]]:
+    """Each with its place. A break ends the graph of each function that was being traced, from the outermost in."""
     groups: dict[object, list[tuple[Data, Data]]] = {}
     for function in functions:
         for found in function["graph_breaks"]:
-            groups.setdefault(_place(found["inside"] or found["at"]), []).append((function, found))
-    for group in groups.values():
+            groups.setdefault(_place_of_break(found), []).append((function, found))
+    for place, group in groups.items():
         function, found = max(
             group, key=lambda it: (it[1]["calls"], not _is_wrapper(it[0]), -len(it[1]["reason"]))
         )
@@ -151,9 +205,8 @@ def _breaks(functions: list[Data]) -> Iterator[Data]:
         elif not calls:  # it only followed from another
             continue
         kind = "skipped" if skipped else "graph_break"
-        yield _advice(
-            kind, function, found["at"], seconds, calls, f"{problem}. {found['reason']}", for_break(found)
-        )
+        problem += f". {found['reason']}"
+        yield place, _advice(kind, function, found["at"], seconds, calls, problem, for_break(found))
 
 
 def _is_wrapper(function: Data) -> bool:
@@ -163,6 +216,16 @@ def _is_wrapper(function: Data) -> bool:
 def _was_skipped_for(function: Data, found: Data) -> bool:
     why = function["why_eager"]
     return bool(why) and (why["cause"], why["reason"], why["at"]) == ("failed", found["reason"], found["at"])
+
+
+def _for_limit(used_up_by: str | None, functions: list[Data]) -> str:
+    if used_up_by is None:
+        return ADVICE["limit"]
+    remedy = f"{FOR_A_SHARED_LIMIT} Or raise torch._dynamo.config.recompile_limit"
+    users = (it for it in functions if it["name"].partition(IN_WRAPPER)[0] == used_up_by)
+    if any(it["recompiles"] and it["entries"] > 1 for it in users):
+        return f"{remedy}, or remove the cause of the recompiles of {used_up_by}."
+    return f"{remedy}."
 
 
 def _skips(functions: list[Data]) -> Iterator[Data]:
@@ -179,7 +242,7 @@ def _skips(functions: list[Data]) -> Iterator[Data]:
             continue
         problem = f"{counted(it['eager_calls'], 'call')} of {it['name']} ran eagerly: {why['reason']}"
         remedy = {
-            "limit": ADVICE["limit"],
+            "limit": _for_limit(why["used_up_by"], functions),
             "failed": "Mend that error: torch.compile(fullgraph=True) raises it in full.",
             "skipped": "Remove that cause or, if the function has no tensor work, compile its caller.",
         }[why["cause"]]

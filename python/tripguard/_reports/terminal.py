@@ -53,7 +53,7 @@ def _overview(functions: list[dict[str, Any]], width: int) -> Table:
     columns: dict[str, Callable[[dict[str, Any]], str]] = {
         "Calls": lambda it: f"{it['calls']:,}",
         "Entries": lambda it: f"{it['entries']:,}",
-        "Recompiles": lambda it: f"{it['recompiles']:,}",
+        "Recompiles": lambda it: f"{it['recompiles'] - it['abandoned_recompiles']:,}",
         "Breaks": lambda it: f"{len(it['graph_breaks']):,}",
         "Eager": lambda it: f"{it['eager_calls']:,}",
         "Compiling": lambda it: duration(it["compile_seconds"]),
@@ -84,7 +84,8 @@ def _details(function: dict[str, Any]) -> Iterator[Row]:
     yield from profile_wording.findings(function)
     recompiles = _latest_of_each_cause(function["compiles"])
     if function["recompiles"] > len(recompiles):
-        yield [("note", f" Of {counted(function['recompiles'], 'recompile')}, the latest for each cause:")]
+        attempts = counted(function["recompiles"], "attempt")
+        yield [("note", f" Of {attempts} to recompile, the latest for each cause:")]
     for it in recompiles:
         yield [("", f" Recompile at {it['at']:.1f} s ({it['outcome']}, {duration(it['seconds'])}):")]
         yield from wording.changes(map(change_from, it["changes"]), it["omitted"])

@@ -21,6 +21,9 @@ PHASES = {
 IN_WRAPPER = ", in its wrapper at "
 """In the name of a decorator's frame, where the function that it wraps has a frame too."""
 
+AFTER_LINE = ", after line "
+"""In the name of the code after a graph break."""
+
 _VERBS = {
     "compiled": "was recompiled",
     "eager": "fell back to eager mode",
@@ -42,6 +45,15 @@ def plain(rows: Iterable[Row]) -> str:
 
 def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def value_of_line(index: str, number: int) -> str:
+    """A name for a value that has none yet when a graph break comes in the middle of a line."""
+    return f"<value {index} of line {number}>"
+
+
+def is_value_of_line(source: str) -> bool:
+    return source.startswith("<value ")
 
 
 def duration(seconds: float) -> str:
