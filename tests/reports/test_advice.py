@@ -336,7 +336,10 @@ def test_a_result_that_varies_is_told_with_its_graph_break(profiler):
     CASES["scalars_that_vary"][0](False)
     report = profiler.report()
     assert "Its result varies, which made 1 recompile" in report["advice"][0]["problem"]
-    assert "___stack" not in str(report)
+    changes = (
+        it for function in report["functions"] for row in function["compiles"] for it in row["changes"]
+    )
+    assert [it["source"].rpartition(" ")[0] for it in changes] == ["<value 0 of line"]
 
 
 def test_a_shared_limit_is_traced_to_the_function_that_used_it_up(profiler):

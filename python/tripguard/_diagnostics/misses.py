@@ -91,8 +91,9 @@ def _answer(frame: Any, mark: Mark) -> Any:
 def _run_eagerly(frame: Any, answer: Any, skip: Skip, callback: object = None) -> Any:
     tally.eager_calls += 1
     kept: list[object] = []
+    answer = warmth.keeping(answer, kept) if observers else answer  # before the call's timer starts
     notify(lambda observer: kept.append(observer.running_eagerly(frame, skip, callback)))
-    return warmth.keeping(answer, kept) if kept else answer
+    return answer
 
 
 def begin(frame: Any, frame_state: dict[str, Any], backend: object) -> Callable[[Any, bool], Any]:

@@ -24,7 +24,8 @@ ADVICE = {
     "environment": "Read the environment variable once, outside the compiled code.",
     "backend": "Each backend and set of options is compiled apart: call torch.compile once, and reuse "
     "what it returns.",
-    "limit": "Remove the cause of the recompiles that used up the limit, or raise torch._dynamo.config.recompile_limit.",
+    "limit": "Remove the cause of the recompiles that used up the limit, or raise "
+    "torch._dynamo.config.recompile_limit.",
     "new_frame": "Code after a graph break is compiled when it is first reached: warm up each branch, or "
     "remove the graph break.",
     "random": "Stock PyTorch draws while compiling, and replays that: draw outside the compiled code.",

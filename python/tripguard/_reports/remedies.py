@@ -99,6 +99,10 @@ def _blamed(function: Data) -> Iterator[tuple[Data, Data]]:
     return ((row, max(row["changes"], key=weight)) for row in rows)
 
 
+def _has_lost_its_limit(function: Data) -> bool:
+    return function["why_eager"]["used_up_by"] not in (None, function["name"].partition(IN_WRAPPER)[0])
+
+
 def _break_behind(function: Data, change: Data, functions: list[Data]) -> object:
     """The place of the graph break whose result has changed, if that is what the change is."""
     if not is_value_of_line(change["source"]) or change["kind"] in (*_SETTINGS, *_SET_BY_THE_CALLER):
@@ -151,7 +155,7 @@ def _recompiles(functions: list[Data], breaks: dict[object, Data]) -> Iterator[D
             problem += f". Past the recompile limit, {counted(calls, 'call')} ran eagerly"
             seconds += eager_seconds
             remedy += " If each version is needed, raise torch._dynamo.config.recompile_limit."
-            if sharing := next((it for it in stopped if it["why_eager"]["used_up_by"]), None):
+            if sharing := next((it for it in stopped if _has_lost_its_limit(it)), None):
                 problem += f". As for {sharing['name']}, {sharing['why_eager']['reason']}"
                 remedy += f" {FOR_A_SHARED_LIMIT}"
         if follows:
@@ -180,7 +184,7 @@ def _place_of_break(found: Data) -> object:
 
 
 def _breaks(functions: list[Data]) -> Iterator[tuple[object, Data]]:
-    """Each with its place. A break ends the graph of each function that was being traced, from the outermost in."""
+    """Each with its place. A break ends the graph of each function that was being traced."""
     groups: dict[object, list[tuple[Data, Data]]] = {}
     for function in functions:
         for found in function["graph_breaks"]:
