@@ -155,8 +155,10 @@ class Visit:
 
     def _load(self, path: Path, variant: budget.Attempt | None) -> Any:
         reader = Reader(self._frame, self._backend)
+        asked = time.perf_counter()
         try:
             with convert_frame.compile_lock:
+                self._began += time.perf_counter() - asked  # that was another thread's compile
                 return self._load_with(reader, path, variant)
         except FileNotFoundError:  # another process has made room
             return None
