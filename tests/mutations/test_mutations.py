@@ -1,6 +1,10 @@
-"""Every mutation case, played by one `check` process that forks for each."""
+"""Every mutation case, played by one `check` process that forks for each.
+
+`MUTATIONS_EVERY=N` plays only every Nth.
+"""
 
 import json
+import os
 import pathlib
 import subprocess
 import sys
@@ -25,7 +29,7 @@ def fault():
         yield ask
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", list(CASES)[:: int(os.environ.get("MUTATIONS_EVERY", "1"))])
 def test_compiled_code_agrees_with_eager(fault, name):
     if (problem := fault(name)) and problem.startswith("skipped"):
         pytest.skip(problem)

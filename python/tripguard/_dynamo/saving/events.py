@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 class Event(NamedTuple):
     kind: Literal["loaded", "saved", "rejected", "unsaveable"]
-    """`rejected` is of a miss for which there were saved entries, none of which fitted. A compile follows."""
+    """`rejected` is of a miss for which there were saved entries, none of which fitted. It was compiled."""
     reasons: tuple[str, ...] = ()
     """How the nearest saved entry differs from the call, or why the new entry could not be saved."""
     seconds: float = 0.0

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import os
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -91,6 +92,17 @@ def _saved_record(forward: Any) -> Call:
     return Call(_runtime_function, READER, stream.getvalue(), pickler.set_aside)
 
 
+def _if_built(record: Any) -> dict[str, bool]:
+    """Inductor runs the C++ preprocessor to prepare its headers, even where it has nothing left to build."""
+    from torch._inductor.codecache import get_path
+
+    halves = [it.result for it in (record.compiled_fw, record.compiled_bw) if it]
+    is_built = all(
+        hasattr(it, "source_code") and os.path.exists(get_path(it.cache_key, "py")[2]) for it in halves
+    )
+    return {"cpp_cache_precompile_headers": False} if is_built else {}
+
+
 def _runtime_function(reader: Any, data: bytes, set_aside: list[object]) -> Any:
     from torch._inductor import config
     from torch._inductor.cudagraph_utils import BoxedDeviceIndex
@@ -98,8 +110,8 @@ def _runtime_function(reader: Any, data: bytes, set_aside: list[object]) -> Any:
 
     unpickler = _RecordUnpickler(io.BytesIO(data))
     unpickler.set_aside = set_aside
-    with config.patch(getattr(reader.backend, "config", {})):
-        record = unpickler.load()
+    record = unpickler.load()
+    with config.patch({**getattr(reader.backend, "config", {}), **_if_built(record)}):
         options = {
             "cudagraphs": BoxedBool(config.triton.cudagraphs),
             "boxed_forward_device_index": BoxedDeviceIndex(None),

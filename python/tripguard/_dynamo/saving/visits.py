@@ -101,6 +101,7 @@ class Visit:
         self._function = digest(self._name, code is frame.f_code)
         self._globals_before = set(frame.f_globals)
         self._seen = Observations("")
+        self._rejected: dict[Path, tuple[str, ...]] = {}
         self._limit = getattr(_converter(callback), "_recompile_limit", None) or config.recompile_limit
         try:
             if obstacle := _obstacle(code, callback, cache.wording):
@@ -138,9 +139,7 @@ class Visit:
                 rejected[path] = error.args
         if files and not alike:
             rejected[files[0]] = self._other_settings(files[0])
-        self._report_rejected(
-            {path: it for path, it in rejected.items() if path not in self._cache.met and it}
-        )
+        self._rejected = {path: it for path, it in rejected.items() if path not in self._cache.met and it}
         return None
 
     def _is_at_the_limit(self) -> bool:
@@ -219,7 +218,7 @@ class Visit:
             self._cache.met.update(rejected)
             tally.rejected_entries += len(rejected)
             reasons = min(rejected.values(), key=len)[:_MOST_REASONS]
-            self._report(Event("rejected", reasons, time.perf_counter() - self._began))
+            self._report(Event("rejected", reasons))
 
     def _warn_of(self, path: Path, error: BaseException) -> None:
         warn_once(
@@ -237,8 +236,9 @@ class Visit:
     def end_compile(self, outcome: Any) -> None:
         self._seen.__exit__()
         if not (guarded := outcome and outcome.guarded_code):
-            return
+            return  # a frame that gets no entry has lost nothing by finding none
         self._began = time.perf_counter()
+        self._report_rejected(self._rejected)
         try:
             self._save(guarded)
         except Exception as error:
