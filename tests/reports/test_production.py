@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 
 import tripguard
+from tripguard._dynamo.runtime.eager_counts import EagerCount
 from tripguard._stats import tally
 
 torch = pytest.importorskip("torch")
@@ -188,16 +189,22 @@ def test_a_skipped_frame_is_counted_after_a_change_of_stance(grown):
     assert grown("eager_calls") == 5  # none under the first
 
 
+def counts_of_marks():
+    """Without the meters that other tests' variants have left."""
+    return [it for it in tally.eager_counts if isinstance(it, EagerCount)]
+
+
 def test_a_reset_keeps_only_the_number_of_eager_calls(grown, past_limit):
     past_limit(torch.zeros(5)), past_limit(torch.zeros(5))
-    assert tally.eager_counts
+    assert counts_of_marks()
     torch.compiler.reset()
     gc.collect()
-    assert (grown("eager_calls"), tally.eager_counts) == (3, set())
+    assert (grown("eager_calls"), counts_of_marks()) == (3, [])
 
 
 def test_a_lookup_under_way_in_another_thread_is_no_eager_call(grown, past_limit):
-    (count,) = tally.eager_counts
+    gc.collect()
+    (count,) = counts_of_marks()
     began, may_end = threading.Event(), threading.Event()
 
     def look_up():
