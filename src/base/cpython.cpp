@@ -1,6 +1,7 @@
 #include "base/cpython.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/state.h"
 
@@ -233,7 +234,7 @@ uint64_t globals_of_pushed_frame(uint64_t code, size_t size) {
   constexpr size_t kBuiltins = kGlobals + 1;
   const PyThreadState* thread = PyThreadState_Get();
   if (thread->datastack_chunk == nullptr || size <= std::max(kCode, kBuiltins) ||
-      static_cast<size_t>(thread->datastack_top - &thread->datastack_chunk->data[0]) < size) {
+      std::cmp_less(thread->datastack_top - &thread->datastack_chunk->data[0], size)) {
     return 0;
   }
   const auto word = [&](size_t index) {

@@ -57,14 +57,17 @@ class Kind : public RefCounted {
 };
 
 template <typename T>
-constexpr Kind::Maker maker(std::string_view name) {
-  return {T::kFamily, name, [](Arguments arguments) -> Kind* {
-            if constexpr (std::is_constructible_v<T, Arguments>) {
-              return new T(arguments);
-            } else {
-              return new T();
-            }
-          }};
+Kind* new_kind([[maybe_unused]] Arguments arguments) {
+  if constexpr (std::is_constructible_v<T, Arguments>) {
+    return new T(arguments);
+  } else {
+    return new T();
+  }
+}
+
+template <typename T>
+constexpr Kind::Maker maker(std::string_view name) noexcept {
+  return {T::kFamily, name, new_kind<T>};
 }
 
 // A file makes its kinds known with `const Registration kKinds{maker<DictLength>("dict_length"), ...}`.

@@ -14,7 +14,7 @@ class Forward {
  public:
   static constexpr const char* kName = "tripguard._core.Forward";
 
-  explicit Forward(Ref description) : Forward(description, Record(description.get())) {}
+  explicit Forward(const Ref& description) : Forward(description, Record(description.get())) {}
   [[nodiscard]] Ref call(Call call) const;
   [[nodiscard]] std::array<PyObject*, 1> references() const { return {description_.get()}; }
 
@@ -51,7 +51,7 @@ class Backward {
  public:
   static constexpr const char* kName = "tripguard._core.Backward";
 
-  explicit Backward(Ref description) : Backward(description, Record(description.get())) {}
+  explicit Backward(const Ref& description) : Backward(description, Record(description.get())) {}
   Ref call(Call call);
   [[nodiscard]] std::array<PyObject*, 2> references() const { return {description_.get(), run_.get()}; }
 

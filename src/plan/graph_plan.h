@@ -12,7 +12,7 @@ class GraphPlan {
  public:
   static constexpr const char* kName = "tripguard._core.GraphPlan";
 
-  explicit GraphPlan(Ref description) : GraphPlan(description, Record(description.get())) {}
+  explicit GraphPlan(const Ref& description) : GraphPlan(description, Record(description.get())) {}
   [[nodiscard]] Ref call(Call call) const;
   [[nodiscard]] std::array<PyObject*, 1> references() const { return {description_.get()}; }
 

@@ -12,7 +12,7 @@ class InductorCall {
  public:
   static constexpr const char* kName = "tripguard._core.InductorCall";
 
-  explicit InductorCall(Ref description) : InductorCall(description, Record(description.get())) {}
+  explicit InductorCall(const Ref& description) : InductorCall(description, Record(description.get())) {}
   [[nodiscard]] Ref call(Call call) const;
   [[nodiscard]] std::array<PyObject*, 1> references() const { return {description_.get()}; }
 
