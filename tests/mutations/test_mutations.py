@@ -1,6 +1,6 @@
 """Every mutation case, played by one `check` process that forks for each.
 
-`MUTATIONS_EVERY=N` plays only every Nth.
+`MUTATIONS_HALF=0` plays only the even ones, and `1` the odd ones.
 """
 
 import json
@@ -12,6 +12,8 @@ import sys
 import pytest
 
 from .cases import CASES
+
+HALF = os.environ.get("MUTATIONS_HALF")
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,7 @@ def fault():
         yield ask
 
 
-@pytest.mark.parametrize("name", list(CASES)[:: int(os.environ.get("MUTATIONS_EVERY", "1"))])
+@pytest.mark.parametrize("name", list(CASES)[int(HALF) :: 2] if HALF else CASES)
 def test_compiled_code_agrees_with_eager(fault, name):
     if (problem := fault(name)) and problem.startswith("skipped"):
         pytest.skip(problem)
