@@ -311,8 +311,11 @@ def untraced_code():
         return torch.ops.firing.twice(x).relu() * gain() * len(json.__name__) + sum(taps) + reflect()
 
     run(function, X)
-    with torch._functorch.config.patch(force_autograd_cache=True, bundled_autograd_cache=True):
-        torch.compile(lambda x: x.sin(), backend="aot_eager")(X)
+    if hasattr(torch._functorch.config, "force_autograd_cache"):
+        with torch._functorch.config.patch(force_autograd_cache=True, bundled_autograd_cache=True):
+            torch.compile(lambda x: x.sin(), backend="aot_eager")(X)
+    else:  # only Inductor's graphs are cached
+        torch.compile(lambda x: x.view(-1))(X)
     library._destroy()
 
 
