@@ -41,9 +41,9 @@ class Secrets:
         return next((it for it in self._read.values() if text in it), "")
 
     def is_in(self, value: object, depth: int = 3) -> bool:
-        if type(value) is str:
+        if isinstance(value, str):
             return value in self.variables or bool(self.value_inside(value) or self.value_around(value))
-        if type(value) is bytes:
+        if isinstance(value, bytes):
             return value in self.variables
         if type(value) not in (tuple, list, set, frozenset, dict) or depth == 0:
             return False
