@@ -73,6 +73,7 @@ def _attach(attached: Attachment, strict: bool) -> None:
     _examine_process(attached)
     if strict:
         strictness.install(attached)
+    attach("fresh_tensors", ("_dynamo.lowering.fresh_tensors",))
     attach("misses", ("_diagnostics.misses", attached, strictness.is_strict if strict else None))
     attach("recording", ("_dynamo.lowering.recording", attached), ("_dynamo.runtime.entries",))
     attach("phases", ("_diagnostics.phases",))

@@ -311,12 +311,14 @@ def untraced_code():
         return torch.ops.firing.twice(x).relu() * gain() * len(json.__name__) + sum(taps) + reflect()
 
     run(function, X)
-    if hasattr(torch._functorch.config, "force_autograd_cache"):
-        with torch._functorch.config.patch(force_autograd_cache=True, bundled_autograd_cache=True):
-            torch.compile(lambda x: x.sin(), backend="aot_eager")(X)
-    else:  # only Inductor's graphs are cached
-        torch.compile(lambda x: x.view(-1))(X)
     library._destroy()
+
+
+@program
+def the_backends_cache():
+    for _ in range(2):  # a record is made, and then tested
+        torch._dynamo.reset()
+        torch.compile(lambda x: x @ x, dynamic=True)(torch.ones(2, 2))  # no kernel has to be built
 
 
 @program

@@ -19,7 +19,7 @@ from tripguard._diagnostics.breaks import Skip
 from tripguard._diagnostics.functions import Function
 from tripguard._diagnostics.observers import Miss, Observer
 from tripguard._diagnostics.phases import Clock
-from tripguard._diagnostics.stock_guards import Assumption, Differences, StockGuards
+from tripguard._diagnostics.stock_guards import Assumption, Differences, StockBackendCache, StockGuards
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.runtime.entries import ManagedEntry, innermost_backend
 from tripguard._dynamo.variants import budget
@@ -37,6 +37,8 @@ class _StockEntry:
     managed: ManagedEntry
     guards: StockGuards
     assumptions: list[Assumption]
+    wrong_from_the_start: list[Change]
+    """Why the graph that stock's backend would have taken from its cache fits none of the entry's calls."""
 
 
 @dataclasses.dataclass
@@ -66,6 +68,7 @@ class Auditor(Observer):
         self._caches: dict[int, list[_StockCache]] = {}
         self._compiling = _Compiling()
         self._differences = Differences()  # Dynamo traces one frame at a time
+        self._backend_cache = StockBackendCache()
         self._calls: collections.Counter[Function] = collections.Counter()
         self._findings: dict[object, dict[str, Any]] = {}
         self._stale_calls = 0
@@ -75,12 +78,14 @@ class Auditor(Observer):
 
     def attach(self, attachment: Attachment) -> None:
         attachment.attach(self.feature, self._differences.attach)
+        attachment.attach(self.feature, self._backend_cache.attach)
         self._why_off = attachment.why_off(self.feature) or attachment.why_off("assembly")
 
     def missed(self, miss: Miss) -> None:
         cache = self._cache(miss, make=False)
         self._compiling.stock_would_compile = not self._judge(cache, miss.function, miss.variables, None)
         self._compiling.stock_entry = None
+        self._backend_cache.changes = []
 
     def wants_each_eager_call(self, frame: Any) -> bool:
         return any(it.entries for it in self._caches.get(id(frame.f_code), ()))
@@ -100,7 +105,9 @@ class Auditor(Observer):
             self._compiling.problem = f"stock's guards could not be built: {summary(error)}"
         else:
             assumptions = list(self._differences.assumptions.values())
-            self._compiling.stock_entry = _StockEntry(managed, guards, assumptions)
+            self._compiling.stock_entry = _StockEntry(
+                managed, guards, assumptions, self._backend_cache.changes
+            )
         self._differences.clear()
 
     def served(self, miss: Miss, manager: Any, managed: ManagedEntry | None, clock: Clock) -> None:
@@ -134,6 +141,9 @@ class Auditor(Observer):
         if self._compiling.stock_would_compile:
             self._calls[function] += not cache.entries
             cache.put_first(stock_entry)
+            if wrong := stock_entry.wrong_from_the_start:
+                self._stale_calls += 1
+                self._note(function, (managed.entry, (), tuple(wrong)), lambda: wrong)
         listener = functools.partial(self._called, cache, function, stock_entry)
         if managed.thin_root is None:
             managed.call_on_stock_hit(listener)
@@ -202,6 +212,7 @@ class Auditor(Observer):
         managed = taken.managed
         failures = [] if taken is running else managed.built.failures(variables)
         broken = [change for assumption in taken.assumptions if (change := assumption(variables))]
+        broken += taken.wrong_from_the_start
         if failures or broken:
             self._stale_calls += 1
             described = recompiles.changes_of(managed, failures, function, variables)

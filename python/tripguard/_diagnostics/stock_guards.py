@@ -7,7 +7,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
@@ -21,7 +21,7 @@ from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.runtime import entries
 from tripguard._dynamo.strict.framework import notes, skipped_guards
 from tripguard._dynamo.strict.framework.assembly import guards_replaced, unbuilt
-from tripguard._dynamo.strict.rules import randomness
+from tripguard._dynamo.strict.rules import cached_floats, randomness
 from tripguard._dynamo.strict.rules.classes import lookup
 from tripguard._reports.records import Change
 
@@ -111,3 +111,62 @@ class Differences:
         kind = variable.value if isinstance(variable, UserDefinedClassVariable) else type(variable.value)
         if self._first_sources.setdefault((id(lookup(kind, name)), name), source.name) != source.name:
             self.unguarded.add(source.name)
+
+
+class _CachedGraph(NamedTuple):
+    record: cached_floats.Record
+    conditions: list[str]
+    """What the graph's operators rely on, of its floats."""
+    values: list[float]
+
+
+class StockBackendCache:
+    """Plays AOTAutograd's cache as stock uses it, with no guards on floats. See `cached_floats`."""
+
+    def __init__(self) -> None:
+        self.changes: list[Change] = []
+        """The floats for whose earlier values stock would take a graph, in the compile that is under way."""
+        self._graphs: dict[str, list[_CachedGraph]] = {}
+
+    def attach(self, patches: Patches) -> None:
+        patches.around(manifest.NODE_RUN, _noting_guards)
+        patches.around(manifest.BACKEND_CALLED, _noting_guards)
+        patches.after(manifest.BACKEND_CALLED, self._compiled)
+
+    def _compiled(self, *_: Any, **__: Any) -> None:
+        for numbers in cached_floats.graphs():
+            if conditions := numbers.conditions(_operators_guards(numbers.shape_env)):
+                notes.unseen(
+                    "its graph has the value of a changing float compiled in, and stock takes whichever "
+                    "such graph an earlier run has left in AOTAutograd's cache"
+                )
+            values, ints = ([it.node.hint for it in some] for some in (numbers.floats, numbers.ints))
+            cached = self._graphs.setdefault(numbers.record.key, [])
+            fits = functools.partial(numbers.shape_env.evaluate_guards_expression, args=ints)
+            taken = next((it for it in cached if it.record.on_ints and fits(it.record.on_ints)), None)
+            if taken is None:
+                cached.append(_CachedGraph(numbers.record, conditions, values))
+            elif not numbers.meet(taken.conditions):
+                pairs = zip(numbers.floats, taken.values, strict=True)
+                self.changes += [_float_change(it, old) for it, old in pairs if it.node.hint != old]
+
+
+def _operators_guards(shape_env: Any) -> list[Any]:
+    """The shape guards that operators have asked for. The others come from branches that Dynamo traced."""
+    found: list[Any] = vars(shape_env).setdefault("_tripguard_operators_guards", [])
+    return found
+
+
+def _noting_guards(original: Any, *args: Any, **kwargs: Any) -> Any:
+    context = TracingContext.try_get()
+    if not (shape_env := context and context.fake_mode and context.fake_mode.shape_env):
+        return original(*args, **kwargs)
+    known = len(shape_env.guards)
+    result = original(*args, **kwargs)
+    _operators_guards(shape_env).extend(shape_env.guards[known:])
+    return result
+
+
+def _float_change(number: Any, old: float) -> Change:
+    source = number.node.shape_env.var_to_sources[number.node._expr][0]
+    return Change(condition(source.name), repr(old), repr(number.node.hint), "cached_float")

@@ -28,6 +28,8 @@ ADVICE = {
     "torch._dynamo.config.recompile_limit.",
     "new_frame": "Code after a graph break is compiled when it is first reached: warm up each branch, or "
     "remove the graph break.",
+    "cached_float": "Stock PyTorch gets the graph for an earlier value from AOTAutograd's cache: set "
+    "torch._dynamo.config.specialize_float = True, or run with Tripguard.",
     "random": "Stock PyTorch draws while compiling, and replays that: draw outside the compiled code.",
 }
 

@@ -56,6 +56,7 @@ RULES = {
         "environment",
         guards="UNTRACED_CODE",
     ),
+    "cached_floats": _rule("floats that a cached graph has compiled in"),
     "reflection": _rule("the text of a class, dir() and annotations", guards="EXACT_VALUE"),
     "set_order": _rule("the order of a set", guards="SET_ORDER"),
     "stored_constants": _rule("the fields of stored constants", guards="EXACT_VALUE"),
@@ -74,6 +75,7 @@ RULES = {
 FEATURES = {
     "assembly": Feature("protection", "strict guards"),
     **RULES,
+    "fresh_tensors": Feature("protection", "NumPy values under inference_mode"),
     "misses": Feature("report", "explain() and no_recompiles()"),
     "recording": Feature("report", "changes in your own names, and the profile", ("misses",)),
     "variants": _rule("a separate budget for the recompiles that strict guards cause", "recording"),

@@ -187,21 +187,20 @@ FLOAT_WRAPPED = Hook(_VARIABLE_BUILDER, "wrap_symfloat(self, value)", "values")
 NODE_MADE = Hook(
     ".output_graph:SubgraphTracer", "create_proxy(self, kind, target, ...)", "tensor_methods untraced_code"
 )
-NODE_RUN = Hook(".utils", "run_node(tracer, node, args, kwargs, nnmodule)", "untraced_code")
+NODE_RUN = Hook(".utils", "run_node(tracer, node, args, kwargs, nnmodule)", "untraced_code audit")
 GRAPH_FINISHED = Hook(".output_graph:OutputGraph", "compile_subgraph(self, ...)", "identity whole_dicts")
 BACKEND_CALLED = Hook(
     ".output_graph:OutputGraph",
     "call_user_compiler(self, gm, ...)",
-    "storage untraced_code torch_state blind_spots saving",
+    "storage untraced_code torch_state blind_spots saving audit",
 )
-RECORD_CACHED = Hook(
-    "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache",
-    {14: "save(key, entry, remote)"},
-    "saving",
+_AOT_CACHE = "torch._functorch._aot_autograd.autograd_cache"
+RECORD_CACHED = Hook(f"{_AOT_CACHE}:AOTAutogradCache", {14: "save(key, entry, remote)"}, "saving")
+RECORD_GUARDED = Hook(
+    f"{_AOT_CACHE}:AOTAutogradCache", "generate_guards_expression(cache_info)", "cached_floats"
 )
-BACKEND_KEY = Hook(
-    "torch._functorch._aot_autograd.autograd_cache", Name("autograd_cache_key"), "untraced_code"
-)
+RECORD_TESTED = Hook(f"{_AOT_CACHE}:AOTAutogradCache", "evaluate_guards(guard_expr, hints)", "cached_floats")
+BACKEND_KEY = Hook(_AOT_CACHE, Name("autograd_cache_key"), "untraced_code cached_floats")
 GRAPH_CALL_EMITTED = Hook(".codegen:PyCodegen", "make_call_generated_code(self, fn_name)", "feed")
 
 
@@ -226,7 +225,7 @@ GUARDS_BUILT = Hook(
 )
 GUARDS_SORTED = Hook(_GUARDS, "build_guards(self, sorted_guards, ...)", "assembly dropped_guards")
 BUILDER_MADE = Hook(".guards:GuardBuilder", "__init__(self, f_code, ...)", "recording")
-GUARD_CREATED = Hook("torch._guards:Guard", "create(self, builder)", "recording")
+GUARD_CREATED = Hook("torch._guards:Guard", "create(self, builder)", "recording fresh_tensors")
 GUARD_FROM_TEXT = Hook(
     ".guards:GuardBuilder",
     "add_python_lambda_leaf_guard_to_root(self, code_parts, verbose_code_parts, closure_vars, ...)",

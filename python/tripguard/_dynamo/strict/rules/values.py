@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
+import sympy
 import torch
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables.constant import ConstantVariable
@@ -106,7 +107,17 @@ def _require_sign(cursor: GuardCursor) -> None:
 
 
 def _specialized_floats(output: Any) -> Iterator[Any]:
-    """The sources of floats that began as symbols, and that a shape guard now compares with `==`."""
-    for tracked in getattr(output, "tracked_fakes", None) or ():
-        if isinstance(tracked.fake, torch.SymFloat) and tracked.fake.node.expr.is_number:
+    """The sources of floats that began as symbols, and that a shape guard now compares with `==`.
+
+    That may be in an expression: `2 * width == 0.0` holds of -0.0 too.
+    """
+    floats = [
+        it for it in getattr(output, "tracked_fakes", None) or () if isinstance(it.fake, torch.SymFloat)
+    ]
+    equalities = (
+        [it.expr for it in output.shape_env.guards if isinstance(it.expr, sympy.Eq)] if floats else []
+    )
+    for tracked in floats:
+        node = tracked.fake.node
+        if node.expr.is_number or any(it.free_symbols & node.expr.free_symbols for it in equalities):
             yield tracked.source
