@@ -308,6 +308,30 @@ def untraced_code_reads_another_switch():
 
 
 @case
+def untraced_precision_switch_read():
+    function = scaled_by(lambda: 2 + (torch.backends.cudnn.conv.fp32_precision == "ieee"))
+    return function, call, setter(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+
+
+@case
+def untraced_refusing_switch_read():
+    def read():
+        try:
+            return 2 + torch.backends.cudnn.allow_tf32
+        except RuntimeError:
+            return 5
+
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    return scaled_by(read), call, setter(torch.backends.cudnn.conv, "fp32_precision", "tf32")
+
+
+@harmless
+def untraced_code_reads_another_precision():
+    function = scaled_by(lambda: 2 + (torch.backends.cudnn.conv.fp32_precision == "ieee"))
+    return function, call, setter(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+
+
+@case
 def untraced_setting_made_on_first_use():
     options = None
 

@@ -201,6 +201,11 @@ RECORD_GUARDED = Hook(
 )
 RECORD_TESTED = Hook(f"{_AOT_CACHE}:AOTAutogradCache", "evaluate_guards(guard_expr, hints)", "cached_floats")
 BACKEND_KEY = Hook(_AOT_CACHE, Name("autograd_cache_key"), "untraced_code cached_floats")
+INDUCTOR_KEY = Hook(
+    "torch._inductor.codecache:FxGraphHashDetails",
+    {10: "__init__(self, gm, ...)", 16: None},
+    "backend_settings",
+)
 GRAPH_CALL_EMITTED = Hook(".codegen:PyCodegen", "make_call_generated_code(self, fn_name)", "feed")
 
 

@@ -1,13 +1,16 @@
 """Global switches that choose among kernels. Eager code reads them on each call, and a backend just once."""
 
 import functools
+import operator
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor import config as inductor_config
+from torch.utils._pytree import tree_leaves
 
-from ..framework import GuardCursor, Label, Trace, backend_key, notes, strict_guard
+from ..framework import GuardCursor, Label, Patches, Trace, backend_key, manifest, notes, strict_guard
 from . import values
 
 
@@ -15,16 +18,36 @@ class _Setting(NamedTuple):
     name: str
     """Under `torch.backends`."""
     getter: str
-    """A function of `torch._C`, which the engine calls with no Python in between."""
+    """A function of `torch._C`, which the engine calls with no Python in between. It must never raise."""
     operators: str
-    """A pattern for the names of the functions that it affects."""
+    """A pattern for the names of the functions that it affects. An empty one fits every graph."""
     devices: str = "cpu cuda xpu"
+    arguments: tuple[str, ...] = ()
+    """For the getter."""
+
+
+def _precision(owner: str, operators: str, device: str, *arguments: str) -> _Setting:
+    """The older getters, such as that of `cudnn.allow_tf32`, raise once a program has set one of these.
+
+    This getter always answers, and its answer follows the older switches and those that it inherits from.
+    """
+    return _Setting(f"{owner}.fp32_precision", "_get_fp32_precision_getter", operators, device, arguments)
 
 
 _ATTENTION = "scaled_dot_product_attention|multi_head_attention|transformer_encoder_layer"
 _CONVOLUTION = r"conv\dd|conv_transpose|convolution"
 _RECURRENT = "^(lstm|gru|rnn_tanh|rnn_relu)$"
 _NORMALIZATION = "batch_norm|instance_norm|ctc_loss|grid_sampler|affine_grid"
+_FULL_PRECISION = ("ieee", "none")  # They choose the same kernels. `allow_tf32 = False` sets the second.
+# Stock guards `cuda.matmul`. The kernels of `mkldnn.conv` and `mkldnn.rnn` read their precision on each call.
+_CONVOLUTION_PRECISIONS = (
+    _precision("cudnn.conv", _CONVOLUTION, "cuda", "cuda", "conv"),
+    _precision("cudnn", _CONVOLUTION, "cuda", "cuda", "all"),  # Inductor reads this one instead, before 2.16
+)
+_CPU_MATMUL_PRECISION = _precision("mkldnn.matmul", "", "cpu", "mkldnn", "matmul")
+_FILLING = _Setting(
+    "fill_uninitialized_memory", "_get_deterministic_fill_uninitialized_memory", "empty|^resize_"
+)
 _SETTINGS = (
     _Setting("cuda.flash_sdp_enabled", "_get_flash_sdp_enabled", _ATTENTION),
     _Setting("cuda.math_sdp_enabled", "_get_math_sdp_enabled", _ATTENTION),
@@ -36,38 +59,67 @@ _SETTINGS = (
     _Setting("overrideable_sdp_enabled", "_get_overrideable_sdp_enabled", _ATTENTION, "xpu"),
     _Setting("sdp_priority_order", "_get_sdp_priority_order", _ATTENTION, "cuda xpu"),
     _Setting("cudnn.enabled", "_get_cudnn_enabled", f"{_CONVOLUTION}|{_RECURRENT}|{_NORMALIZATION}", "cuda"),
-    _Setting("cudnn.allow_tf32", "_get_cudnn_allow_tf32", _CONVOLUTION, "cuda"),
+    *_CONVOLUTION_PRECISIONS,
+    _precision("cudnn.rnn", _RECURRENT, "cuda", "cuda", "rnn"),
     _Setting("mkldnn.enabled", "_get_mkldnn_enabled", f"{_CONVOLUTION}|{_RECURRENT}", "cpu xpu"),
-    _Setting("fill_uninitialized_memory", "_get_deterministic_fill_uninitialized_memory", "empty|^resize_"),
+    _CPU_MATMUL_PRECISION,
+    _FILLING,
 )
 
 
+def install(patches: Patches) -> None:
+    patches.after(manifest.INDUCTOR_KEY, _add_to_inductor_key)
+
+
+def _add_to_inductor_key(_result: None, key: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+    """Inductor's own convolutions have their precision compiled in, but before 2.16 its cache ignores that.
+
+    The compile that a failed guard causes would get the old kernels back.
+    """
+    graphs = [it.graph for it in module.modules() if isinstance(it, torch.fx.GraphModule)] if module else []
+    targets = {it.target for graph in graphs for it in graph.nodes if _is_on_cuda(it.meta.get("val"))}
+    if targets & {torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default}:
+        key.tripguard_precisions = [_meaning(_read(it)) for it in _CONVOLUTION_PRECISIONS]
+
+
+def _is_on_cuda(results: object) -> bool:
+    return any(isinstance(it, torch.Tensor) and it.is_cuda for it in tree_leaves(results))
+
+
 @functools.cache
-def _affecting(operator: str) -> list[_Setting]:
-    return [it for it in _SETTINGS if re.search(it.operators, operator) and hasattr(torch._C, it.getter)]
+def _affecting(function: str) -> list[_Setting]:
+    return [it for it in _SETTINGS if re.search(it.operators, function) and it.name in getters()]
 
 
 def _read(setting: _Setting) -> object:
-    try:
-        return getattr(torch._C, setting.getter)()
-    except RuntimeError:  # PyTorch refuses where the program has mixed two ways to set it
-        return None
+    return getters()[setting.name]()
 
 
-def rely_on(operators: set[str], module: Any) -> None:
+def _meaning(value: object) -> object:
+    return "ieee" if value in _FULL_PRECISION else value
+
+
+def _is_idle(setting: _Setting, backend: Any) -> bool:
+    if setting is _FILLING:
+        return not torch.are_deterministic_algorithms_enabled()
+    if (
+        setting is _CPU_MATMUL_PRECISION
+    ):  # Only freezing reads it while compiling, to choose how to pack weights.
+        options = backend.get_compiler_config() if hasattr(backend, "get_compiler_config") else None
+        return not (inductor_config.freezing or (options or {}).get("freezing"))
+    return False
+
+
+def rely_on(operators: set[str], module: Any, backend: Any) -> None:
     """`operators` are the names of all that the graph `module` may call."""
     methods = {it.target for it in module.graph.nodes if it.op == "call_method"}
-    if not (settings := {it for name in operators | methods for it in _affecting(name)}):
-        return
+    settings = {it for name in {*operators, *methods, ""} for it in _affecting(name)}
     examples = (it.meta.get("example_value") for it in module.graph.nodes)
     devices = {it.device.type for it in examples if isinstance(it, torch.Tensor)}
     for setting in settings:
-        is_idle = (
-            setting.name == "fill_uninitialized_memory" and not torch.are_deterministic_algorithms_enabled()
-        )
-        if devices & set(setting.devices.split()) and not is_idle and (value := _read(setting)) is not None:
+        if devices & set(setting.devices.split()) and not _is_idle(setting, backend):
             notes.note("backend settings", setting)
-            backend_key.add(f"{setting.name} {value}")
+            backend_key.add(f"{setting.name} {_meaning(_read(setting))}")
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
@@ -78,8 +130,29 @@ def make_guards(trace: Trace) -> Iterator[Any]:
 @functools.cache
 def getters() -> dict[str, Any]:
     """Reports call a setting by the table's `__name__` and its key."""
-    found = {it.name: getattr(torch._C, it.getter) for it in _SETTINGS if hasattr(torch._C, it.getter)}
-    return {"__name__": "torch.backends", **found}
+    table: dict[str, Any] = {"__name__": "torch.backends"}
+    for setting in _SETTINGS:
+        if getter := getattr(torch._C, setting.getter, None):
+            table[setting.name] = (
+                functools.partial(getter, *setting.arguments) if setting.arguments else getter
+            )
+    return table
+
+
+def is_group_of_switches(value: object) -> bool:
+    """Whether it is an object such as `cudnn.conv` or `cuda.matmul`. The other groups are modules."""
+    return type(value) in (type(torch.backends.cudnn.conv), type(torch.backends.cuda.matmul))
+
+
+def refused_precisions() -> str:
+    """The older getters that now raise, because the program has mixed two ways to set a precision."""
+    refused = []
+    for name in ("_get_cublas_allow_tf32", "_get_cudnn_allow_tf32", "_get_float32_matmul_precision"):
+        try:
+            getattr(torch._C, name)()
+        except RuntimeError:
+            refused.append(name.removeprefix("_get_"))
+    return " ".join(refused)
 
 
 def _require(root: GuardCursor, setting: _Setting) -> None:
@@ -88,4 +161,9 @@ def _require(root: GuardCursor, setting: _Setting) -> None:
     function = root.held(getters(), "torch.backends").step(
         "dict_getitem", f"torch.backends.{name}", getter, name
     )
-    values.require_exact(function.step("call_function_no_args", f"{function.text}()", getter()))
+    result = function.step("call_function_no_args", f"{function.text}()", getter())
+    if result.value in _FULL_PRECISION:
+        is_full = functools.partial(operator.contains, _FULL_PRECISION)
+        result.require(is_full, f"{result.text} in {_FULL_PRECISION}")
+    else:
+        values.require_exact(result)

@@ -174,7 +174,7 @@ def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         notes.note("environment", os.environ.encodekey(name))
         backend_key.add(f"{name}={os.environ.get(name)}")
     names = {registrations.name_of(it).partition("::")[2] for it in walk.operators} | walk.builtins
-    backend_settings.rely_on(names, module)
+    backend_settings.rely_on(names, module, output.compiler_fn)
     if walk.is_cut_short:
         notes.unseen("its untraced code reaches too many objects to guard them all")
         backend_key.add(None)

@@ -7,7 +7,6 @@ an unknown object is looked up on it too. That finds more than will run, which c
 
 import argparse
 import collections
-import contextlib
 import contextvars
 import enum
 import functools
@@ -24,6 +23,7 @@ import torch
 
 from tripguard import _core
 from tripguard._dynamo.strict.rules.absent_attributes import instance_dict
+from tripguard._dynamo.strict.rules.backend_settings import is_group_of_switches, refused_precisions
 from tripguard._dynamo.strict.rules.classes import ABSENT, lookup, members, mro
 from tripguard._dynamo.strict.rules.reach import owners
 from tripguard._dynamo.strict.rules.reach.paths import FEW_ITEMS, OPERATORS, Fact, Path, contents
@@ -479,19 +479,28 @@ class Walk:
 
     def _switch(self, module: Any, links: _Links) -> None:
         """One of PyTorch's global switches, which a getter fetches from C++."""
-        for name in (str(it) for _, it in links):
+        names = [str(it) for _, it in links]
+        for index, name in enumerate(names):
             if not issubclass(type(module), types.ModuleType):
                 return
             full_name = f"{vars(module).get('__name__')}.{name}"
-            # PyTorch refuses to answer where the program has mixed two ways to set a precision.
-            with contextlib.suppress(AttributeError, RuntimeError):
-                if _SWITCH.fullmatch(full_name):
-                    path = self._step(self._root(module), "attribute", name)
-                    if callable(path.value) and _GETTER.fullmatch(name):
-                        path = self._step(path, "call")
-                    if type(path.value) in (bool, str):
-                        self._claim(path, "exact")
+            if _SWITCH.fullmatch(full_name):
+                try:
+                    self._read_switch(self._root(module), names[index:])
+                except AttributeError:
+                    pass
+                except RuntimeError:  # The code may catch this, so the refusal is what it has read.
+                    self._claim(self._step(self._root(refused_precisions), "call"), "exact")
             module = vars(module).get(name, sys.modules.get(full_name))
+
+    def _read_switch(self, owner: Path, names: list[str]) -> None:
+        path = self._step(owner, "attribute", names[0])
+        if callable(path.value) and _GETTER.fullmatch(names[0]):
+            path = self._step(path, "call")
+        if type(path.value) in (bool, str):
+            self._claim(path, "exact")
+        elif names[1:] and is_group_of_switches(path.value):
+            self._read_switch(path, names[1:])
 
     def _add_loose_load(self, links: _Links, *, is_guess: bool = True) -> None:
         """It is no guess where the code tests for the attribute, since then its absence counts."""
