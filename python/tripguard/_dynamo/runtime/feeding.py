@@ -1,6 +1,7 @@
 """Makes compiled bytecode take its graph's inputs from the check (`src/dynamo/feed.h`).
 
-The bytecode has the form below. The second branch is stock's own, untouched.
+The bytecode has the form below. The second branch is stock's own, untouched. It also gets a prologue that
+nothing needs (`stream_prologue.py`).
 
     inputs = feed()
     result = inputs(graph, *unfed) if inputs is not None else graph(*fetched_from_sources)
@@ -22,6 +23,7 @@ from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.lowering import names
 from tripguard._dynamo.lowering.draft import Draft, Spot
+from tripguard._dynamo.runtime.stream_prologue import take_unused_prologue
 from tripguard._dynamo.runtime.trampolines import never_compile
 from tripguard._engine import guards
 from tripguard._engine.objects import is_same
@@ -166,8 +168,11 @@ def _with_feed(original: Any, codegen: Any, graph_name: str) -> None:
     order = Order(feed, source_names, as_tensor, positions, list(unfed), notes, graph_name, (start, end))
     output._tripguard_order = order
 
+    prologue = take_unused_prologue(codegen)
     codegen.append_output(start)
     variable, temporaries = codegen.new_var("tripguard_inputs"), dict(codegen.tempvars)
+    if prologue:
+        codegen.tempvars = {}  # what it stores is not set in the first branch
     codegen.add_push_null(lambda: codegen.append_output(codegen.create_load_const_unchecked(order.feed)))
     codegen.extend_output([*create_call_function(0, False), codegen.create_store(variable)])
     codegen.append_output(codegen.create_load(variable))
@@ -179,7 +184,7 @@ def _with_feed(original: Any, codegen: Any, graph_name: str) -> None:
     for argument in unfed.values():
         _emit_input(codegen, argument)
     codegen.extend_output(create_call_function(1 + len(unfed), False))
-    codegen.extend_output([create_instruction("JUMP_FORWARD", target=end), stock_branch])
+    codegen.extend_output([create_instruction("JUMP_FORWARD", target=end), stock_branch, *prologue])
 
     codegen.tempvars = dict(temporaries)  # what the first branch stored is not set in the second
     original(codegen, graph_name)
