@@ -66,7 +66,8 @@ class Worker:
     """An object in a process of its own, so that no engine sees another's patches."""
 
     def __init__(self, make: Callable[..., object], *arguments: object) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch", "torch._dynamo"])
         self._pipe, far_end = context.Pipe()
         self._process = context.Process(target=_serve, args=(make, arguments, far_end))
         self._process.start()

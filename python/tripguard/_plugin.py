@@ -69,7 +69,7 @@ def _attach(attached: Attachment, strict: bool) -> None:
 
         attached.attach(feature, install)
 
-    trampolines.hide_from_dynamo()
+    attached.attach("hiding", trampolines.hide_from_dynamo)
     _examine_process(attached)
     if strict:
         strictness.install(attached)
@@ -82,6 +82,7 @@ def _attach(attached: Attachment, strict: bool) -> None:
     attach("dropped_guards", ("_diagnostics.dropped_guards", strict))
     attach("variants", ("_dynamo.variants.budget",), ("_dynamo.variants.traces",))
     attach("engine", ("_dynamo.runtime.calls", attached), ("_dynamo.runtime.lookup_patches",))
+    attach("checkpoints", ("_dynamo.runtime.checkpoints",))
     attach("feed", ("_dynamo.runtime.feeding",))
     attach("resuming", ("_dynamo.runtime.resuming",))
     attach("epilogues", ("_dynamo.runtime.epilogues",))

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/shared.h"
 #include "base/state.h"
 
 namespace tripguard::cpython {
@@ -90,6 +91,20 @@ bool inherits_whole_mro(PyTypeObject* type) {
       return false;
   }
   return true;
+}
+
+// The places of some words in the header of a frame, which the local variables follow.
+constexpr bool kHasOldFrames = PY_VERSION_HEX < 0x030C0000;
+constexpr size_t kFrameCode = kHasOldFrames ? 4 : 0;
+constexpr size_t kFrameFunction = kHasOldFrames ? 0 : 2;
+constexpr size_t kFrameGlobals = kFrameFunction + 1;
+constexpr size_t kFrameBuiltins = kFrameGlobals + 1;
+constexpr size_t kFrameHeader = PY_VERSION_HEX < 0x030E0000 ? 9 : 10;
+
+// From 3.14 the low bits of a reference in a frame are tags.
+PyObject* frame_word(const void* frame, size_t index) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<PyObject*>(static_cast<const uintptr_t*>(frame)[index] & ~uintptr_t{3});
 }
 
 constexpr const char* kProbes = R"(
@@ -221,28 +236,59 @@ size_t frame_size(PyCodeObject* code) {
 #if PY_VERSION_HEX >= 0x030C0000
   return static_cast<size_t>(code->co_framesize);
 #else
-  constexpr size_t kHeader = 9;
-  return kHeader + static_cast<size_t>(code->co_nlocalsplus + code->co_stacksize);
+  return kFrameHeader + static_cast<size_t>(code->co_nlocalsplus + code->co_stacksize);
 #endif
 }
 
 uint64_t globals_of_pushed_frame(uint64_t code, size_t size) {
-  // The places of three words in the header of a frame. From 3.14 the code's low bit is a tag.
-  constexpr bool kIsOld = PY_VERSION_HEX < 0x030C0000;
-  constexpr size_t kCode = kIsOld ? 4 : 0;
-  constexpr size_t kGlobals = kIsOld ? 1 : 3;
-  constexpr size_t kBuiltins = kGlobals + 1;
   const PyThreadState* thread = PyThreadState_Get();
-  if (thread->datastack_chunk == nullptr || size <= std::max(kCode, kBuiltins) ||
+  if (thread->datastack_chunk == nullptr || size < kFrameHeader ||
       std::cmp_less(thread->datastack_top - &thread->datastack_chunk->data[0], size)) {
     return 0;
   }
-  const auto word = [&](size_t index) {
-    return reinterpret_cast<uintptr_t>((thread->datastack_top - size)[index]);
-  };
-  const bool is_that_frame = (word(kCode) & ~uintptr_t{1}) == code &&
-                             word(kBuiltins) == reinterpret_cast<uintptr_t>(PyEval_GetBuiltins());
-  return is_that_frame ? word(kGlobals) : 0;
+  const void* frame = static_cast<const void*>(thread->datastack_top - size);
+  const bool is_that_frame = address_of(frame_word(frame, kFrameCode)) == code &&
+                             frame_word(frame, kFrameBuiltins) == PyEval_GetBuiltins();
+  return is_that_frame ? address_of(frame_word(frame, kFrameGlobals)) : 0;
+}
+
+PyObject* code_of(_PyInterpreterFrame* frame) { return frame_word(frame, kFrameCode); }
+
+PyObject* function_of(_PyInterpreterFrame* frame) { return frame_word(frame, kFrameFunction); }
+
+std::vector<PyObject*> parameters_of(_PyInterpreterFrame* frame) {
+  const auto& code = *reinterpret_cast<PyCodeObject*>(code_of(frame));
+  const int count = code.co_argcount + code.co_kwonlyargcount + ((code.co_flags & CO_VARARGS) != 0 ? 1 : 0) +
+                    ((code.co_flags & CO_VARKEYWORDS) != 0 ? 1 : 0);
+  std::vector<PyObject*> parameters(static_cast<size_t>(count));
+  for (size_t i = 0; i < parameters.size(); ++i) parameters[i] = frame_word(frame, kFrameHeader + i);
+  return parameters;
+}
+
+#if PY_VERSION_HEX >= 0x030C0000
+constexpr auto kRequestExtra = PyUnstable_Eval_RequestCodeExtraIndex;
+constexpr auto kGetExtra = PyUnstable_Code_GetExtra;
+constexpr auto kSetExtra = PyUnstable_Code_SetExtra;
+#else
+constexpr auto kRequestExtra = _PyEval_RequestCodeExtraIndex;
+constexpr auto kGetExtra = _PyCode_GetExtra;
+constexpr auto kSetExtra = _PyCode_SetExtra;
+#endif
+
+Py_ssize_t new_code_extra(freefunc release) {
+  const Py_ssize_t slot = kRequestExtra(release);
+  if (slot < 0) raise(PyExc_RuntimeError, "code objects have no room for more extra data");
+  return slot;
+}
+
+void* code_extra(PyObject* code, Py_ssize_t slot) {
+  void* value = nullptr;
+  if (reinterpret_cast<PyCodeObject*>(code)->co_extra != nullptr) kGetExtra(code, slot, &value);
+  return value;
+}
+
+void set_code_extra(PyObject* code, Py_ssize_t slot, void* value) {
+  if (kSetExtra(code, slot, value) < 0) throw PythonError();
 }
 
 bool dispatches_getattr(PyTypeObject* type) {

@@ -124,6 +124,30 @@ size_t frame_size(PyCodeObject* code);
 // evaluator such as Dynamo's has just been given. 0 unless the topmost frame is one of this code.
 uint64_t globals_of_pushed_frame(uint64_t code, size_t size);
 
+// Of a frame that an evaluator has been given. All are borrowed, and the parameters only if it has not begun.
+PyObject* code_of(_PyInterpreterFrame* frame);
+PyObject* function_of(_PyInterpreterFrame* frame);
+std::vector<PyObject*> parameters_of(_PyInterpreterFrame* frame);
+
+// Tells the Python stacks apart: each thread has one, and so has each greenlet.
+inline const void* current_stack() {
+  const PyThreadState* thread = PyThreadState_Get();
+  const _PyStackChunk* chunk = thread->datastack_chunk;
+  if (chunk == nullptr) return thread;  // no frame has been pushed yet
+  while (chunk->previous != nullptr) chunk = chunk->previous;
+  return chunk;
+}
+
+// A pointer that each code object has room for. `release` is called on it as the code dies.
+Py_ssize_t new_code_extra(freefunc release);
+void* code_extra(PyObject* code, Py_ssize_t slot);
+void set_code_extra(PyObject* code, Py_ssize_t slot, void* value);
+
+inline bool has_weak_references(PyObject* object) {
+  const Py_ssize_t offset = Py_TYPE(object)->tp_weaklistoffset;
+  return offset != 0 && *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset) != nullptr;
+}
+
 // Takes the raised exception out of the error indicator, and puts it back.
 Ref take_error();
 void restore_error(Ref error);

@@ -60,13 +60,22 @@ class OwnedRefs : NonMovable {
   std::vector<PyObject*> objects_;
 };
 
+// Has given a check's outputs something that it wants to use again.
+class Lender : public RefCounted {
+ public:
+  // The outputs no longer hold it.
+  virtual void take_back() = 0;
+};
+
 // The outputs of a passing check.
 struct Outputs {
   std::vector<PyObject*> values;  // all kept alive by `owned`
   OwnedRefs owned;
+  Rc<Lender> lender;
   void clear() {
     values.clear();
     owned.clear();
+    if (lender) std::exchange(lender, {})->take_back();
   }
 };
 

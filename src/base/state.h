@@ -49,9 +49,11 @@ struct NodeTable;
 struct Routines;
 struct LastBlame;
 struct Host;
+struct EagerCalls;
 class Watcher;
 class Journal;
 class Wrapper;
+class CheckpointPass;
 
 struct Outputs;
 struct Walk;
@@ -60,6 +62,15 @@ class OwnedRefs;
 class Parameters;
 template <typename T>
 class Pool;
+template <typename T>
+struct NotedValues;
+
+// A frame whose miss is being served. The objects are borrowed.
+struct MissedFrame {
+  PyObject* code;
+  PyObject* globals;
+  bool is_with_dynamo = false;  // Dynamo has been asked to compile it
+};
 
 struct State {
   Counters counters;
@@ -85,33 +96,29 @@ struct State {
   Lazy<Journal> journal;
   Lazy<LastBlame> last_blame;
   Lazy<Host> host;
+  Lazy<EagerCalls> eager_calls;
+  std::tuple<Lazy<NotedValues<MissedFrame>>, Lazy<NotedValues<Wrapper*>>, Lazy<NotedValues<CheckpointPass*>>>
+      in_progress;
   std::tuple<Lazy<Pool<OwnedRefs>>, Lazy<Pool<Outputs>>, Lazy<Pool<Walk>>, Lazy<Pool<EntryList>>,
              Lazy<Pool<Parameters>>>
       pools;
 };
 inline constinit State state;
 
-// A frame whose entry is being looked up, or compiled. Both are borrowed, or null.
-struct PendingFrame {
-  PyObject* code;
-  PyObject* globals;
-};
-
 // It has no destructor, since a thread may end without the GIL. Whoever sets a pointer must clear it.
+//
+// Greenlets share all of this. What belongs to one call goes in an `InProgress`, or names its stack.
 struct ThreadState {
   LocalKeys* dispatch_keys;  // this thread's copy of PyTorch's variable
   bool modes_visible;        // whether dispatch modes show in the keys that guards see
-  int checks_running;
-  int misses_served;    // compilations under way
-  uint64_t connection;  // the value of Host::connection when `modes_visible` was last read from PyTorch
-  uint64_t ready_feed;  // the feed that `ready_outputs` are for
+  int checks_running;        // PyTorch's locks on their entries are held by the thread
+  uint64_t connection;       // the value of Host::connection when `modes_visible` was last read from PyTorch
+  uint64_t ready_feed;       // the feed that `ready_outputs` are for
+  const void* ready_stack;   // and the stack of the call
   Outputs* ready_outputs;
   bool ready_is_direct;  // the lookup that left them was the native wrapper's
-  Wrapper*
-      running_wrapper;  // the native wrapper whose call this thread is inside, if the compiler is listening
-  const void* expected_forward;  // the plan of the autograd function that is about to be applied
-  PendingFrame pending_frame;
-  PyObject* pending_error;  // raised by a guard where PyTorch would have swallowed it
+  // The plan of the autograd function that is about to be applied. It is only ever compared.
+  const void* expected_forward;
 };
 inline ThreadState& this_thread() {
   static constinit thread_local ThreadState thread{};

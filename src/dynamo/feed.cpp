@@ -2,8 +2,6 @@
 
 #include "dynamo/host.h"
 
-#include <frameobject.h>
-
 namespace tripguard {
 namespace {
 
@@ -78,19 +76,6 @@ class Inputs {
   bool is_direct_;
 };
 
-// Gives the raised exception a line for a frame that never was.
-void add_to_traceback(PyObject* code, PyObject* globals) {
-  Ref error = cpython::take_error();
-  const auto& like = *reinterpret_cast<PyCodeObject*>(code);
-  const Ref file = Ref::checked(PyUnicode_EncodeFSDefault(like.co_filename));
-  PyCodeObject* empty =
-      PyCode_NewEmpty(PyBytes_AS_STRING(file.get()), PyUnicode_AsUTF8(like.co_name), like.co_firstlineno);
-  const Ref owned = Ref::checked(as_object(empty));
-  const Ref frame = Ref::checked(as_object(PyFrame_New(PyThreadState_Get(), empty, globals, nullptr)));
-  cpython::restore_error(std::move(error));
-  PyTraceBack_Here(reinterpret_cast<PyFrameObject*>(frame.get()));
-}
-
 Pool<Outputs>::Lease take_offer(ThreadState& thread) {
   thread.ready_feed = 0;
   return Pool<Outputs>::Lease(std::exchange(thread.ready_outputs, nullptr));
@@ -100,7 +85,7 @@ Pool<Outputs>::Lease take_offer(ThreadState& thread) {
 
 Ref Feed::call(Call /*call*/) {
   ThreadState& thread = this_thread();
-  if (thread.ready_feed != id_) return Ref::borrow(Py_None);
+  if (thread.ready_feed != id_ || thread.ready_stack != cpython::current_stack()) return Ref::borrow(Py_None);
   Pool<Outputs>::Lease outputs = take_offer(thread);
   // Functions that share their code share its entries, but each loads its inputs from its own globals.
   if (address_of(PyEval_GetGlobals()) != globals_) return Ref::borrow(Py_None);
@@ -120,30 +105,8 @@ void Feed::offer(const FrameEntry& entry, Check& check, bool is_direct) {
   const Pool<Outputs>::Lease stale = take_offer(thread);
   thread.ready_outputs = outputs.release();
   thread.ready_feed = id;
+  thread.ready_stack = cpython::current_stack();
   thread.ready_is_direct = is_direct;
-}
-
-void Feed::set_returned_result(Ref graph_name, uint32_t index) {
-  if (!shared_->fetched.empty()) return;
-  graph_name_ = std::move(graph_name);
-  returned_result_ = index;
-}
-
-std::optional<Ref> Feed::run_without_frame(const FrameEntry& entry, PyObject* function) {
-  const Ref held = entry.feed;
-  const Ref code = entry.code;
-  const Feed* feed = held ? Native<Feed>::from(held.get()) : nullptr;
-  ThreadState& thread = this_thread();
-  if (feed == nullptr || !feed->graph_name_ || !code || thread.ready_feed != feed->id_) return std::nullopt;
-  if (PyThreadState_Get()->c_tracefunc != nullptr) return std::nullopt;  // a debugger wants to see the frame
-  PyObject* globals = PyFunction_GET_GLOBALS(function);
-  const Ref graph = Ref::borrow(feed->graph_.find(globals, feed->graph_name_.get()));
-  if (!graph || address_of(globals) != feed->globals_) return std::nullopt;
-  ++state.counters.fed_graphs;
-  const Ref results = call_graph(graph.get(), take_offer(thread)->values, *feed->shared_, true);
-  Ref result = results ? Ref::steal(PySequence_GetItem(results.get(), feed->returned_result_)) : Ref();
-  if (!result) add_to_traceback(code.get(), globals);
-  return result;
 }
 
 void Feed::withdraw() { take_offer(this_thread()); }

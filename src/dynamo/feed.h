@@ -5,7 +5,6 @@
 // code stays right when it runs unchecked, as it does straight after compiling.
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "base/cpython.h"
@@ -40,20 +39,12 @@ class Feed {
 
   // After `entry` has passed `check`: leaves its outputs for the bytecode that runs next.
   static void offer(const FrameEntry& entry, Check& check, bool is_direct);
-  // For bytecode that does nothing but call the graph of this global name, and return one of its results.
-  void set_returned_result(Ref graph_name, uint32_t index);
-  // After a direct lookup of `function`, and an offer: does the work of such bytecode, with no frame. Empty
-  // if the bytecode has to run.
-  static std::optional<Ref> run_without_frame(const FrameEntry& entry, PyObject* function);
   // Drops what was offered and not taken.
   static void withdraw();
 
  private:
   uint64_t id_ = next_serial();
   uint64_t globals_;
-  Ref graph_name_;
-  cpython::RepeatedLookup graph_;
-  uint32_t returned_result_ = 0;
   Rc<Shared> shared_ = make<Shared>();
 };
 

@@ -34,6 +34,7 @@ class FrameEntry final : public Entry {
     spare_function_ = std::move(function);
   }
 
+  uint64_t frame_code = 0;     // the address of the code that it was compiled from
   Ref code;                    // what a direct call runs
   bool ends_the_call = false;  // the code has no graph break, so it needs nothing of the compiler
   Ref feed;                    // the Feed through which the code takes this entry's outputs, if there is one

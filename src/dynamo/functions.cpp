@@ -1,6 +1,7 @@
 #include "dynamo/functions.h"
 
 #include "base/cpython.h"
+#include "base/in_progress.h"
 #include "dynamo/wrapper.h"
 
 namespace tripguard {
@@ -9,7 +10,7 @@ namespace {
 PyObject* call_resume(PyObject* function, PyObject* const* arguments, size_t count,
                       PyObject* names) noexcept {
   return guarded([&] {
-    if (Wrapper* wrapper = this_thread().running_wrapper) {
+    if (Wrapper* wrapper = InProgress<Wrapper*>::innermost().value_or(nullptr)) {
       if (auto result = wrapper->call_inside(function, {arguments, count, names})) return std::move(*result);
     }
     return Ref::steal(state.function_vectorcall(function, arguments, count, names));

@@ -18,6 +18,8 @@ class Gate {
 
  private:
   bool passes(PyObject* locals);
+  bool is_outranked(Check& check, Prefilter& prefilter) const;
+  bool passes_while_disabled(PyObject* locals) const;
 
   Rc<FrameEntry> entry_;
 };
@@ -25,19 +27,35 @@ class Gate {
 // Stands in for the method that PyTorch calls after a miss. It raises what a gate could not, and calls
 // `before` with the same arguments. That gives the result, or else a function `after(result, error)`, which
 // gives the result to use, or None to let the error through. Unlike a Python wrapper, this adds no frame to
-// the compiler's stack traces.
+// the compiler's stack traces. Under a dispatch mode it first asks `is_passed_over()`, and if so stays out.
 class MissHook {
  public:
   static constexpr const char* kName = "tripguard._core.MissHook";
   static constexpr bool kIsMethod = true;
 
-  MissHook(Ref before, Ref original) : before_(std::move(before)), original_(std::move(original)) {}
+  MissHook(Ref is_passed_over, Ref before, Ref original)
+      : is_passed_over_(std::move(is_passed_over)),
+        before_(std::move(before)),
+        original_(std::move(original)) {}
   Ref call(Call call);
-  [[nodiscard]] std::array<PyObject*, 2> references() const { return {before_.get(), original_.get()}; }
+  [[nodiscard]] std::array<PyObject*, 3> references() const {
+    return {is_passed_over_.get(), before_.get(), original_.get()};
+  }
 
  private:
+  Ref is_passed_over_;
   Ref before_;
   Ref original_;
+};
+
+// Stands in for the function that chooses a wrapper's frame callback. PyTorch holds a lock around each check,
+// so a compiled call from inside one must not check again: it gets no callback, and runs eagerly.
+struct EagerWhileChecking {
+  static constexpr const char* kName = "tripguard._core.EagerWhileChecking";
+  Ref original;
+
+  [[nodiscard]] Ref call(Call call) const;
+  [[nodiscard]] std::array<PyObject*, 1> references() const { return {original.get()}; }
 };
 
 // A descriptor that leaves assignment to `function(instance, value)`. PyTorch assigns from a C++ destructor,

@@ -70,13 +70,33 @@ PyObject* call_stock_check(PyObject* check, PyObject* locals) {
   return result;
 }
 
-void keep_error() { Py_XSETREF(this_thread().pending_error, cpython::take_error().release()); }
+namespace {
+
+auto find_kept_error() {
+  auto& errors = host().kept_errors;
+  if (errors.empty()) return errors.end();
+  return std::ranges::find(errors, cpython::current_stack(), &std::pair<const void*, Ref>::first);
+}
+
+}  // namespace
+
+void keep_error() { host().kept_errors.emplace_back(cpython::current_stack(), cpython::take_error()); }
+
+bool has_kept_error() { return find_kept_error() != host().kept_errors.end(); }
+
+Ref take_kept_error() {
+  const auto found = find_kept_error();
+  if (found == host().kept_errors.end()) return {};
+  Ref error = std::move(found->second);
+  host().kept_errors.erase(found);
+  return error;
+}
 
 void raise_kept_error() {
-  PyObject* error = std::exchange(this_thread().pending_error, nullptr);
-  if (error == nullptr) return;
-  cpython::restore_error(Ref::steal(error));
-  throw PythonError();
+  if (Ref error = take_kept_error()) {
+    cpython::restore_error(std::move(error));
+    throw PythonError();
+  }
 }
 
 void run_deferred() {

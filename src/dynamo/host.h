@@ -45,7 +45,8 @@ struct Host {
   // Counts the calls of `enable()`. While Tripguard is off, no patch reports what threads change.
   uint64_t connection = 0;
   int checks_running = 0;
-  Ref deferred;  // to be called once no check is running
+  std::vector<std::pair<const void*, Ref>> kept_errors;  // each with the stack that it was raised on
+  Ref deferred;                                          // to be called once no check is running
 
   Ref set_eval_frame;
   Ref set_skip_guards;
@@ -103,19 +104,11 @@ class Checking : NonMovable {
   ThreadState& thread_ = this_thread();
 };
 
-// Tells guards which frame they are checked for, until the end of the scope.
-class ForFrame : NonMovable {
- public:
-  ForFrame(PyObject* code, PyObject* globals)
-      : outer_(std::exchange(this_thread().pending_frame, {code, globals})) {}
-  ~ForFrame() { this_thread().pending_frame = outer_; }
-
- private:
-  PendingFrame outer_;
-};
-
 // PyTorch turns any exception in a guard into a miss. So it is kept, and raised at the next chance.
 void keep_error();
+bool has_kept_error();
+// Null if there is none.
+Ref take_kept_error();
 void raise_kept_error();
 // Runs what was deferred, if no check is running.
 void run_deferred();

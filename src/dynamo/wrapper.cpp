@@ -2,10 +2,12 @@
 
 #include "base/cpython.h"
 #include "cache/parameters.h"
+#include "dynamo/eager_calls.h"
 #include "dynamo/entry_function.h"
 #include "dynamo/feed.h"
 #include "dynamo/host.h"
 #include "dynamo/module_call.h"
+#include "dynamo/replay.h"
 
 namespace tripguard {
 namespace {
@@ -68,16 +70,6 @@ class FrameCount : NonMovable {
   bool is_running_;
 };
 
-// Says which wrapper's call this thread is in, until the end of the scope.
-class Running : NonMovable {
- public:
-  explicit Running(Wrapper* wrapper) : outer_(std::exchange(this_thread().running_wrapper, wrapper)) {}
-  ~Running() { this_thread().running_wrapper = outer_; }
-
- private:
-  Wrapper* outer_;
-};
-
 // `GenerationTracker.generation += 1`. CUDA graphs tell one step from the next by it.
 void count_generation() {
   PyObject* tracker = host().generation_tracker.get();
@@ -87,13 +79,22 @@ void count_generation() {
     throw PythonError();
 }
 
+// Null on a miss, and where a checkpoint expects what only PyTorch's lookup can give.
+Rc<FrameEntry> choose(FrameCache& cache, uint64_t frame_code, Check& check) {
+  if (const auto expected = CheckpointPass::expected(frame_code)) {
+    if (!*expected || (*expected)->cache != &cache) return {};
+    if (Prefilter prefilter(check.scope()); (*expected)->passes(check, prefilter)) return *expected;
+  }
+  return cache.look_up(check);
+}
+
 // Ends a call: drops graph inputs that were not taken, raises an error that a guard kept, and runs a reset
 // that was waiting.
 Ref finish(Ref result) {
   Feed::withdraw();
   if (this_thread().checks_running == 0) {
     if (!result) {
-      Py_CLEAR(this_thread().pending_error);
+      take_kept_error();
       return result;
     }
     raise_kept_error();
@@ -127,7 +128,8 @@ Ref Wrapper::call(Call call) {
       return finish(PyErr_Occurred() != nullptr ? Ref() : std::move(*result));
     }
   }
-  const Running not_ours(nullptr);
+  const InProgress<Wrapper*> not_ours(nullptr);
+  const eager_calls::Watching watching;
   return finish(call.forward(settings_.stock.get()));
 }
 
@@ -140,7 +142,8 @@ Wrapper::Target Wrapper::target() {
   }
   if (!PyFunction_Check(function)) return found;
   found.function = function;
-  found.cache = cache_of(function);
+  // Finding the entries costs more than it saves a wrapper that is made for one call.
+  if (std::exchange(was_called_, true)) found.cache = cache_of(function);
   return found;
 }
 
@@ -169,7 +172,8 @@ Rc<FrameCache> Wrapper::cache_of(PyObject* function) {
 
 std::optional<Ref> Wrapper::serve(Call call) {
   const Host& dynamo = host();
-  const CompilerOff compiler_off;
+  // Like PyTorch's wrapper, this restores even None: another greenlet may have set a callback meanwhile.
+  const Setting compiler_off(dynamo.set_eval_frame, Py_None);
   run_deferred();
   const Target found = target();
   const FrameCount frames(settings_.fullgraph);
@@ -211,16 +215,15 @@ std::optional<Ref> Wrapper::enter(const Target& target, Call call) {
 }
 
 Ref Wrapper::run(const Rc<FrameEntry>& entry, const Target& target, Call call) {
-  if (auto result = Feed::run_without_frame(*entry, target.function)) return std::move(*result);
   return call.forward(EntryFunction(entry, target.function, target.self).callable());
 }
 
 Ref Wrapper::call_with_compiler(PyObject* function, Call call) {
   const Host& dynamo = host();
-  const Hooks hooks(settings_.compile_hooks.get());
   const Setting skip_guards(dynamo.set_skip_guards, Py_False);
   const Setting region(dynamo.set_region, settings_.region.get());
-  const Running running(this);
+  const InProgress<Wrapper*> running(this);
+  const eager_calls::Watching watching;
   const Setting compiler_on(dynamo.set_eval_frame, settings_.callback.get());
   return call.forward(function);
 }
@@ -250,9 +253,8 @@ Rc<FrameEntry> Wrapper::look_up(const Target& target, Call call) {
   const Ref code = Ref::borrow(PyFunction_GET_CODE(target.function));
   if (!parameters->bind(target.function, target.self, call)) return {};
   Scope scope(target.function, reinterpret_cast<PyCodeObject*>(code.get()), parameters->values());
-  const ForFrame frame(code.get(), PyFunction_GET_GLOBALS(target.function));
   Check check(scope);
-  Rc<FrameEntry> entry = target.cache->look_up(check);
+  Rc<FrameEntry> entry = choose(*target.cache, address_of(code.get()), check);
   if (!entry || !entry->code || code.get() != PyFunction_GET_CODE(target.function)) {
     target.cache->confirmed = false;
     return {};
@@ -262,6 +264,7 @@ Rc<FrameEntry> Wrapper::look_up(const Target& target, Call call) {
     target.cache->promote(*entry);
     target.cache->reordered = true;
   }
+  CheckpointPass::note_run(entry->frame_code, entry.get());
   Feed::offer(*entry, check, true);
   return entry;
 }

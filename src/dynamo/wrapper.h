@@ -16,10 +16,9 @@ class Wrapper {
     Ref stock;     // PyTorch's wrapper
     Ref function;  // what that wraps
     Ref callback;  // the compiler's frame callback; null if every call is for PyTorch's wrapper
-    // Each hook is a function to call before, which returns one to call after.
-    Ref hooks;          // a list of those for every call
-    Ref compile_hooks;  // a list of those that matter only if something may be compiled
-    Ref count_hook;     // the one that counts calls, if the engine can do that for it
+    // A list of functions to call before each call. Each returns one to call after it.
+    Ref hooks;
+    Ref count_hook;  // the hook that counts calls, if the engine can do that for it
     Ref region;
     bool fullgraph;
   };
@@ -29,9 +28,9 @@ class Wrapper {
   // Serves a call of a Python function that is made inside this wrapper's call. Empty if that is left to
   // PyTorch's frame hook.
   std::optional<Ref> call_inside(PyObject* function, Call call);
-  [[nodiscard]] std::array<PyObject*, 6> references() const {
-    return {settings_.stock.get(), settings_.function.get(),      settings_.callback.get(),
-            settings_.hooks.get(), settings_.compile_hooks.get(), settings_.count_hook.get()};
+  [[nodiscard]] std::array<PyObject*, 5> references() const {
+    return {settings_.stock.get(), settings_.function.get(), settings_.callback.get(), settings_.hooks.get(),
+            settings_.count_hook.get()};
   }
 
  private:
@@ -60,6 +59,7 @@ class Wrapper {
   // What `Host::resolve` has said, in this epoch, of the code that this wrapper's calls have run.
   std::vector<std::pair<Ref, Rc<FrameCache>>> caches_;
   uint64_t epoch_ = 0;
+  bool was_called_ = false;
 };
 
 }  // namespace tripguard

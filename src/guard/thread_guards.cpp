@@ -1,6 +1,7 @@
 // Guards on the calling thread, the process and the whole scope. They are always live.
 #include <vector>
 
+#include "base/in_progress.h"
 #include "guard/guard.h"
 
 namespace tripguard {
@@ -87,10 +88,12 @@ class FrameGlobals : public Guard {
  public:
   explicit FrameGlobals(Arguments arguments)
       : code_(arguments.bits(0)), size_(arguments.bits(1)), globals_(arguments.bits(2)) {}
-  bool holds(PyObject* /*value*/, Scope& /*scope*/) const override {
-    const PendingFrame& pending = this_thread().pending_frame;
-    const uint64_t found = address_of(pending.code) == code_ ? address_of(pending.globals)
-                                                             : cpython::globals_of_pushed_frame(code_, size_);
+  bool holds(PyObject* /*value*/, Scope& scope) const override {
+    uint64_t found = address_of(scope.globals());
+    if (found == 0) found = cpython::globals_of_pushed_frame(code_, size_);
+    if (const auto missed = InProgress<MissedFrame>::innermost(); found == 0 && missed) {
+      found = address_of(missed->code) == code_ ? address_of(missed->globals) : 0;
+    }
     return found == 0 || found == globals_;
   }
 

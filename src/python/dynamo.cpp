@@ -1,9 +1,11 @@
 // The call path, and the engine's places inside Dynamo.
+#include "dynamo/eager_calls.h"
 #include "dynamo/feed.h"
 #include "dynamo/functions.h"
 #include "dynamo/gate.h"
 #include "dynamo/host.h"
 #include "dynamo/module_call.h"
+#include "dynamo/replay.h"
 #include "dynamo/wrapper.h"
 #include "python/bindings.h"
 
@@ -31,13 +33,62 @@ void bind_frames(nb::module_& module) {
     FrameEntry::from(*entry).ends_the_call = ends_the_call;
   });
   module.def("set_feed", &set_feed);
-  module.def("set_returned_result", [](const Rc<Entry>& entry, const nb::str& graph_name, uint32_t index) {
-    if (const Ref& feed = FrameEntry::from(*entry).feed) {
-      Native<Feed>::from(feed.get())->set_returned_result(to_ref(graph_name), index);
+  // For the entry that the miss in progress is about to run.
+  module.def("gate", [](const Rc<Entry>& held) {
+    FrameEntry& entry = FrameEntry::from(*held);
+    if (const auto missed = InProgress<MissedFrame>::innermost()) {
+      entry.frame_code = address_of(missed->code);
+      CheckpointPass::note_run(entry.frame_code, &entry);
     }
+    return to_python(Native<Gate>::make(Rc(&entry)));
   });
-  module.def("gate", [](const Rc<Entry>& entry) {
-    return to_python(Native<Gate>::make(Rc(&FrameEntry::from(*entry))));
+}
+
+void bind_replays(nb::module_& module) {
+  using Log = Rc<EntryLog>;
+  bind_shared<EntryLog>(module, "EntryLog").def("__init__", [](Log* self) {
+    new (self) Log(make<EntryLog>());
+  });
+  nb::class_<CheckpointPass>(module, "CheckpointPass").def(nb::init<const Log&, bool>());
+  module.def("note_eager_run",
+             [](nb::handle code) { CheckpointPass::note_run(address_of(code.ptr()), nullptr); });
+  module.def("is_replaying_eager_run", [](nb::handle code) {
+    const auto expected = CheckpointPass::expected(address_of(code.ptr()));
+    return expected && !*expected;
+  });
+}
+
+void bind_eager_calls(nb::module_& module) {
+  using Held = Rc<EagerCount>;
+  bind_shared<EagerCount>(module, "EagerCount")
+      .def(
+          "__init__",
+          [](Held* self, nb::handle code, std::optional<long> region, bool skips_callees) {
+            if (!PyCode_Check(code.ptr())) raise(PyExc_TypeError, "expected a code object");
+            const Held count = make<EagerCount>();
+            count->region = region;
+            count->skips_callees = skips_callees;
+            eager_calls::start(code.ptr(), count);
+            new (self) Held(count);
+          },
+          nb::arg(), nb::arg().none(), nb::arg())
+      .def(
+          "stop", [](const Held& self, nb::handle code) { eager_calls::stop(code.ptr(), *self); },
+          nb::arg().none())
+      .def("listen",
+           [](const Held& self, const nb::callable& listener, uint64_t period) {
+             self->period = period;
+             self->listener = to_ref(listener);
+           })
+      .def_prop_ro("calls", [](const Held& self) { return self->calls; });
+  module.def("connect_eager_calls",
+             [](const nb::callable& set, const nb::callable& get, const nb::callable& region) {
+               eager_calls::connect(FrameHooks{to_ref(set), to_ref(get), to_ref(region)});
+             });
+  module.def("disconnect_eager_calls", [] { eager_calls::connect(std::nullopt); });
+  module.def("leave_out_eager_call", [](nb::handle code) { eager_calls::leave_out_next(code.ptr()); });
+  module.def("watching_callbacks", [](const nb::callable& original) {
+    return to_python(Native<WatchingCallbacks>::make(WatchingCallbacks{to_ref(original)}));
   });
 }
 
@@ -85,7 +136,12 @@ void bind_host(nb::module_& module) {
       "set_planner", [](nb::handle make_plan) { host().make_plan = to_ref(make_plan); }, nb::arg().none());
   module.def("new_epoch", [] { ++host().epoch; });
   module.def("is_checking", [] { return this_thread().checks_running != 0; });
-  module.def("is_serving_miss", [] { return this_thread().misses_served != 0; });
+  module.def("eager_while_checking", [](const nb::callable& original) {
+    return to_python(Native<EagerWhileChecking>::make(EagerWhileChecking{to_ref(original)}));
+  });
+  module.def("is_serving_miss", [] {
+    return InProgress<MissedFrame>::innermost([](MissedFrame it) { return it.is_with_dynamo; }).has_value();
+  });
   module.def("checks_running", [] { return host().checks_running; });
   module.def("defer_while_checking", [](const nb::callable& action) {
     if (host().checks_running != 0) host().deferred = to_ref(action);
@@ -107,6 +163,8 @@ void bind_host(nb::module_& module) {
 void bind_dynamo(nb::module_& module) {
   bind_frames(module);
   bind_host(module);
+  bind_replays(module);
+  bind_eager_calls(module);
 
   host().unwrap_cache = [](PyObject* cache) {
     return cache == Py_None ? nullptr
@@ -125,19 +183,22 @@ void bind_dynamo(nb::module_& module) {
     if (!PyCode_Check(code.ptr())) raise(PyExc_TypeError, "expected a code object");
     return to_python(Native<ResumeFactory>::make(ResumeFactory{to_ref(code), to_ref(globals), to_ref(name)}));
   });
-  module.def("miss_hook", [](const nb::callable& before, const nb::callable& original) {
-    return to_python(Native<MissHook>::make(to_ref(before), to_ref(original)));
+  module.def("miss_hook", [](const nb::callable& is_passed_over, const nb::callable& before,
+                             const nb::callable& original) {
+    return to_python(Native<MissHook>::make(to_ref(is_passed_over), to_ref(before), to_ref(original)));
   });
   module.def("assignment_hook", [](const nb::callable& function) {
     return to_python(Native<AssignmentHook>::make(to_ref(function)));
   });
-  module.def("wrapper", [](const nb::kwargs& parts) {
-    const auto part = [&](const char* name) { return to_ref(nb::object(parts[name])); };
-    const auto hooks = [&](const char* name) { return to_ref(nb::cast<nb::list>(parts[name])); };
-    return to_python(Native<Wrapper>::make(Wrapper::Settings{
-        part("stock"), part("function"), part("callback"), hooks("hooks"), hooks("compile_hooks"),
-        part("count_hook"), part("region"), nb::cast<bool>(parts["fullgraph"])}));
-  });
+  module.def(
+      "wrapper",
+      [](nb::handle stock, nb::handle function, nb::handle callback, const nb::list& hooks,
+         nb::handle count_hook, nb::handle region, bool fullgraph) {
+        return to_python(Native<Wrapper>::make(
+            Wrapper::Settings{to_ref(stock), to_ref(function), to_ref(callback), to_ref(hooks),
+                              to_ref(count_hook), to_ref(region), fullgraph}));
+      },
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
   module.def("wrapper_module_call", [](const nb::type_object& wrapper_class, const nb::callable& original) {
     return to_python(Native<WrapperModuleCall>::make(to_ref(wrapper_class), to_ref(original)));
   });

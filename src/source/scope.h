@@ -17,7 +17,10 @@ class Scope : NonMovable {
   explicit Scope(PyObject* locals) : locals_(Ref::borrow(locals)) {}
   // Over a call that has no frame yet: one value for each parameter of `function`.
   Scope(PyObject* function, PyCodeObject* code, std::span<PyObject* const> parameters)
-      : code_(code), closure_(Ref::borrow(PyFunction_GET_CLOSURE(function))), parameters_(parameters) {}
+      : code_(code),
+        globals_(PyFunction_GET_GLOBALS(function)),
+        closure_(Ref::borrow(PyFunction_GET_CLOSURE(function))),
+        parameters_(parameters) {}
   ~Scope() { set_torch_function_off(false); }
 
   // Borrowed, or null. `index` is the variable's place in the frame.
@@ -29,6 +32,8 @@ class Scope : NonMovable {
   }
   // Borrowed.
   PyObject* locals();
+  // Borrowed. Null for a scope over a dict.
+  [[nodiscard]] PyObject* globals() const { return globals_; }
   // True for the call's own `*args` and `**kwargs`, which no later call will have.
   [[nodiscard]] bool is_made_for_this_call(PyObject* value) const {
     if (code_ == nullptr) return false;
@@ -57,6 +62,7 @@ class Scope : NonMovable {
 
   Ref locals_;
   PyCodeObject* code_ = nullptr;
+  PyObject* globals_ = nullptr;
   Ref closure_;
   std::span<PyObject* const> parameters_;
   std::optional<thread_state::KeyFilter> key_filter_;

@@ -40,6 +40,7 @@ class TensorView {
   [[nodiscard]] uint64_t keys() const { return read_word(impl_ + layout().keys); }
   [[nodiscard]] uint16_t dtype() const { return static_cast<uint16_t>(traits()); }
   [[nodiscard]] int device_index() const { return static_cast<int8_t>(traits() >> 24U); }
+  [[nodiscard]] const char* impl() const { return impl_; }
   [[nodiscard]] const char* storage() const { return pointer(impl_, layout().storage); }
   // Empty for a view that takes the answer from its base.
   [[nodiscard]] std::optional<bool> requires_grad() const;

@@ -34,6 +34,8 @@ class DictWatch : NonMovable {
   // False where dicts cannot be watched: on 3.11 and 3.13.0, and when no watcher id is left.
   static bool available();
   static size_t watched_dicts();
+  // Whether this dict was written to so often that a witness should repeat its lookups there instead.
+  static bool is_too_busy(PyObject* dict);
 
   // Hears of each change to a watched dict, under the rules of a watcher: it runs no Python.
   enum class Change : uint8_t { value, key, all, freed };

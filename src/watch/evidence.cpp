@@ -216,7 +216,10 @@ bool Evidence::has_plain_keys(PyObject* dict) {
 
 std::optional<Seen> Evidence::dict_item(Seen dict, PyObject* key, Cause cause) {
   const bool repeats = repeats_lookups();
-  if (repeats && PyUnicode_CheckExact(key) && cpython::has_only_text_keys(dict.object)) {
+  if ((repeats || DictWatch::is_too_busy(dict.object)) && PyUnicode_CheckExact(key) &&
+      cpython::has_only_text_keys(dict.object)) {
+    // The caller may have counted on a watch to report the dict's death. See `known_dict`.
+    if (!repeats && !dict.anchored) typed(dict);
     return probe({find_text, dict.object, key, nullptr}, body_of(dict), cause);
   }
   if (repeats) return std::nullopt;

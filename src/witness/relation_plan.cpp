@@ -46,31 +46,44 @@ Rc<RelationPlan::Converted> RelationPlan::convert_stable(const Conversion& conve
   if (converted_ && converted_->made_under == keys) return converted_;
   const auto made = make<Converted>();
   made->made_under = keys;
-  made->values = stable_outputs_;
-  made->results = Ref::checked(PyList_New(0));
   for (const uint32_t output : conversion.outputs) {
-    PyObject*& value = made->values[output];
-    if (value == nullptr || !PyFloat_CheckExact(value)) {
+    PyObject* value = stable_outputs_[output];
+    if (value != nullptr && PyFloat_CheckExact(value)) {
+      made->kept.emplace_back(output, Ref::checked(PyObject_CallOneArg(conversion.convert.get(), value)));
+    } else {
       made->remaining.push_back(output);
-      continue;
     }
-    const Ref result = Ref::checked(PyObject_CallOneArg(conversion.convert.get(), value));
-    if (PyList_Append(made->results.get(), result.get()) < 0) throw PythonError();
-    value = result.get();
   }
   converted_ = made;
   return made;
 }
 
+// A graph can return its input, save it for the backward pass, or give it to an operator that keeps it. One
+// that has done so once will do so again.
+void RelationPlan::Converted::take_back() {
+  std::vector<PrivateTensor> escaped;  // dropping these can run Python, so that waits until the end
+  for (size_t i = kept.size(); i-- > 0;) {
+    if (kept[i].second.is_still_private()) continue;
+    remaining.push_back(kept[i].first);
+    escaped.push_back(std::move(kept[i].second));
+    kept.erase(kept.begin() + static_cast<std::ptrdiff_t>(i));
+  }
+  is_lent = false;
+}
+
 void RelationPlan::gather(const Walk& walk, const Conversion& conversion, Outputs& outputs) {
   const Rc<Converted> converted = conversion.outputs.empty() ? Rc<Converted>() : convert_stable(conversion);
-  outputs.values = converted ? converted->values : stable_outputs_;
+  outputs.values = stable_outputs_;
   for (const LiveOutput& live : live_outputs_) {
     outputs.values[live.output] = walk.live_values.objects()[live.live];
   }
+  const bool lends = converted && !std::exchange(converted->is_lent, true);
+  if (lends) {
+    outputs.lender = converted;
+    for (const auto& [output, tensor] : converted->kept) outputs.values[output] = tensor.get();
+  }
   outputs.owned.add_all(outputs.values);
-  if (!converted) return;
-  for (const uint32_t output : converted->remaining) {
+  for (const uint32_t output : lends ? converted->remaining : conversion.outputs) {
     Ref result = Ref::checked(PyObject_CallOneArg(conversion.convert.get(), outputs.values[output]));
     outputs.values[output] = result.get();
     outputs.owned.add(std::move(result));

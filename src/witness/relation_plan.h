@@ -8,6 +8,7 @@
 #include "base/pool.h"
 #include "base/recent_map.h"
 #include "guard/tree.h"
+#include "tensor/private_tensor.h"
 #include "witness/witness.h"
 
 namespace tripguard {
@@ -30,7 +31,8 @@ struct Walk {
   }
 };
 
-// An output that the caller wants as `convert(value)`. For a float, the result is made once and reused.
+// An output that the caller wants as `convert(value)`. For a float that a witness fixes, the result is
+// used again for as long as it stays private.
 struct Conversion {
   Ref convert;
   std::vector<uint32_t> outputs;
@@ -56,12 +58,13 @@ class RelationPlan final : public RefCounted {
     uint32_t output;
     uint32_t live;
   };
-  // The stable outputs after conversion, and what keeps the results alive.
-  struct Converted : RefCounted {
+  // The tensors made from stable floats. They serve one call at a time.
+  struct Converted final : Lender {
     LocalKeys made_under;
-    std::vector<PyObject*> values;
-    std::vector<uint32_t> remaining;
-    Ref results;
+    std::vector<std::pair<uint32_t, PrivateTensor>> kept;  // each with the index of its output
+    std::vector<uint32_t> remaining;                       // the outputs to convert on each call
+    bool is_lent = false;
+    void take_back() override;
   };
 
   Rc<Converted> convert_stable(const Conversion& conversion);

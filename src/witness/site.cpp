@@ -9,7 +9,9 @@ namespace tripguard {
 namespace {
 
 // Arming costs about this many live walks of the subtree.
-constexpr uint64_t kArmingCost = 8;
+constexpr uint64_t kArmingCost = 20;
+constexpr int64_t kMostDebt = 3 * kArmingCost;
+constexpr uint32_t kMostPatience = 256;
 constexpr uint32_t kMostWasted = 8;
 // After this many new objects in a row, walking live is the site's steady state.
 constexpr uint64_t kAlwaysNew = 64;
@@ -51,8 +53,11 @@ Site::Visit Site::visit(const Node& node, PyObject* value, Scope& scope, uint64_
     if (!witness->fits(scope) && !witness->dirty()) return site.arm(node, value, scope);
     if (witness->verified_by == check || witness->holds()) {
       ++witness->hits;
+      --site.debt_;
       return {slot->witness};
     }
+  } else if (++slot->returns < site.patience_) {
+    return {{}, true};
   }
   return site.arm(node, value, scope);
 }
@@ -68,7 +73,17 @@ Site::Slot& Site::slot_for(PyObject* value) {
   });
 }
 
+// The layers of a model all arrive before any is armed, and then they stay. If new objects keep arriving
+// after others were armed, and the hits do not make up for that, then each is used only a few times.
+void Site::adjust_patience() {
+  constexpr uint32_t kFactor = 4;
+  if (!std::exchange(has_armed_since_new_object_, false) || std::abs(debt_) < kMostDebt) return;
+  patience_ = debt_ > 0 ? std::min(patience_ * kFactor, kMostPatience) : std::max(patience_ / kFactor, 1U);
+  debt_ = 0;
+}
+
 Site::Visit Site::note_new_object(PyObject* value) {
+  adjust_patience();
   slot_for(value);
   if (++new_objects_in_a_row_ >= RecentMap<Slot>::kCapacity) wasted_ = kMostWasted;
   // For the site's first object, no witness is armed further down, since this one will probably cover it all.
@@ -87,6 +102,8 @@ Site::Visit Site::arm(const Node& node, PyObject* value, Scope& scope) {
     start_afresh();
     return {{}, true};
   }
+  debt_ += kArmingCost;
+  has_armed_since_new_object_ = true;
   // Recording can run Python, and so visit this site, before it reads anything for the last time.
   Rc<Witness> witness = Witness::record(node, value, scope, Volatilities(volatilities_));
   if (witness) slot_for(value) = {witness, generation_};
@@ -120,7 +137,7 @@ void Site::learn_from(const Node& node, const Slot& broken) {
 
 void Site::note_end(const Slot& slot) {
   if (!slot.witness || slot.generation != generation_) return;
-  wasted_ = slot.witness->hits < kArmingCost / 2 ? wasted_ + 1 : 0;
+  wasted_ = slot.witness->hits < kArmingCost ? wasted_ + 1 : 0;
 }
 
 // A site that only wastes its witnesses closes for a while. One that has given up on some facts tries

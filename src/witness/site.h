@@ -20,7 +20,7 @@ class Site final : public Node::Memory {
     return node.weight >= kLightest && !is_temporary_container(node, value);
   }
 
-  // Looks for a witness, and arms one if this object has been here before. A witness that `check` has
+  // Looks for a witness, and arms one if this object has been here often enough. A witness that `check` has
   // verified is not scanned again.
   static Visit visit(const Node& node, PyObject* value, Scope& scope, uint64_t check);
 
@@ -29,11 +29,13 @@ class Site final : public Node::Memory {
   static bool is_temporary_container(const Node& node, PyObject* value);
 
   struct Slot {
-    Rc<Witness> witness;  // null if the object has been seen only once
+    Rc<Witness> witness;  // null until the object has come back often enough
     uint64_t generation = 0;
+    uint32_t returns = 0;
   };
 
   Visit note_new_object(PyObject* value);
+  void adjust_patience();
   Visit arm(const Node& node, PyObject* value, Scope& scope);
   Slot& slot_for(PyObject* value);
   void learn_from(const Node& node, const Slot& broken);
@@ -49,6 +51,9 @@ class Site final : public Node::Memory {
   uint64_t new_objects_in_a_row_ = 0;
   uint32_t wasted_ = 0;  // witnesses in a row that ended before they had paid for themselves
   uint32_t restarts_ = 0;
+  uint32_t patience_ = 1;  // how often an object must come back to get a witness
+  int64_t debt_ = 0;       // in live walks: what arming has cost lately, less what hits have saved
+  bool has_armed_since_new_object_ = false;
   Volatilities volatilities_;
   std::unordered_map<uint32_t, uint8_t> times_blamed_;
 };

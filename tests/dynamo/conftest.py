@@ -24,9 +24,3 @@ class Counting:
 @pytest.fixture
 def backend():
     return Counting()
-
-
-@pytest.fixture
-def fresh_warnings(monkeypatch):
-    """Lets warnings that are given once be given again."""
-    monkeypatch.setattr("tripguard._warnings._given", set())

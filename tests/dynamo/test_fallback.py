@@ -37,7 +37,7 @@ def falls_back(backend, cause):
     assert (since.entries, since.fallback_entries, since.checks) == (3, 3, 0)
 
 
-def test_a_guard_kind_from_the_future(stock, backend, fresh_warnings, monkeypatch):
+def test_a_guard_kind_from_the_future(stock, backend, monkeypatch):
     add_lambda_guard, original = GuardManager.add_lambda_guard, GuardBuilder.GLOBAL_STATE
 
     def add_future_guard(manager, parts, stack):
@@ -55,22 +55,22 @@ def test_a_guard_kind_from_the_future(stock, backend, fresh_warnings, monkeypatc
         tripguard.disable()  # before monkeypatch takes the method away
 
 
-def test_an_unknown_argument_list(stock, backend, fresh_warnings, monkeypatch):
+def test_an_unknown_argument_list(stock, backend, monkeypatch):
     monkeypatch.setitem(leaves.LEAVES, "add_type_match_guard", lambda leaf: None)
     falls_back(backend, "add_type_match_guard")
 
 
-def test_an_unknown_accessor(stock, backend, fresh_warnings, monkeypatch):
+def test_an_unknown_accessor(stock, backend, monkeypatch):
     monkeypatch.delitem(accessors.ACCESSORS, "get_generic_dict_manager")
     falls_back(backend, "get_generic_dict_manager")
 
 
-def test_a_guard_that_is_lowered_wrongly(stock, backend, fresh_warnings, monkeypatch):
+def test_a_guard_that_is_lowered_wrongly(stock, backend, monkeypatch):
     monkeypatch.setitem(leaves.LEAVES, "add_type_match_guard", lambda leaf, _: leaf.require(guards.Is(0)))
     falls_back(backend, "fails on the frame that it was made for")
 
 
-def test_a_tree_past_the_limits(stock, backend, fresh_warnings, monkeypatch):
+def test_a_tree_past_the_limits(stock, backend, monkeypatch):
     def too_deep(leaf, _address):
         place = leaf.place
         for _ in range(2001):
@@ -80,7 +80,7 @@ def test_a_tree_past_the_limits(stock, backend, fresh_warnings, monkeypatch):
     falls_back(backend, "past the engine's limits")
 
 
-def test_an_unknown_version(stock, backend, fresh_warnings, monkeypatch):
+def test_an_unknown_version(stock, backend, monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("9.0.0"))
     since = Since()
     with pytest.warns(tripguard.TripguardWarning, match=r"PyTorch 9\.0\.0") as caught:
@@ -100,7 +100,7 @@ def test_a_wrong_tensor_layout_is_refused(field):
         assert tensors._prove(layout)
 
 
-def test_an_unknown_tensor_layout_uses_the_public_api(stock, backend, fresh_warnings, monkeypatch):
+def test_an_unknown_tensor_layout_uses_the_public_api(stock, backend, monkeypatch):
     since = Since()
     try:
         with monkeypatch.context() as patched:
@@ -122,7 +122,7 @@ def test_an_unknown_tensor_layout_uses_the_public_api(stock, backend, fresh_warn
 @pytest.mark.parametrize(
     "row", ["COMPILE_WRAPPER", "DISABLE_WRAPPER", "MODULE_CALL_IMPL", "COMPILED_MODULE_CALL"]
 )
-def test_an_unknown_wrapper_steps_aside(stock, backend, fresh_warnings, monkeypatch, row):
+def test_an_unknown_wrapper_steps_aside(stock, backend, monkeypatch, row):
     hook = getattr(manifest, row)
     monkeypatch.setattr(hook.form(survey.release()), "expected", "another")
     since = Since()

@@ -2,7 +2,9 @@
 
 import marshal
 import random
+import weakref
 
+import pytest
 import torch
 from dynamo_helpers import Net, Since, sample, warm
 from torch import nn
@@ -52,25 +54,80 @@ def test_inputs_that_no_guard_fetches_are_mixed_in(enabled):
     assert since.fed_graphs == 6
 
 
-def test_the_tensor_of_an_unchanged_float_is_reused(enabled):
-    seen = []
+def scaled_by_a_float(use):
+    """A warm model whose graph shows `use` the tensor that stands for its float."""
 
     def backend(graph, _inputs):
         def run(*inputs):
-            seen.append(next(it for it in inputs if isinstance(it, torch.Tensor) and it.dim() == 0))
-            return graph(*inputs)
+            results = graph(*inputs)
+            use(next(it for it in inputs if isinstance(it, torch.Tensor) and it.dim() == 0))
+            return results
 
         return run
 
-    model = Net()
+    model = Net().requires_grad_(False)
     model.gain = 0.5
     compiled = torch.compile(model, backend=backend, dynamic=True)
     warm(compiled, sample())
-    assert seen[-1] is seen[-2]
+    return model, compiled
+
+
+def test_the_tensor_of_an_unchanged_float_is_reused(enabled, monkeypatch):
+    made, seen, convert = [], [], torch._as_tensor_fullprec
+    counting = torch.compiler.disable(lambda it: (made.append(it), convert(it))[1])
+    monkeypatch.setattr(torch, "_as_tensor_fullprec", counting)
+    model, compiled = scaled_by_a_float(lambda it: seen.append(str(it.item())))
+    made.clear()
+    warm(compiled, sample())
+    assert made == []
     for gain in (0.25, -0.0, 0.0, 3.0, 4.0, 5.0):
         model.gain = gain
         torch.testing.assert_close(compiled(sample()), model(sample()))
-        assert str(seen[-1].item()) == str(gain)
+        assert seen[-1] == str(gain)
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda it: it, torch.Tensor.detach, lambda it: it.view(1), torch.Tensor.numpy]
+)
+def test_the_tensor_of_a_float_is_not_reused_once_someone_else_has_it(enabled, hold):
+    held, is_holding = [], []
+    model, compiled = scaled_by_a_float(lambda it: held.extend(hold(it) for _ in is_holding))
+    is_holding.append(True)
+    for _ in range(4):
+        torch.testing.assert_close(compiled(sample()), model(sample()))
+        held[-1] *= 2
+    assert [it.item() for it in held] == [1.0] * 4
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda it: it.mul_(2),
+        lambda it: it.numpy().fill(9),
+        lambda it: it.unsqueeze_(0),
+        lambda it: it.requires_grad_(),
+        lambda it: setattr(it, "tag", 1),
+    ],
+)
+def test_the_tensor_of_a_float_is_not_reused_once_it_has_changed(enabled, spoil):
+    seen, is_spoiling = [], []
+
+    def use(tensor):
+        seen.append((tensor.item(), tensor.requires_grad, dict(vars(tensor))))
+        for _ in is_spoiling:
+            spoil(tensor)
+
+    _, compiled = scaled_by_a_float(use)
+    is_spoiling.append(True)
+    warm(compiled, sample())
+    assert seen[-6:] == [(0.5, False, {})] * 6
+
+
+def test_the_tensor_of_a_float_dies_when_it_would_on_stock(enabled):
+    references = []
+    _, compiled = scaled_by_a_float(lambda it: references.append(weakref.ref(it)))
+    compiled(sample())
+    assert not any(it() for it in references)
 
 
 def test_a_backward_pass_that_sees_only_a_sum_of_sizes(enabled):

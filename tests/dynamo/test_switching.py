@@ -95,7 +95,7 @@ def test_without_strictness_a_first_hook_is_missed_as_on_stock(stock, backend):
     torch.testing.assert_close(compiled(sample()), before)
 
 
-def test_warns_once_of_code_compiled_earlier(stock, fresh_warnings):
+def test_warns_once_of_code_compiled_earlier(stock):
     compiled = torch.compile(lambda x: x + 1, backend="eager")
     compiled(sample())
     with pytest.warns(tripguard.TripguardWarning, match="compiled before") as caught:
@@ -105,7 +105,7 @@ def test_warns_once_of_code_compiled_earlier(stock, fresh_warnings):
     assert [it.filename for it in caught] == [__file__]
 
 
-def test_no_warning_for_its_own_entries_or_after_a_reset(stock, fresh_warnings):
+def test_no_warning_for_its_own_entries_or_after_a_reset(stock):
     torch.compile(lambda x: x + 1, backend="eager")(sample())
     torch.compiler.reset()
     compiled = torch.compile(lambda x: x + 2, backend="eager")

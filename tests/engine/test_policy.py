@@ -186,6 +186,51 @@ def test_fresh_objects_take_bounded_memory(kept, hits):
         assert counted.fast_checks > 0.99 * counted.checks
 
 
+@pytest.mark.parametrize("uses", [2, 6, 12])
+def test_objects_that_are_used_a_few_times_stop_getting_witnesses(uses):
+    subject, objects = Subject(), [Plain(a=1) for _ in range(201)]
+    subject.x.at(steps.Attribute("a")).require(None, guards.Equals(1))
+    counted = Counting()
+    assert all(subject.check(it) for it in objects[:200] for _ in range(uses))
+    assert counted.armings < 30
+    assert all(subject.check(objects[200]) for _ in range(100))
+    counted = Counting()
+    assert subject.check(objects[200])
+    assert counted.fast_checks == 1  # one that stays still gets its witness
+
+
+def test_objects_that_are_used_many_times_go_on_getting_witnesses():
+    subject, objects = Subject(), [Plain(a=1) for _ in range(50)]
+    subject.x.at(steps.Attribute("a")).require(None, guards.Equals(1))
+    counted = Counting()
+    assert all(subject.check(it) for it in objects for _ in range(40))
+    assert counted.fast_checks == 50 * 38
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="there are no dict watchers")
+def test_a_dict_that_is_mostly_written_to_is_no_longer_watched():
+    subject, table = heavy(Subject()), {"k": 1, "count": 0}
+    subject.value.at(steps.DictItem("k")).require(None, guards.Equals(1))
+    subject.arm(box := Box(table))
+    counted = Counting()
+    for table["count"] in range(10_000):
+        pass
+    assert all(subject.check(box) for _ in range(3))
+    assert (counted.armings, counted.fast_checks, counted.watched_dicts) == (1, 2, -1)
+    table["k"] = 2
+    assert not subject.check(box)
+
+
+def test_a_later_witness_hears_of_a_key_that_was_written_before():
+    holder, subjects = Plain(a=1, b=1), [Subject() for _ in range(3)]
+    for subject, name in zip(subjects, "abb", strict=True):
+        subject.x.at(steps.Attribute(name)).require(None, guards.Equals(1))
+        subject.arm(holder)
+        holder.b = 2
+        assert subject.check(holder) == (name == "a")
+        holder.b = 1
+
+
 def test_stable_parts_of_fresh_objects_are_witnessed():
     subject, model, wrappers = Subject(), Plain(a=1), []
     pad(subject.value).at(steps.Attribute("a")).require(None, guards.Equals(1))

@@ -22,8 +22,9 @@ from unittest import mock
 import torch
 from torch import nn
 from torch._C._dynamo import eval_frame as frame_hooks
-from torch._dynamo import eval_frame, guards
+from torch._dynamo import eval_frame, guards, trace_rules
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import tripguard
 from tripguard import _core
@@ -44,7 +45,9 @@ def noting(key, function):
         return function(*args, **kwargs)
 
     eval_frame.skip_code(noted.__code__)
-    return functools.update_wrapper(noted, function)
+    return functools.update_wrapper(
+        noted, function, updated=() if isinstance(function, type) else ["__dict__"]
+    )
 
 
 def note_each_firing():
@@ -68,6 +71,7 @@ def note_each_firing():
         )
 
     Patches.wrap, Patches.set = noting_wrap, noting_set
+    attached.add((manifest.SKIPPED_FOLDERS, "hiding"))
     attached.add((manifest.ENTRY_MADE, "engine"))
     entries._restore_root = noting((manifest.ENTRY_MADE, "engine"), entries._restore_root)
     return attached
@@ -336,6 +340,18 @@ def the_call_path():
 
 
 @program
+def hiding():
+    if trace_rules.check(entries.live_entries):
+        fired.add((manifest.SKIPPED_FOLDERS, "hiding"))
+
+
+@program
+def checkpoints():
+    step = torch.compile(lambda x: x.sin(), backend="aot_eager")
+    checkpoint(step, torch.ones(2, requires_grad=True), use_reentrant=False).sum().backward()
+
+
+@program
 def the_cache():
     def function(x, settings):
         return x + settings.gain
@@ -343,6 +359,8 @@ def the_cache():
     compiled = run(function, X, Settings())
     compiled(torch.ones(3), type("Mortal", (), {"gain": 1})())
     with Passing():
+        compiled(X, Settings())
+    with torch.compiler.set_stance("force_eager"):
         compiled(X, Settings())
     (entry, *_) = entries.live_entries(function.__code__)
     with warnings.catch_warnings(action="ignore"):  # both drop guards

@@ -2,18 +2,14 @@
 
 import ast
 import json
-import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import tripguard
 from integration.harness import python
 from tripguard import _plugin
-from tripguard._diagnostics import auditing, observers
 from tripguard._dynamo.hooks import features, survey
-from tripguard._dynamo.hooks.patches import name_of, target_of
 
 PACKAGE = Path(tripguard.__file__).parent
 
@@ -34,46 +30,10 @@ def test_every_row_fires(tmp_path):
     assert {problem: rows for problem, rows in found.items() if rows} == {}
 
 
-def namespaces():
-    """Every module of PyTorch's, and the classes, dicts and config entries that those hold."""
-    found = {}
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == "torch" and module is not None:
-            found[id(module)] = vars(module)
-            for value in list(vars(module).values()):
-                if issubclass(type(value), type) and str(value.__module__).startswith("torch"):
-                    found[id(value)] = vars(value)
-                elif type(value) is dict:
-                    found[id(value)] = value
-    return found | {id(entry): vars(entry) for entry in torch._dynamo.config._config.values()}
-
-
-def test_enable_changes_only_what_the_manifest_lists(stock):
-    def enable_all():
-        observers.add(auditing.Auditor(lambda: None))
-        tripguard.enable()
-        observers.observers.clear()
-
-    def changes():
-        return {
-            (address, name)
-            for address, (now, then) in before.items()
-            for name in {*now, *then}
-            if now.get(name) is not then.get(name)
-        }
-
-    enable_all()  # for its imports
-    tripguard.disable()
-    listed = {
-        (id(hook.owner()), name_of(hook)) for hook in survey.all_rows() if hook.patched and name_of(hook)
-    }
-    listed |= {(id(target_of(hook)), "default") for hook in survey.all_rows() if "settings" in hook.needed_by}
-    before = {address: (namespace, dict(namespace)) for address, namespace in namespaces().items()}
-    enable_all()
-    assert len(changes()) > 100
-    assert changes() - listed == set()
-    tripguard.disable()
-    assert changes() == set()
+def test_enable_changes_only_what_the_manifest_lists():
+    found = json.loads(python("-m", "hooks.footprint"))
+    assert found.pop("changed") > 100
+    assert found == {"unlisted": [], "left after disable": []}
 
 
 def stores_into_pytorch(text):

@@ -9,14 +9,9 @@ import pytest
 import torch
 
 import tripguard
-from tripguard import _interpreter, _warnings
+from tripguard import _interpreter
 
 from .harness import python
-
-
-@pytest.fixture(autouse=True)
-def no_warning_given_yet(monkeypatch):
-    monkeypatch.setattr(_warnings, "_given", set())
 
 
 def expect_stock_after_one_warning(text):

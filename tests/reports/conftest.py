@@ -3,7 +3,7 @@ import time
 import pytest
 
 import tripguard
-from tripguard import _core, _warnings
+from tripguard import _core
 
 
 @pytest.fixture
@@ -33,9 +33,3 @@ def auditor(observe):
     from tripguard._diagnostics.auditing import Auditor
 
     return observe(Auditor(lambda: None))
-
-
-@pytest.fixture
-def unwarned(monkeypatch):
-    """As in a process that has given no warning yet."""
-    monkeypatch.setattr(_warnings, "_given", set())

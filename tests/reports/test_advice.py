@@ -1,7 +1,6 @@
 """Each kind of advice is given where it applies, and its remedy takes the cost away."""
 
 import functools
-import gc
 import logging
 import os
 import warnings
@@ -375,7 +374,6 @@ def test_the_dearest_few_come_first(profiler):
 
 @pytest.mark.parametrize("mended", [False, True])
 def test_slow_guards_are_traced_to_what_is_replaced(profiler, mended):
-    gc.collect()  # what is left of earlier tests would end witnesses too, as it is freed
     layer = nn.Linear(2, 2, bias=False).requires_grad_(False)
     step = eager(lambda x: layer(x))  # here
     for number in range(100):

@@ -186,7 +186,7 @@ def test_calls_are_audited_past_the_recompile_limit(auditor):
 
 
 @pytest.mark.parametrize("keeps_all", [False, True])
-def test_a_filter_that_drops_guards_is_warned_of_once(auditor, unwarned, keeps_all):
+def test_a_filter_that_drops_guards_is_warned_of_once(auditor, keeps_all):
     def keep(entries):
         return [keeps_all or it.guard_type != "TENSOR_MATCH" for it in entries]
 
@@ -198,7 +198,7 @@ def test_a_filter_that_drops_guards_is_warned_of_once(auditor, unwarned, keeps_a
     assert list(auditor.report()["unaudited"]) == ["Net.forward", "<lambda>"] * (not keeps_all)
 
 
-def test_a_stance_that_skips_guards_is_warned_of(auditor, unwarned):
+def test_a_stance_that_skips_guards_is_warned_of(auditor):
     with (
         pytest.warns(tripguard.TripguardWarning, match="skip most"),
         torch.compiler.set_stance(skip_guard_eval_unsafe=True),

@@ -1,6 +1,7 @@
 """The counters of `stats()`, `on_recompile`, and `no_recompiles(eager=False)`."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import os
@@ -15,7 +16,6 @@ from unittest import mock
 import pytest
 
 import tripguard
-from tripguard._dynamo.runtime.eager_counts import EagerCount
 from tripguard._stats import tally
 
 torch = pytest.importorskip("torch")
@@ -64,7 +64,7 @@ def test_calls_of_a_skipped_frame_are_counted_only_under_the_compiler(grown):
     assert (grown("recompiles"), grown("eager_calls")) == (0, 5)
 
 
-def test_counting_eager_calls_needs_no_miss(past_limit, monkeypatch):
+def test_counting_eager_calls_runs_no_python(past_limit, monkeypatch):
     from tripguard._diagnostics import misses
 
     step = eager(looping)
@@ -72,7 +72,7 @@ def test_counting_eager_calls_needs_no_miss(past_limit, monkeypatch):
     with tripguard.no_recompiles(eager=False):
         pass
     past_limit(torch.zeros(5))
-    monkeypatch.setattr(misses, "pass_over", None)
+    monkeypatch.setattr(misses, "_run_eagerly", None)
     before = tripguard.stats().eager_calls
     for _ in range(3):
         step(X), past_limit(torch.zeros(5)), past_limit(X)
@@ -128,7 +128,7 @@ def test_a_skipped_frame_is_no_miss_under_a_stance_that_forbids_misses(grown, st
     with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance(**stance):
         assert step(X).equal(X + 2)
     step(X)
-    assert grown("eager_calls") == 2
+    assert grown("eager_calls") == 3
 
 
 def test_pytorch_has_its_marks_back_after_disable(past_limit):
@@ -153,18 +153,16 @@ def test_counting_and_the_ban_go_on_after_a_new_enable(grown, past_limit, strict
     with warnings.catch_warnings(action="ignore"):
         tripguard.enable(strict=strict)
     with pytest.raises(tripguard.RecompileError), tripguard.no_recompiles(eager=False):
-        past_limit(torch.zeros(5))  # it runs, and the error comes at the end
+        past_limit(torch.zeros(5))
     for _ in range(5):
         skipped(X), past_limit(torch.zeros(5)), past_limit(X)
     with pytest.raises(tripguard.RecompileError), tripguard.no_recompiles(eager=False):
         past_limit(torch.zeros(5))
-    assert grown("eager_calls") == 2 + 1 + 10
+    assert grown("eager_calls") == 2 + 10
 
 
-def test_code_that_was_skipped_while_disabled_stays_skipped(past_limit):
-    tripguard.disable()
+def test_code_that_the_program_skips_is_no_longer_past_the_limit(past_limit):
     torch._dynamo.eval_frame.skip_code(past_limit.__wrapped__.__code__)
-    tripguard.enable()
     with tripguard.no_recompiles(eager=False):
         assert past_limit(torch.zeros(2))[0] == 0
 
@@ -186,36 +184,66 @@ def test_a_skipped_frame_is_counted_after_a_change_of_stance(grown):
     for stance in ("fail_on_recompile", "eager_on_recompile", "default"):
         with torch.compiler.set_stance(stance):
             step(X), step(X)
-    assert grown("eager_calls") == 5  # none under the first
-
-
-def counts_of_marks():
-    """Without the meters that other tests' variants have left."""
-    return [it for it in tally.eager_counts if isinstance(it, EagerCount)]
+    assert grown("eager_calls") == 7
 
 
 def test_a_reset_keeps_only_the_number_of_eager_calls(grown, past_limit):
     past_limit(torch.zeros(5)), past_limit(torch.zeros(5))
-    assert counts_of_marks()
+    assert tally.eager_counts
     torch.compiler.reset()
     gc.collect()
-    assert (grown("eager_calls"), counts_of_marks()) == (3, [])
+    assert (grown("eager_calls"), tally.eager_counts) == (3, set())
 
 
-def test_a_lookup_under_way_in_another_thread_is_no_eager_call(grown, past_limit):
-    gc.collect()
-    (count,) = counts_of_marks()
+def test_a_plain_call_is_not_counted_while_another_thread_has_dynamo_on(grown):
     began, may_end = threading.Event(), threading.Event()
 
-    def look_up():
-        next(count._lookups.answers)
+    def wait(x):
+        for _ in range(1):
+            torch._dynamo.graph_break()
         began.set(), may_end.wait()
 
-    (thread := threading.Thread(target=look_up)).start()
+    eager(looping)(X)
+    (thread := threading.Thread(target=eager(wait), args=(X,))).start()
     began.wait()
-    during = grown("eager_calls")
+    before = grown("eager_calls")
+    looping(X)
+    plain = grown("eager_calls")
+    eager(looping)(X)
     may_end.set(), thread.join()
-    assert (during, grown("eager_calls")) == (1, 2)
+    assert (plain - before, grown("eager_calls") - before) == (0, 1)
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_every_call_of_a_helper_is_counted_around_graphs_and_disabled_code(grown, is_native):
+    uncounted = torch.compiler.disable(looping)
+
+    def outer(x):
+        for _ in range(3):
+            x = halve(looping(uncounted(x)))
+        return x
+
+    if not is_native:
+        tripguard.disable()
+    step = eager(outer)
+    tripguard.enable()
+    for calls in (1, 2, 3):
+        assert step(X).equal(outer(X))
+        assert grown("eager_calls") == calls * (1 + 3)
+
+
+def test_cpython_has_its_own_evaluator_back_outside_compiled_calls():
+    api = ctypes.PyDLL(None)
+    api.PyInterpreterState_Get.restype = api._PyInterpreterState_GetEvalFrameFunc.restype = ctypes.c_void_p
+
+    def evaluator():
+        return api._PyInterpreterState_GetEvalFrameFunc(ctypes.c_void_p(api.PyInterpreterState_Get()))
+
+    def outer(x):
+        return looping(x), torch.compiler.disable(evaluator)()
+
+    before, step = evaluator(), eager(outer)
+    assert [step(X)[1] for _ in range(3)] + [evaluator()] == [before] * 4
 
 
 def test_waiting_for_another_threads_compile_is_no_compile_time(grown, monkeypatch):
@@ -254,14 +282,9 @@ def test_a_region_may_hit_the_entries_outside_all_regions(grown, calls):
     assert eager_calls
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="regions came with 2.13")
-def test_pytorchs_error_shows_no_guard_of_the_count(past_limit):
-    step = eager(past_limit.__wrapped__, isolate_recompiles=True)
-    with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError) as raised:
-        step(torch.zeros(9))
-    assert str(raised.value).endswith(
-        "(none: this is only where Tripguard counts the calls that run eagerly)"
-    )
+def test_counting_adds_no_entry(past_limit):
+    frame_hooks = torch._C._dynamo.eval_frame
+    assert not frame_hooks._debug_get_precompile_entries(past_limit.__wrapped__.__code__)
 
 
 def test_a_reset_lifts_the_limit(past_limit):
@@ -288,15 +311,15 @@ def test_eager_calls_in_a_region_need_no_miss_and_can_be_forbidden(grown, monkey
     step = eager(lambda x: x + 1, isolate_recompiles=True, recompile_limit=1)
     skipped = eager(looping, isolate_recompiles=True)
     step(X), step(X.int()), skipped(X)
-    monkeypatch.setattr(misses, "pass_over", None)
+    monkeypatch.setattr(misses, "begin", None)
     with torch.compiler.set_stance("fail_on_recompile"), tripguard.no_recompiles(eager=False):
         step(X), skipped(X)
     with (
         pytest.raises(tripguard.RecompileError, match="recompile limit"),
         tripguard.no_recompiles(eager=False),
     ):
-        step(X.int()), step(X.int())
-    assert grown("eager_calls") == 4
+        step(X.int())
+    assert grown("eager_calls") == 3
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="regions came with 2.13")
@@ -328,7 +351,7 @@ def test_counting_runs_no_bytecode_in_a_guard(grown):
     finally:
         sys.setprofile(None)
     assert grown("eager_calls") == 3
-    assert not files & {"eager_counts.py", "eager_frames.py", "entries.py", "misses.py"}
+    assert not files & {"eager_frames.py", "entries.py", "misses.py"}
 
 
 def test_a_backward_graph_that_compiles_later_is_counted(grown):
@@ -378,7 +401,7 @@ def test_a_callback_hears_of_a_recompile_that_fails():
 
 
 @pytest.mark.parametrize("action", ["always", "error"])
-def test_a_callback_that_raises_harms_nothing(grown, unwarned, action):
+def test_a_callback_that_raises_harms_nothing(grown, action):
     records, step = [], eager(lambda x: x + 1)
     with (
         tripguard.on_recompile(lambda _: 1 / 0),

@@ -10,7 +10,6 @@ torch = pytest.importorskip("torch")
 from torch._dynamo.utils import counters
 
 import tripguard
-from tripguard import _warnings
 from tripguard._dynamo.hooks import survey
 from tripguard._dynamo.saving import events
 
@@ -62,12 +61,11 @@ class Job:
 
 
 @pytest.fixture
-def job(stock, tmp_path, monkeypatch):
+def job(stock, tmp_path):
     if survey.release() < 14:
         pytest.skip("the cache on disk needs PyTorch 2.14")
     made = Job(tmp_path / "cache")
     events.listeners.append(listener := lambda _, it: made.said.extend(it.reasons))
-    monkeypatch.setattr(_warnings, "_given", set())
     yield made
     events.listeners.remove(listener)
     sys.modules.pop("program", None)

@@ -51,8 +51,7 @@ def halving(module, args, output):
 
 
 @pytest.fixture
-def backend(enabled, monkeypatch):
-    monkeypatch.setattr("tripguard._warnings._given", set())
+def backend(enabled):
     return Backend()
 
 

@@ -21,7 +21,7 @@ from tripguard._diagnostics.observers import Miss, Observer
 from tripguard._diagnostics.phases import Clock
 from tripguard._diagnostics.stock_guards import Assumption, Differences, StockBackendCache, StockGuards
 from tripguard._dynamo.hooks.attachment import Attachment
-from tripguard._dynamo.runtime.entries import ManagedEntry, innermost_backend
+from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._dynamo.variants import budget
 from tripguard._explain.values import summary
 from tripguard._reports.grouping import grouped
@@ -90,10 +90,10 @@ class Auditor(Observer):
     def wants_each_eager_call(self, frame: Any) -> bool:
         return any(it.entries for it in self._caches.get(id(frame.f_code), ()))
 
-    def running_eagerly(self, frame: Any, skip: Skip, callback: object) -> None:
-        if callback is None:
+    def running_eagerly(self, frame: Any, skip: Skip, backend: object) -> None:
+        if backend is None:
             return
-        miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, innermost_backend(callback))
+        miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, backend)
         if (cache := self._cache(miss, make=False)).entries:
             self._judge(cache, miss.function, miss.variables, None)
 

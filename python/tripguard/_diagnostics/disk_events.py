@@ -8,8 +8,7 @@ from typing import Any
 from tripguard._diagnostics.observers import Miss, notify
 from tripguard._diagnostics.phases import Clock
 from tripguard._dynamo.hooks.patches import Patches
-from tripguard._dynamo.runtime import eager_frames
-from tripguard._dynamo.runtime.entries import current_region, managed_entry
+from tripguard._dynamo.runtime.entries import managed_entry
 from tripguard._dynamo.saving import events
 from tripguard._reports import history
 from tripguard._reports.wording import counted, place
@@ -40,7 +39,6 @@ def _loaded(miss: Miss, event: events.Event) -> None:
     tally.compile_seconds += clock.seconds
     miss.was_loaded, manager = True, event.manager
     manager._tripguard_function = miss.function
-    eager_frames.entry_made(miss.code, manager, current_region())
     notify(lambda observer: observer.served(miss, manager, managed_entry(manager), clock))
 
 

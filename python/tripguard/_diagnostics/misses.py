@@ -8,8 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch._dynamo import config, convert_frame, eval_frame
-from torch.utils import _python_dispatch
+from torch._dynamo import eval_frame
 
 from tripguard import _core
 from tripguard._diagnostics import breaks, disk_events, functions, lines, recompiles, warmth, writers
@@ -21,11 +20,10 @@ from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.runtime import eager_frames
-from tripguard._dynamo.runtime.eager_frames import Mark
+from tripguard._dynamo.runtime.eager_frames import EagerFrame, Mark
 from tripguard._dynamo.runtime.entries import (
     ManagedEntry,
     current_region,
-    innermost_backend,
     live_entries,
     managed_entry,
     region_of,
@@ -33,73 +31,67 @@ from tripguard._dynamo.runtime.entries import (
 from tripguard._dynamo.variants import budget
 from tripguard._dynamo.variants.budget import Attempt
 from tripguard._reports import callbacks, history
-from tripguard._reports.grouping import grouped
-from tripguard._reports.records import Change, Recompile
+from tripguard._reports.records import Change
 from tripguard._reports.wording import short_path
 from tripguard._stats import tally
 from tripguard._warnings import warn_once
 
 _PAST_BUDGET = Skip("limit", "changes that only strict guards see have used up its recompiles", None)
+_SAMPLE_PERIOD = 97  # a prime, so that it does not fall in step with the program's loop
 _NEW_FRAME = Change("this code", "not reached while warming up", "reached", "new_frame")
-
-
-def _is_passed_over() -> bool:
-    """Whether Dynamo will run this one call eagerly, whatever its guards say."""
-    if getattr(config, "inline_torch_dispatch_torch_compile", False):
-        return bool(config.disable or convert_frame.any_torch_dispatch_mode_on_stack())
-    return bool(config.disable or _python_dispatch.is_in_any_mode_without_ignore_compile_internals())
 
 
 def _eager_change(skip: Skip) -> Change:
     return Change("the call", "compiled", f"eager, as {skip.reason}", "limit")
 
 
-def _ban_eager_calls() -> Callable[[], None]:
-    """The result is for the end of the ban. It refuses the calls that could only be counted."""
-    before = [(it, it.count.calls_at_most) for it in eager_frames.hold_those_past_the_limit()]
-
-    def end() -> None:
-        for mark, calls in before:
-            if mark.count.calls > calls and (code := mark.code()):
-                function, (changes, _) = functions.of_frame(code, {}, {}), grouped([_eager_change(mark.note)])
-                record = Recompile(function.name, function.defined_at, None, 0, changes)
-                history.refuse_if_banned(record, only_if_eager_is=True)
-
-    return end
+def _ban_eager_calls() -> None:
+    for mark in eager_frames.marks():
+        if mark.note.cause == "limit":
+            mark.listen(_heard, 1)
 
 
-def pass_over(frame: Any, callback: object, mark: Mark | None) -> Any:
-    """With no mark, the call is past the budget for variants. Raises RecompileError where that is banned."""
-    skip = mark.note if mark else _PAST_BUDGET
-    if mark:
-        mark.count.leave_out_this_miss()
+def _refuse_if_banned(frame: Any, skip: Skip, backend: object) -> None:
     if skip.cause == "limit" and history.bans_eager_calls():
-        miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, innermost_backend(callback))
+        miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, backend)
         change = _eager_change(skip.of(miss.function.name))
         history.refuse_if_banned(recompiles.refusal(miss, change), only_if_eager_is=True)
-    return _run_eagerly(frame, _answer(frame, mark) if mark else budget.eager_call(), skip, callback)
 
 
-def _answer(frame: Any, mark: Mark) -> Any:
-    """A mark is held for as long as someone has to see each call."""
+def pass_over(frame: Any, backend: object) -> Any:
+    """Raises RecompileError where eager calls are banned."""
+    _refuse_if_banned(frame, _PAST_BUDGET, backend)
+    _core.note_eager_run(frame.f_code)
+    return warmth.keeping(budget.eager_call(), _run_eagerly(frame, _PAST_BUDGET, backend))
+
+
+def _heard(mark: Mark, frame: EagerFrame) -> object:
+    _refuse_if_banned(frame, mark.note, mark.backend)
+    _listen_as_needed(mark, frame)
+    return _run_eagerly(frame, mark.note, mark.backend)
+
+
+def _listen_as_needed(mark: Mark, frame: Any) -> None:
+    """Hearing of a call costs about ten microseconds. The engine counts the others."""
     is_banned = mark.note.cause == "limit" and history.bans_eager_calls()
-    if is_banned or any(it.wants_each_eager_call(frame) or not mark.can_be_counted() for it in observers):
-        return mark.hold()
-    return mark.count_from_now(is_sampled=any(it.wants_some_eager_calls(frame) for it in observers))
+    if is_banned or any(it.wants_each_eager_call(frame) for it in observers):
+        mark.listen(_heard, 1)
+    else:
+        mark.listen(_heard, _SAMPLE_PERIOD * any(it.wants_some_eager_calls(frame) for it in observers))
 
 
-def _run_eagerly(frame: Any, answer: Any, skip: Skip, callback: object = None) -> Any:
+def _run_eagerly(frame: Any, skip: Skip, backend: object = None) -> list[object]:
+    """Gives what is to be kept until the call returns."""
     tally.eager_calls += 1
     kept: list[object] = []
-    answer = warmth.keeping(answer, kept) if observers else answer  # before the call's timer starts
-    notify(lambda observer: kept.append(observer.running_eagerly(frame, skip, callback)))
-    return answer
+    notify(lambda observer: kept.append(observer.running_eagerly(frame, skip, backend)))
+    return kept
 
 
 def begin(frame: Any, frame_state: dict[str, Any], backend: object) -> Callable[[Any, bool], Any]:
     """Raises RecompileError where recompiles are banned."""
     miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, backend)
-    if not _is_passed_over():
+    if not compiles.is_passed_over():
         miss.recompile = recompiles.explain(miss)
         notify(lambda observer: observer.missed(miss))
         if miss.recompile is not None:
@@ -147,7 +139,6 @@ def _end(
     tally.compile_seconds += clock.seconds if clock.compile_id else 0.0
     if manager is not None:
         manager._tripguard_function = miss.function
-        eager_frames.entry_made(miss.code, manager, current_region())
     if managed and runs_eagerly:
         _count_its_calls_as_eager(managed)
     if (begun := miss.recompile) is not None:
@@ -160,10 +151,16 @@ def _end(
         callbacks.announce(miss.recompile)
     if outcome is None or not miss.is_counted:
         return outcome
-    if skip and not manager and (mark := eager_frames.take(miss.code, frame_state, outcome, skip)):
+    mark = (
+        None
+        if manager or not skip
+        else eager_frames.take(miss.code, frame_state, outcome, miss.backend, skip)
+    )
+    if mark:
         notify(lambda observer: observer.counting(frame, mark.count))
-        outcome = _answer(frame, mark)
-    return warmth.as_first_call(_run_eagerly(frame, outcome, skip) if skip else outcome)
+        _listen_as_needed(mark, frame)
+        _core.leave_out_eager_call(miss.code)
+    return warmth.as_first_call(warmth.keeping(outcome, _run_eagerly(frame, skip)) if skip else outcome)
 
 
 def _count_its_calls_as_eager(variant: ManagedEntry) -> None:

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from tripguard._core import EagerCount
 from tripguard._diagnostics.functions import Function, of_frame
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import report_failure
@@ -16,7 +17,6 @@ from tripguard._reports.records import Recompile
 if TYPE_CHECKING:  # on an unknown PyTorch this import may fail, and the observers must still load
     from tripguard._diagnostics.breaks import Skip
     from tripguard._diagnostics.phases import Clock
-    from tripguard._dynamo.runtime.eager_counts import EagerCount
     from tripguard._dynamo.runtime.entries import ManagedEntry
 
 
@@ -59,10 +59,10 @@ class Observer:
     def served(self, miss: Miss, manager: Any, managed: ManagedEntry | None, clock: Clock) -> None:
         """Dynamo has dealt with a miss. `manager` has the guards of the new entry, if there is one."""
 
-    def running_eagerly(self, frame: Any, skip: Skip, callback: object) -> object:
+    def running_eagerly(self, frame: Any, skip: Skip, backend: object) -> object:
         """The call is about to run eagerly. The result is kept until it returns.
 
-        `callback` is Dynamo's if it has not been asked, and None if the call has been told of as a miss.
+        `backend` is None if the call has been told of as a miss.
         """
 
     def wants_each_eager_call(self, frame: Any) -> bool:

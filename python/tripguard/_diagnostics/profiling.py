@@ -16,7 +16,6 @@ from tripguard._diagnostics.breaks import Break, Skip
 from tripguard._diagnostics.functions import Function
 from tripguard._diagnostics.observers import Miss, Observer
 from tripguard._diagnostics.phases import Clock
-from tripguard._dynamo.runtime.eager_counts import EagerCount
 from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._explain.values import ObjectNames
 from tripguard._reports import profiles
@@ -36,7 +35,7 @@ class _EagerCode:
     accounts: dict[int, Account] = dataclasses.field(default_factory=dict)
     """By the address of what is in that variable."""
     last_seen: Account | None = None
-    counts: dict[EagerCount, int] = dataclasses.field(default_factory=dict)
+    counts: dict[_core.EagerCount, int] = dataclasses.field(default_factory=dict)
     """Each with how many of its calls are in an account."""
 
     def share_out(self) -> None:
@@ -153,10 +152,10 @@ class Profiler(Observer):
     def wants_some_eager_calls(self, frame: Any) -> bool:
         return self._eager_code(frame).variable is not None
 
-    def counting(self, frame: Any, count: EagerCount) -> None:
+    def counting(self, frame: Any, count: _core.EagerCount) -> None:
         self._eager_code(frame).counts[count] = 0
 
-    def running_eagerly(self, frame: Any, skip: Skip, callback: object) -> object:
+    def running_eagerly(self, frame: Any, skip: Skip, backend: object) -> object:
         known, account = self._eager_code(frame), self._account_of(frame)
         if known.last_seen is not account:
             known.share_out()

@@ -42,7 +42,7 @@ def was_given_to_compile(code: types.CodeType) -> bool:
 
 def _is_below_a_graph_break() -> bool:
     frame: types.FrameType | None = sys._getframe()
-    skipped = eager_frames.marked_codes()
+    skipped = {id(it.code()) for it in eager_frames.marks()}
     while frame is not None:
         if id(frame.f_code) in skipped or any(it.startswith(_DYNAMOS_NAMES) for it in frame.f_code.co_names):
             return True

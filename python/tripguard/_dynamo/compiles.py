@@ -10,6 +10,8 @@ from typing import Any, Protocol
 
 import torch
 from torch._C._dynamo import eval_frame as frame_hooks
+from torch._dynamo import config, convert_frame
+from torch.utils import _python_dispatch
 
 from tripguard import _core
 from tripguard._dynamo import saving
@@ -18,7 +20,7 @@ from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.lowering import recording
 from tripguard._dynamo.lowering.draft import Draft
-from tripguard._dynamo.runtime import eager_frames, entries, feeding
+from tripguard._dynamo.runtime import entries, feeding
 from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
 from tripguard._dynamo.variants import budget
 from tripguard._stats import tally
@@ -34,8 +36,8 @@ class Reporter(Protocol):
         That gets None after an error, and whether the new entry only runs the function's own code.
         """
 
-    def pass_over(self, frame: Any, callback: object, mark: eager_frames.Mark | None) -> Any:
-        """The call will run eagerly, with no attempt to compile it. Gives the answer to the miss."""
+    def pass_over(self, frame: Any, backend: object) -> Any:
+        """The call will run eagerly, past the budget for variants. Gives the answer to the miss."""
 
     def loaded(self, outcome: Any) -> Any:
         """An entry has come from disk. Gives the answer to the miss."""
@@ -45,10 +47,6 @@ class Reporter(Protocol):
 
     def guarded(self, managed: ManagedEntry, output_graph: Any, as_stock: Callable[[Any], None]) -> None:
         """An entry has its guards. `as_stock` initialises another CheckFunctionManager, as stock would."""
-
-
-# A direct lookup runs before the hooks that set these for `dynamic=`, so it cannot serve code that reads one.
-_PATCHED_FOR_COMPILES = ("assume_static_by_default", "automatic_dynamic_shapes", "_dynamic_shapes_spec")
 
 
 def _lower(draft: Draft | None, output_graph: Any) -> ManagedEntry | str:
@@ -76,8 +74,23 @@ def _lower(draft: Draft | None, output_graph: Any) -> ManagedEntry | str:
     managed = ManagedEntry(entry, built, draft.kept_alive, manager.root, weakref.ref(manager), owner)
     reason = getattr(output_graph, "compile_subgraph_reason", None)  # a trace that failed has none
     managed.ends_the_call = reason is not None and not reason.graph_break
-    managed.needs_stock_lookup = any(it.name.endswith(_PATCHED_FOR_COMPILES) for it in output_graph.guards)
     return managed
+
+
+# PyTorch's tests for a dispatch mode under which it compiles nothing. Its config chooses one of them.
+_is_in_a_mode = _python_dispatch.is_in_any_mode_without_ignore_compile_internals
+_is_on_the_stack = getattr(convert_frame, "any_torch_dispatch_mode_on_stack", _is_in_a_mode)
+
+
+def is_passed_over() -> bool:
+    """Whether Dynamo will run this one call eagerly, whatever its guards say."""
+    asks_the_stack = getattr(config, "inline_torch_dispatch_torch_compile", False)
+    return bool(config.disable or (_is_on_the_stack if asks_the_stack else _is_in_a_mode)())
+
+
+def _is_surely_passed_over() -> bool:
+    """This is asked for each frame under a mode, and reading the config would take longer than both tests."""
+    return bool(_is_in_a_mode() and _is_on_the_stack())
 
 
 def _marks_the_code(outcome: Any) -> bool:
@@ -95,21 +108,20 @@ class _Follower:
 
     def before_miss(self, callback: Any, frame: Any, _cache_entry: Any, frame_state: dict[str, Any]) -> Any:
         """Gives the outcome itself, or else a function to call with Dynamo's. See `MissHook`."""
-        if mark := eager_frames.find(frame_state):
-            return self.reporter.pass_over(frame, callback, mark)
-        code = frame.f_code
+        code, backend, attempt = frame.f_code, entries.innermost_backend(callback), None
+        if _core.is_replaying_eager_run(code):
+            return self.reporter.pass_over(frame, backend)
         # `skip_guard_eval_unsafe` keeps the guards that have failed, which only the stock tree counts.
         for known in [managed_entry(it.guard_manager) for it in entries.live_entries(code)]:
             if known and known.thin_root:
                 entries.passes_stock_tree(known.stock_root, frame.f_locals)
 
-        backend, attempt = entries.innermost_backend(callback), None
         if self.attachment.is_on("variants"):
             attempt = budget.classify(frame, frame_state, backend)
             runs_eagerly = budget.must_run_eagerly(attempt)
             self.reporter.warn(attempt)
             if runs_eagerly:
-                return self.reporter.pass_over(frame, callback, None)
+                return self.reporter.pass_over(frame, backend)
         visit = saving.current and saving.current.visit(frame, frame_state, callback, backend)
         if visit and (loaded := visit.load(attempt if attempt and attempt.group else None)):
             return self.reporter.loaded(loaded)
@@ -187,4 +199,6 @@ def install(
     follower = _Follower(attachment, reporter, is_strict)
     patches.around(manifest.GUARDS_BUILT, follower.building_guards)
     patches.before(manifest.ENTRY_RETURNED, follower.entry_returned)
-    patches.wrap(manifest.MISS, functools.partial(_core.miss_hook, follower.before_miss))
+    patches.wrap(
+        manifest.MISS, functools.partial(_core.miss_hook, _is_surely_passed_over, follower.before_miss)
+    )

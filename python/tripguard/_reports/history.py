@@ -24,8 +24,8 @@ class _Ban:
 
 
 _bans: list[_Ban] = []
-on_eager_ban: list[Callable[[], Callable[[], None]]] = []
-"""Each is called as a ban on eager calls begins, and its result as that ends."""
+on_eager_ban: list[Callable[[], None]] = []
+"""Each is called as a ban on eager calls begins."""
 
 
 def add(recompile: Recompile) -> None:
@@ -72,10 +72,9 @@ def banning(*, allows_eager: bool = True) -> Iterator[None]:
     ban = _Ban(allows_eager)
     _bans.append(ban)
     try:
-        endings = [] if allows_eager else [begin() for begin in on_eager_ban]
+        for begin in [] if allows_eager else on_eager_ban:
+            begin()
         yield
-        for end in endings:
-            end()
     finally:
         _bans.remove(ban)
     # The other thread's error may have reached nobody.

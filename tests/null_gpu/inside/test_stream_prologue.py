@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch._dynamo import graph_bytecode_inputs
 
-from tripguard._dynamo.runtime import feeding
-
 from ..scenes import empty
 from ..stand_in import take_log
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs the shortest call")
+pytestmark = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="needs the direct lookup after a graph break"
+)
 
 
 def settled(function, *arguments, backend="eager"):
@@ -39,11 +39,10 @@ def streams_of(call):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_graph_with_no_streams_gets_the_shortest_call(device):
+def test_a_graph_with_no_streams_has_no_prologue(device):
     x = empty(8, device=device)
-    with mock.patch.object(feeding.Order, "connect", autospec=True, wraps=feeding.Order.connect) as connect:
-        settled(lambda x: x.sin(), x)
-    assert [it.args[0].returned_result for it in connect.call_args_list] == [0]
+    compiled = settled(lambda x: x.sin(), x)
+    assert prologues_in(lambda: compiled(x)) == 0
 
 
 def test_no_frame_of_a_longer_call_has_the_prologue():

@@ -73,10 +73,11 @@ RULES = {
 }
 
 FEATURES = {
-    "assembly": Feature("protection", "strict guards"),
+    "hiding": Feature("report", "keeping Dynamo out of Tripguard's own code"),
+    "assembly": Feature("protection", "strict guards", ("hiding",)),
     **RULES,
     "fresh_tensors": Feature("protection", "NumPy values under inference_mode"),
-    "misses": Feature("report", "explain() and no_recompiles()"),
+    "misses": Feature("report", "explain() and no_recompiles()", ("hiding",)),
     "recording": Feature("report", "changes in your own names, and the profile", ("misses",)),
     "variants": _rule("a separate budget for the recompiles that strict guards cause", "recording"),
     "phases": Feature("report", "the phases of a compile", ("misses",)),
@@ -86,6 +87,7 @@ FEATURES = {
     "audit": Feature("report", "the audit", ("recording",)),
     "startup": Feature("report", "the start of `tripguard run`"),
     "engine": Feature("shortcut", "the engine", ("recording",)),
+    "checkpoints": Feature("shortcut", "recomputing a checkpoint with the same entries", ("engine",)),
     "guard_kinds": Feature("shortcut", "every kind of guard in the engine", ("engine",)),
     "tensor_layout": Feature("shortcut", "reading tensors in place", ("engine",)),
     "dict_watchers": Feature("shortcut", "witnesses on dicts", ("engine",)),
@@ -95,7 +97,7 @@ FEATURES = {
     "wrapper_module_call": Feature("shortcut", "the native call of a compiled module", ("module_call",)),
     "feed": Feature("shortcut", "graph inputs from the check", ("engine",)),
     "disable_wrapper": Feature("shortcut", "the native call of a graph", ("feed",)),
-    "enter_hooks": Feature("shortcut", "skipping the hooks that only a compile needs", ("engine",), since=13),
+    "enter_hooks": Feature("shortcut", "the native count of calls", ("engine",), since=13),
     "resuming": Feature("shortcut", "the direct lookup after a graph break", ("engine",), since=13),
     "epilogues": Feature("shortcut", "shorter bytecode after a graph", ("feed",), since=13),
     "plans": Feature("shortcut", "the native run-time wrappers", ("disable_wrapper",), since=13),

@@ -239,6 +239,10 @@ GUARD_FROM_TEXT = Hook(
 SOURCE_EVALUATED = Hook("torch._guards", Builtin("eval"), "build_speedups")
 FILE_SHORTENED = Hook("torch.utils._traceback", "shorten_filename(fn, base)", "build_speedups")
 
+# The files that Dynamo does not trace.
+SKIPPED_FOLDERS = Hook(".trace_rules", Name("SKIP_DIRS"), "hiding")
+SKIPPED_PATTERN_MADE = Hook(".trace_rules", "_recompile_re()", "hiding", patched=False)
+
 # The cache.
 MISS = Hook(".convert_frame:CatchErrorsWrapper", "__call__(self, frame, cache_entry, frame_state)", "misses")
 ENTRY_RETURNED = Hook(".convert_frame", "wrap_guarded_code(guarded_code)", "misses")
@@ -260,9 +264,7 @@ FRAME_TRACED = Hook(
 # What else has a say in PyTorch's lookup.
 COLLECTIVES_SET = Hook(_FRAME_HOOKS, Name("set_guard_complete_hook"), "engine")
 ORDER_SET = Hook(_FRAME_HOOKS, "_set_lru_cache(_)", "engine")
-PRECOMPILED_LOADED = Hook(
-    _FRAME_HOOKS, "_load_precompile_entry(_, _, _)", "engine dropped_guards eager_calls"
-)
+PRECOMPILED_LOADED = Hook(_FRAME_HOOKS, "_load_precompile_entry(_, _, _)", "engine dropped_guards")
 PRECOMPILED_RESET = Hook(_FRAME_HOOKS, "_reset_precompile_entries(_)", "engine")
 STRATEGY_SET = tuple(
     Hook(it, Name("set_code_exec_strategy"), "engine eager_calls") for it in (_FRAME_HOOKS, ".eval_frame")
@@ -271,8 +273,12 @@ MODE_ENTERED = Hook(
     "torch.utils._python_dispatch", "set_is_in_mode_without_ignore_compile_internals(_)", "engine"
 )
 DEBUGGER_SET = Hook(_FRAME_HOOKS, {12: Name("set_bytecode_debugger_callback")}, "engine")
-STANCE_APPLIED = Hook(".eval_frame", "_callback_from_stance(callback)", "engine")
-STANCE_SET = Hook(".decorators", "_set_stance(stance)", "eager_calls dropped_guards")
+STANCE_APPLIED = Hook(".eval_frame", "_callback_from_stance(callback)", "engine eager_calls")
+STANCE_SET = Hook(".decorators", "_set_stance(stance)", "dropped_guards")
+CHECKPOINT_FORWARD = Hook("torch.utils.checkpoint", "_checkpoint_hook(frame)", "checkpoints")
+CHECKPOINT_RECOMPUTED = Hook(
+    "torch.utils.checkpoint", "_recomputation_hook(target_frame_ref, gid)", "checkpoints"
+)
 
 # What Dynamo logs of a compile.
 EVENT_BEGAN = Hook(".utils:ChromiumEventLogger", "log_event_start(self, event_name, ...)", "phases")
@@ -336,11 +342,6 @@ MODULES_TAGGED = _reproduced(
     ".mutation_guard install_generation_tagging_init",
     "enter_hooks",
     "13:1a5235b10bb0 15:48fbb636ce81 16:7d07dc07803c",
-)
-CONFIG_PATCHER = _reproduced(
-    "torch.utils._config_module:ConfigModule _make_closure_patcher.change",
-    "enter_hooks",
-    "13:2059ab2ed332 16:5285260600ee",
 )
 
 # The run-time wrappers, from the outside in.

@@ -74,6 +74,13 @@ class Patches:
         if self._claim(hook):
             self._put(target_of(hook), "default", value)
 
+    def extend(self, hook: Hook, items: list[object]) -> None:
+        """Add to a list in place. What others add meanwhile stays when this is undone."""
+        if self._claim(hook):
+            (listed := target_of(hook)).extend(items)
+            for item in items:
+                self.on_undo(functools.partial(listed.remove, item))
+
     def wrap(self, hook: Hook, wrapper: Callable[[Any], Any]) -> None:
         """Replace a function or method by `wrapper(original)`, which gets its name and signature."""
         if name := self._claim(hook):

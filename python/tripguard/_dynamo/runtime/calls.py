@@ -13,7 +13,7 @@ from torch.fx import _symbolic_trace
 from torch.nn.modules import module as modules
 
 from tripguard import _core
-from tripguard._dynamo.hooks import closures, manifest, survey
+from tripguard._dynamo.hooks import manifest, survey
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import Patches, target_of
 from tripguard._dynamo.runtime import entries, lookup_settings, trampolines
@@ -105,46 +105,42 @@ def _connect_host(*, knows_disable: bool, knows_modules: bool) -> None:
     )
 
 
-def _sorted_hooks(hooks: list[Any], *, known: bool) -> dict[str, Any]:
-    """Sorts the hooks that PyTorch runs before each call by when the engine needs them."""
-    found: dict[str, Any] = {"hooks": [], "compile_hooks": [], "count_hook": None}
-    for hook in hooks:
-        on_enter = closures.variables(hook).get("on_enter")
-        if known and closures.runs(hook, manifest.CONFIG_PATCHER):
-            found["compile_hooks"].append(hook)
-        elif (
-            known
-            and closures.runs(hook, manifest.ENTER_HOOK)
-            and closures.runs(on_enter, manifest.CALL_COUNTED)
-        ):
-            found["count_hook"] = hook
-        else:
-            found["hooks"].append(hook)
-    return found
+class _Replacer:
+    """Some programs call `torch.compile` for every call, so all that can be is worked out beforehand."""
 
+    def __init__(self, attachment: Attachment) -> None:
+        self._stock_code = target_of(manifest.COMPILE_WRAPPER)
+        self._serves_calls = attachment.is_on("compile_wrapper")
+        self._knows_fullgraph = survey.release() >= 11
+        knows_hooks = attachment.is_on("enter_hooks")
+        self._enter_code = knows_hooks and target_of(manifest.ENTER_HOOK)
+        self._count_code = knows_hooks and target_of(manifest.CALL_COUNTED)
 
-def _replace(context: Any, stock: Any, attachment: Attachment) -> Any:
-    is_ordinary = callable(context.callback) and context.error_on_graph_break is None
-    native = _core.wrapper(
-        stock=stock,
-        function=stock._torchdynamo_orig_callable,
-        callback=context.callback if is_ordinary and attachment.is_on("compile_wrapper") else None,
-        region=getattr(context, "_isolate_recompiles_id", -1),
-        fullgraph=survey.release() >= 11 and bool(getattr(context, "fullgraph", False)),
-        **_sorted_hooks(context.enter_exit_hooks, known=attachment.is_on("enter_hooks")),
-    )
-    wrapper: Any = functools.update_wrapper(trampolines.for_compiled_function(native), stock)
-    wrapper.__wrapped__ = stock.__wrapped__
-    wrapper._torchdynamo_wrapper_id = id(wrapper)
-    return wrapper
+    def _counts_calls(self, hook: Any) -> bool:
+        if getattr(hook, "__code__", None) is not self._enter_code:
+            return False
+        on_enter = hook.__closure__[hook.__code__.co_freevars.index("on_enter")].cell_contents
+        return getattr(on_enter, "__code__", None) is self._count_code
 
-
-def _with_native_wrapper(
-    stock_code: object, attachment: Attachment, original: Any, context: Any, fn: Any
-) -> Any:
-    made = original(context, fn)
-    is_wrapper = stock_code is not None and getattr(made, "__code__", None) is stock_code
-    return _replace(context, made, attachment) if is_wrapper and not context.export else made
+    def __call__(self, original: Any, context: Any, fn: Any) -> Any:
+        stock = original(context, fn)
+        if type(stock) is not types.FunctionType or stock.__code__ is not self._stock_code or context.export:
+            return stock
+        is_ordinary = callable(context.callback) and context.error_on_graph_break is None
+        count_hook = next(filter(self._counts_calls, context.enter_exit_hooks), None)
+        native = _core.wrapper(
+            stock,
+            vars(stock)["_torchdynamo_orig_callable"],
+            context.callback if is_ordinary and self._serves_calls else None,
+            [it for it in context.enter_exit_hooks if it is not count_hook],
+            count_hook,
+            getattr(context, "_isolate_recompiles_id", -1),
+            self._knows_fullgraph and bool(context.fullgraph),
+        )
+        wrapper: Any = functools.update_wrapper(trampolines.for_compiled_function(native), stock)
+        wrapper.__wrapped__ = vars(stock)["__wrapped__"]
+        wrapper._torchdynamo_wrapper_id = id(wrapper)
+        return wrapper
 
 
 def _call_modules_natively(patches: Patches) -> None:
@@ -159,6 +155,5 @@ def install(patches: Patches, attachment: Attachment) -> None:
     _connect_host(
         knows_disable=attachment.is_on("disable_wrapper"), knows_modules=attachment.is_on("module_call")
     )
-    wrapper = target_of(manifest.COMPILE_WRAPPER), attachment
-    patches.around(manifest.FUNCTION_COMPILED, functools.partial(_with_native_wrapper, *wrapper))
+    patches.around(manifest.FUNCTION_COMPILED, _Replacer(attachment))
     attachment.attach("wrapper_module_call", _call_modules_natively)

@@ -52,11 +52,8 @@ class Order:
     unfed: list[int]
     notes: dict[str, Any]
     """What the feed passes on to `plans.planner.make_plan`."""
-    graph_name: str
-    instructions: tuple[Any, Any]
-    """The first and the last of those that call the graph."""
-    returned_result: int | None = None
-    """If the bytecode does nothing but call the graph and return one of its results, the index of that."""
+    last_instruction: Any
+    """Of those that call the graph."""
     entry: _core.Entry | None = None
 
     def places(self, draft: Draft) -> list[Spot] | None:
@@ -78,8 +75,6 @@ class Order:
 
     def connect(self, entry: _core.Entry) -> None:
         _core.set_feed(entry, self.feed, torch._as_tensor_fullprec, self.as_tensor)
-        if self.returned_result is not None and not _core.is_verifying():
-            _core.set_returned_result(entry, self.graph_name, self.returned_result)
         self.entry = entry
 
     @never_compile
@@ -163,13 +158,12 @@ def _with_feed(original: Any, codegen: Any, graph_name: str) -> None:
     notes = {"has_wrappers": hasattr(output.tracing_context, "_tripguard_has_wrappers")}
     feed = _core.feed(list(unfed), output.global_scope, notes)
     positions = [index for index in range(len(inputs)) if index not in unfed]
-    start, stock_branch, end = (create_instruction("NOP") for _ in range(3))
+    stock_branch, end = create_instruction("NOP"), create_instruction("NOP")
     source_names = [it.source.name for it in fed]
-    order = Order(feed, source_names, as_tensor, positions, list(unfed), notes, graph_name, (start, end))
+    order = Order(feed, source_names, as_tensor, positions, list(unfed), notes, end)
     output._tripguard_order = order
 
     prologue = take_unused_prologue(codegen)
-    codegen.append_output(start)
     variable, temporaries = codegen.new_var("tripguard_inputs"), dict(codegen.tempvars)
     if prologue:
         codegen.tempvars = {}  # what it stores is not set in the first branch

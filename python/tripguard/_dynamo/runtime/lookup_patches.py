@@ -48,15 +48,6 @@ def _deferred_while_checking(original: Function) -> Function:
     return never_compile(reset)
 
 
-def _eager_while_checking(original: Function) -> Function:
-    """PyTorch holds a lock around each check, so a compiled call from inside one must not check again."""
-
-    def callback_from_stance(callback: object) -> object:
-        return None if _core.is_checking() else original(callback)
-
-    return callback_from_stance
-
-
 def install(patches: Patches) -> None:
     _set_unusual("collectives", lookup_settings.runs_collectives())
     _set_unusual("order", lookup_settings.keeps_a_fixed_order())
@@ -74,6 +65,6 @@ def install(patches: Patches) -> None:
     patches.wrap(manifest.DEBUGGER_SET, _then(lambda callback: _core.set_has_debugger(callback is not None)))
     patches.wrap(manifest.MODE_ENTERED, _then(_core.set_modes_visible))
 
-    patches.wrap(manifest.STANCE_APPLIED, _eager_while_checking)
+    patches.wrap(manifest.STANCE_APPLIED, _core.eager_while_checking)
     patches.wrap(manifest.RESET, _deferred_while_checking)
     patches.wrap(manifest.CACHES_RESET, _deferred_while_checking)

@@ -3,15 +3,16 @@
 PyTorch, `inspect`, `pickle` and method binding all want a function. Dynamo must never compile these.
 """
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch._C._dynamo import eval_frame as frame_hooks
-from torch._dynamo import eval_frame, trace_rules
+from torch._dynamo import eval_frame
 
 from tripguard import _core
+from tripguard._dynamo.hooks import manifest
+from tripguard._dynamo.hooks.patches import Patches, target_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -44,17 +45,17 @@ def never_compile(function: Function) -> Function:
     return function
 
 
-@functools.cache
-def hide_from_dynamo() -> None:
-    """For good, since wrappers outlive `disable()`.
-
-    Compiled code can reach any of Tripguard's patches, say by calling `torch.compile` itself, as compiled
+def hide_from_dynamo(patches: Patches) -> None:
+    """Compiled code can reach any of Tripguard's patches, say by calling `torch.compile` itself, as compiled
     autograd does. Dynamo skips PyTorch's own frames there, and so must skip ours.
+
+    What outlives `disable()` is marked on its own code, as by `never_compile`.
     """
-    # `trace_rules.add` builds a long pattern anew, so it is called just once.
     home = Path(__file__).parents[2]
-    packages = ("_diagnostics", "_dynamo", "_explain", "_torch", "_engine")
-    trace_rules.SKIP_DIRS.extend(f"{(home / it).as_posix()}/" for it in packages)
-    trace_rules.add("tripguard._plugin")
+    parts = ("_diagnostics/", "_dynamo/", "_explain/", "_torch/", "_engine/", "_plugin.py")
+    compile_pattern = target_of(manifest.SKIPPED_PATTERN_MADE)
+    patches.on_undo(compile_pattern)
+    patches.extend(manifest.SKIPPED_FOLDERS, [f"{home.as_posix()}/{it}" for it in parts])
+    compile_pattern()
     eval_frame.skip_code(WRAPPER_CODE)
     eval_frame.skip_code(for_wrapper_module(print).__code__)

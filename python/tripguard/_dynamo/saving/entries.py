@@ -34,21 +34,22 @@ class _Code(NamedTuple):
     order: feeding.Order | None
     matched_by_identity: dict[str, Any]
     """Dynamo counts a function's entries apart for each such set of arguments."""
-    needs_stock_lookup: bool
 
 
 def _order_special(order: feeding.Order | None, scope: dict[str, Any]) -> Any:
     """The bytecode holds the feed and, under `verify`, the order. The pickle makes them once, together."""
     if order is None:
         return lambda _writer, _value: None
-    fields = {name: it for name, it in vars(order).items() if name not in ("feed", "instructions", "entry")}
+    fields = {
+        name: it for name, it in vars(order).items() if name not in ("feed", "last_instruction", "entry")
+    }
     made = Call(_new_order, fields, scope)
     return lambda _, it: made if it is order else Call(_feed_of, made) if it is order.feed else None
 
 
 def _new_order(fields: dict[str, Any], scope: dict[str, Any]) -> feeding.Order:
     feed = _core.feed(fields["unfed"], scope, fields["notes"])
-    return feeding.Order(feed=feed, instructions=(None, None), **fields)
+    return feeding.Order(feed=feed, last_instruction=None, **fields)
 
 
 def _feed_of(order: feeding.Order) -> object:
@@ -77,9 +78,7 @@ def dump(
             generated[name] = bytecode.resume_function(writer, *seen.resumes[name], resumes_directly)
         loaded = bytecode.globals_loaded(guarded.code) - generated.keys()
         matched = {name: it for name, it in guarded.guard_manager.id_matched_objs.items() if it() is not None}
-        code = _Code(
-            bytecode.saved(guarded.code, frame.f_code), seen.order, matched, managed.needs_stock_lookup
-        )
+        code = _Code(bytecode.saved(guarded.code, frame.f_code), seen.order, matched)
         tree, checks = trees.saved(built, writer)
         return {
             "guards": writer.write(tree),
@@ -155,7 +154,7 @@ def load_code(
     if saved.order:
         saved.order.connect(entry)
     managed = ManagedEntry(entry, built, kept_alive, manager.root, weakref.ref(manager), weakref.ref(owner))
-    managed.needs_stock_lookup, managed.is_loaded = saved.needs_stock_lookup, True
+    managed.is_loaded = True
     manager._tripguard, manager._tripguard_strict = managed, True
 
     # What Dynamo notes of code that it has compiled.
