@@ -13,7 +13,7 @@ import torch
 import tripguard
 from engines import ReplayBackend
 from tripguard import _core
-from tripguard._diagnostics import observers, profiling
+from tripguard._collectors import observers, profiling
 from workloads import WORKLOADS
 
 ROUNDS = 100

@@ -6,6 +6,7 @@ import pytest
 
 import tripguard
 from tripguard import _stats, _warnings
+from tripguard._dynamo.hooks import patches
 from tripguard._reports import callbacks, history
 
 
@@ -30,6 +31,7 @@ def fresh_state():
     gc.freeze()  # what is left cannot die during the test, and later collections need not look at it
     vars(_stats.tally).update(vars(_stats.Tally()))
     _warnings._given.clear()
+    patches.failed_features.clear()
     history.clear()
     callbacks._handles.clear()
     if waivers := sys.modules.get("tripguard._dynamo.strict.waivers"):

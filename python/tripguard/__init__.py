@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from tripguard._core import VerificationError
 from tripguard._dynamo.strict import Waiver, relax
 from tripguard._reports.callbacks import RecompileHandle, on_recompile
+from tripguard._reports.explanations import Explanation, RecompileError
 from tripguard._reports.history import explain
-from tripguard._reports.records import Change, Explanation, Line, Recompile, RecompileError
+from tripguard._reports.records import Change, Line, Recompile
 from tripguard._stats import Stats, stats
 from tripguard._switch import disable, enable, no_recompiles
 from tripguard._warnings import TripguardWarning

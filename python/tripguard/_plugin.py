@@ -9,7 +9,7 @@ from typing import Any
 from torch._dynamo import convert_frame
 
 from tripguard import _core
-from tripguard._diagnostics import observers, writers
+from tripguard._collectors import observers, writers
 from tripguard._dynamo import saving
 from tripguard._dynamo import strict as strictness
 from tripguard._dynamo.hooks import survey
@@ -74,12 +74,12 @@ def _attach(attached: Attachment, strict: bool) -> None:
     if strict:
         strictness.install(attached)
     attach("fresh_tensors", ("_dynamo.lowering.fresh_tensors",))
-    attach("misses", ("_diagnostics.misses", attached, strictness.is_strict if strict else None))
+    attach("misses", ("_collectors.misses", attached, strictness.is_strict if strict else None))
     attach("recording", ("_dynamo.lowering.recording", attached), ("_dynamo.runtime.entries",))
-    attach("phases", ("_diagnostics.phases",))
-    attach("graph_breaks", ("_diagnostics.breaks",))
+    attach("phases", ("_collectors.phases",))
+    attach("graph_breaks", ("_collectors.breaks",))
     attach("eager_calls", ("_dynamo.runtime.eager_frames",))
-    attach("dropped_guards", ("_diagnostics.dropped_guards", strict))
+    attach("dropped_guards", ("_collectors.dropped_guards", strict))
     attach("variants", ("_dynamo.variants.budget",), ("_dynamo.variants.traces",))
     attach("engine", ("_dynamo.runtime.calls", attached), ("_dynamo.runtime.lookup_patches",))
     attach("checkpoints", ("_dynamo.runtime.checkpoints",))
@@ -93,7 +93,7 @@ def _attach(attached: Attachment, strict: bool) -> None:
 
 
 def _saved_entries() -> Any:
-    return importlib.import_module("tripguard._diagnostics.saved_entries")
+    return importlib.import_module("tripguard._collectors.saved_entries")
 
 
 def _warning(attached: Attachment, strict: bool) -> str | None:

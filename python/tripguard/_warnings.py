@@ -16,8 +16,3 @@ def warn_once(message: str, *, cause: str | None = None, stacklevel: int = 2) ->
     if (cause or message) not in _given:
         _given.add(cause or message)
         warnings.warn(message, TripguardWarning, stacklevel=stacklevel + 1)
-
-
-def has_warned(prefix: str) -> bool:
-    """Whether there has been a warning for a cause that begins so."""
-    return any(it.startswith(prefix) for it in _given)

@@ -33,10 +33,10 @@ def items(container):
 def main():
     # Importing a module of PyTorch's registers things with others. That is no change of ours.
     for module in pkgutil.walk_packages(tripguard.__path__, "tripguard."):
-        if module.name.startswith(("tripguard._dynamo", "tripguard._diagnostics")):
+        if module.name.startswith(("tripguard._dynamo", "tripguard._collectors")):
             importlib.import_module(module.name)
     survey.Survey.take()
-    from tripguard._diagnostics import auditing, observers
+    from tripguard._collectors import auditing, observers
 
     rows = [it for it in survey.all_rows() if it.patched and name_of(it)]
     listed = {(id(it.owner()), name_of(it)) for it in rows}

@@ -12,7 +12,7 @@ from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 import tripguard
 from tripguard import _plugin
 from tripguard._cli import main
-from tripguard._diagnostics import auditing, observers, profiling
+from tripguard._collectors import auditing, observers, profiling
 from tripguard._dynamo.hooks import features, manifest, survey
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import name_of, target_of

@@ -21,7 +21,7 @@ def audited(build, backend):
     """The number of stale calls before the change, and after each of two runs that follow it."""
     import torch
 
-    from tripguard._diagnostics import auditing, observers
+    from tripguard._collectors import auditing, observers
 
     auditor = auditing.Auditor(lambda: None)
     observers.add(auditor)

@@ -9,7 +9,7 @@ from tripguard import _core
 @pytest.fixture
 def observe(stock):
     """Adds an observer for the length of a test, and enables Tripguard."""
-    from tripguard._diagnostics import observers
+    from tripguard._collectors import observers
 
     def add(observer):
         observers.add(observer)
@@ -23,13 +23,13 @@ def observe(stock):
 
 @pytest.fixture
 def profiler(observe):
-    from tripguard._diagnostics.profiling import Profiler
+    from tripguard._collectors.profiling import Profiler
 
     return observe(Profiler(time.time(), lambda: None))
 
 
 @pytest.fixture
 def auditor(observe):
-    from tripguard._diagnostics.auditing import Auditor
+    from tripguard._collectors.auditing import Auditor
 
     return observe(Auditor(lambda: None))

@@ -65,7 +65,7 @@ def test_calls_of_a_skipped_frame_are_counted_only_under_the_compiler(grown):
 
 
 def test_counting_eager_calls_runs_no_python(past_limit, monkeypatch):
-    from tripguard._diagnostics import misses
+    from tripguard._collectors import misses
 
     step = eager(looping)
     step(X)
@@ -247,7 +247,7 @@ def test_cpython_has_its_own_evaluator_back_outside_compiled_calls():
 
 
 def test_waiting_for_another_threads_compile_is_no_compile_time(grown, monkeypatch):
-    from tripguard._diagnostics import phases
+    from tripguard._collectors import phases
 
     now = [0.0]
     clocks = types.SimpleNamespace(perf_counter=lambda: now[0], thread_time=lambda: 0.0)
@@ -306,7 +306,7 @@ def test_a_region_has_a_limit_of_its_own(grown):
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="regions came with 2.13")
 def test_eager_calls_in_a_region_need_no_miss_and_can_be_forbidden(grown, monkeypatch):
-    from tripguard._diagnostics import misses
+    from tripguard._collectors import misses
 
     step = eager(lambda x: x + 1, isolate_recompiles=True, recompile_limit=1)
     skipped = eager(looping, isolate_recompiles=True)

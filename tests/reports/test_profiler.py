@@ -168,7 +168,7 @@ def test_modules_that_share_a_wrapper_have_their_own_eager_calls(profiler):
 
 
 def test_few_eager_calls_through_a_wrapper_are_misses(profiler, monkeypatch):
-    from tripguard._diagnostics import misses
+    from tripguard._collectors import misses
 
     seen, pass_over = [], misses.pass_over
     monkeypatch.setattr(misses, "pass_over", lambda *given: seen.append(None) or pass_over(*given))
@@ -201,12 +201,13 @@ def test_the_time_per_call_has_the_slow_checks(profiler):
     assert function["guard_seconds_per_call"] * 99 == pytest.approx(function["guard_seconds"])
 
 
-def test_a_report_of_the_first_release_still_opens(capsys):
-    report = json.loads((pathlib.Path(__file__).parent / "first_release_profile.json").read_text())
-    terminal.show_profile(report)
-    for text in (capsys.readouterr().err, pages.profile_page(report)):
-        assert "x.dtype" in text and "Convert to one dtype" in text
-    assert pages.profile_page(report).count("<p>") >= len(report["functions"][0]["guards"]) > 0
+def test_a_report_has_every_field_that_the_first_release_wrote(profiler):
+    first = json.loads((pathlib.Path(__file__).parent / "first_release_profile.json").read_text())
+    troubled()
+    report = whole(profiler)
+    assert first["functions"][0].keys() <= report["functions"][0].keys()
+    compiles = [row for it in report["functions"] for row in it["compiles"]]
+    assert first["functions"][0]["compiles"][0].keys() <= compiles[0].keys()
 
 
 def test_a_report_of_500_functions_stays_small(profiler, capsys):
@@ -215,7 +216,7 @@ def test_a_report_of_500_functions_stays_small(profiler, capsys):
     (net,) = (it for it in report["functions"] if it["name"] == "Net.forward")
     net |= {"guards": net["guards"] * 10, "compiles": net["compiles"] * 20}
     report |= profiles.assemble([net | {"name": f"Net{number}.forward"} for number in range(500)], [], 60.0)
-    cut = trimming.trimmed(profiles.complete(report), 9_500_000)
+    cut = trimming.trimmed(report, 9_500_000)
     assert 5e6 < len(json.dumps(cut, indent=1)) < 9.5e6
     assert len(pages.profile_page(report).encode()) < 10e6
     assert cut["functions"][0]["guards"] == net["guards"]
@@ -234,7 +235,7 @@ def test_the_documented_schema_names_every_field(profiler):
 
     troubled()
     manual = (pathlib.Path(__file__).parents[2] / "docs" / "reports.md").read_text()
-    assert fields(profiles.complete(whole(profiler))) - set(re.findall(r"`(\w+)`", manual)) == set()
+    assert fields(whole(profiler)) - set(re.findall(r"`(\w+)`", manual)) == set()
 
 
 def test_frames_after_a_graph_break_and_dropped_entries_are_counted(profiler):

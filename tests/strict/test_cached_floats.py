@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from torch._functorch import config as aot_config
 from torch.testing import assert_close
 
-from tripguard._diagnostics import auditing, observers
+from tripguard._collectors import auditing, observers
 from tripguard._dynamo.hooks import survey
 
 F = torch.nn.functional

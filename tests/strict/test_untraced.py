@@ -18,8 +18,8 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tripguard._diagnostics import observers
-from tripguard._diagnostics.auditing import Auditor
+from tripguard._collectors import observers
+from tripguard._collectors.auditing import Auditor
 
 X = torch.linspace(-1, 1, 4)
 

@@ -27,7 +27,7 @@ def _run(options: argparse.Namespace) -> int:
     has_json = collection.write(
         options.json,
         reports,
-        lambda it: collection.as_json(trimming.trimmed(profiles.complete(it), _MOST_BYTES)),
+        lambda it: collection.as_json(trimming.trimmed(it, _MOST_BYTES)),
     )
     has_page = collection.write(options.html, reports, pages.profile_page)
     for report in reports:

@@ -69,7 +69,7 @@ def _owner_of_data_loader() -> int | None:
 
 class _Reporter:
     def __init__(self, job: Job) -> None:
-        from tripguard._diagnostics import auditing, profiling
+        from tripguard._collectors import auditing, profiling
 
         self._job = job
         self._rank: int | None = None
@@ -84,7 +84,7 @@ class _Reporter:
         )
 
     def start(self) -> None:
-        from tripguard._diagnostics import observers, writers
+        from tripguard._collectors import observers, writers
 
         writers.set_wanted("job", self._job.trace_changes)
         observers.add(self._observer)
@@ -129,7 +129,7 @@ class _Reporter:
     def _finish(self) -> None:
         import torch
 
-        from tripguard._diagnostics import observers
+        from tripguard._collectors import observers
 
         if self._is_finished:
             return

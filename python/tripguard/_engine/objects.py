@@ -51,8 +51,3 @@ class SameFields:
         if changed.keys() & {"device", "layout"}:  # a tensor's keys follow from these, and say less
             changed.pop("dispatch_keys", None)
         return [Mismatch(old, now.get(name, ABSENT), f"{{0}}.{name}", name) for name, old in changed.items()]
-
-
-def is_mutable(kind: type) -> bool:
-    """False for a class whose attributes cannot be assigned, such as a builtin."""
-    return not kind.__flags__ & (1 << 8)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from tripguard import _core
 from tripguard._engine.builder import TreeBuilder
 from tripguard._library.changes import Note, Spot
-from tripguard._library.sources import Scope
+from tripguard._library.hops import Scope
 
 _FIRST_LOOK_SECONDS = 0.002
 _LONGEST_LOOK_SECONDS = 0.25

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, final
 from tripguard._engine import steps
 from tripguard._engine.builder import Built, Failure, Place
 from tripguard._engine.kinds import ABSENT, UNKNOWN, Described, ObjectAt, StepKind
-from tripguard._explain import failures
-from tripguard._explain.spelling import spell
-from tripguard._explain.values import describe, summary
+from tripguard._phrases import failures
+from tripguard._phrases.spelling import spell
+from tripguard._phrases.values import describe, summary
 from tripguard._torch import pytorch
 
 

@@ -12,13 +12,14 @@ from tripguard import _core
 from tripguard._engine import guards, relations, steps
 from tripguard._engine.kinds import Described, RelationKind
 from tripguard._engine.objects import SameFields
-from tripguard._explain.spelling import spell
-from tripguard._explain.values import describe
 from tripguard._library import arrays, parser, pins, routes, shapes, values
 from tripguard._library.changes import Difference, Note, Spot
+from tripguard._library.hops import Scope, checked_scope
 from tripguard._library.requirements import Requirements
 from tripguard._library.shapes import ShapeEnv, Symbolic
-from tripguard._library.sources import Scope, Source, checked_scope
+from tripguard._library.sources import Source, as_source
+from tripguard._phrases.spelling import spell
+from tripguard._phrases.values import describe
 from tripguard._torch import pytorch
 
 P = ParamSpec("P")
@@ -72,7 +73,7 @@ class Guards:
         return self._needs.changes(checked_scope(locals, "locals"))
 
     def _source(self, where: Where) -> Source:
-        return parser.as_source(where, self._locals)
+        return as_source(where, self._locals)
 
     def _fetch(self, source: Source) -> Any:
         return source.fetch(self._locals, self._globals)

@@ -17,13 +17,15 @@ from typing import Any
 
 from tripguard._engine import guards, steps
 from tripguard._engine.kinds import ABSENT, Described, StepKind
-from tripguard._engine.objects import Fields, SameFields, is_mutable, real_keys
-from tripguard._explain.spelling import join, spell
-from tripguard._explain.values import describe
-from tripguard._library import arrays, changes, provenance
+from tripguard._engine.objects import Fields, SameFields, real_keys
+from tripguard._library import arrays, changes
 from tripguard._library.changes import Difference, Note
 from tripguard._library.values import are_constants, require_constant_list
 from tripguard._library.walk import Part, Walk
+from tripguard._objects import bytecode, owners
+from tripguard._objects.lookups import is_mutable
+from tripguard._phrases.spelling import join, spell
+from tripguard._phrases.values import describe
 from tripguard._torch import pytorch
 
 # Python and its libraries write these to a class on first use, and no behaviour rests on them.
@@ -104,7 +106,7 @@ class ObjectGuards:
         elif kind is types.FunctionType:
             self._function(part)
         elif issubclass(kind, types.ModuleType):
-            if not provenance.is_installed(vars(value)):
+            if not _is_installed(vars(value)):
                 self._attributes(part, lambda name: not _is_dunder(name))
         elif kind is collections.OrderedDict and not value and not gc.get_referents(value):
             # A module has a dozen of these. Asking for their `__dict__` would make one for each.
@@ -308,7 +310,7 @@ class ObjectGuards:
         for index, base in enumerate(kind.__mro__[1:], 1):
             self._visit(mro, steps.TupleItem(index), base)
         namespace = walk.step(part, steps.TypeDict(), steps.TypeDict().native()(kind), part.path)
-        is_installed = provenance.is_installed_class(kind)
+        is_installed = _is_installed_class(kind)
         for name, value in self._names(namespace, self._ignore | _CLASS_BOOKKEEPING):
             member = walk.step(namespace, steps.DictItem(name), value, join(part.path, name))
             is_code = type(value) is types.FunctionType or type(value) in _WRAPPERS
@@ -323,7 +325,7 @@ class ObjectGuards:
 
     def _installed_method(self, part: Part) -> None:
         walk, value = self._walk, part.value
-        if type(value) is types.FunctionType and not provenance.is_installed(value.__globals__):
+        if type(value) is types.FunctionType and not _is_installed(value.__globals__):
             walk.visit(part)  # the program has patched the class
             return
         walk.identify_only(part)
@@ -344,13 +346,13 @@ class ObjectGuards:
                 if name not in self._ignore:
                     path = join(part.path, f"__closure__.{name}")
                     self._cell(walk.step(closure, steps.TupleItem(index), function.__closure__[index], path))
-        is_installed = provenance.is_installed(function.__globals__)
+        is_installed = _is_installed(function.__globals__)
         if not is_installed:
             self._attributes(part)
-        for chain in provenance.global_reads(function.__code__):
+        for chain in bytecode.global_reads(function.__code__):
             if self._ignore.isdisjoint(chain) and walk.once(("global", id(function.__globals__), chain)):
                 self._global(part, chain, is_installed)
-        if not is_installed and (names := provenance.environment_reads(function.__code__)):
+        if not is_installed and (names := _environment_reads(function.__code__)):
             process = walk.step(part, steps.Constant(None), path="os.environ")
             self._state(process, lambda _: [(name, os.environ.get(name)) for name in names])
 
@@ -373,7 +375,7 @@ class ObjectGuards:
             if not issubclass(type(part.value), types.ModuleType) or name not in vars(part.value):
                 break
             walk.identify_only(part)
-            is_installed = is_installed or provenance.is_installed(vars(part.value))
+            is_installed = is_installed or _is_installed(vars(part.value))
             inside = walk.step(part, _INSTANCE_DICT, vars(part.value), part.path)
             part = walk.step(inside, steps.DictItem(name), inside.value[name], join(part.path, name))
         if is_installed or _is_foreign(part.value):
@@ -385,9 +387,9 @@ class ObjectGuards:
 def _is_foreign(value: Any) -> bool:
     """A module, or an installed class or function, that the program's code has imported."""
     if type(value) is types.FunctionType:
-        return provenance.is_installed(value.__globals__)
+        return _is_installed(value.__globals__)
     if issubclass(type(value), type):
-        return provenance.is_installed_class(value)
+        return _is_installed_class(value)
     return issubclass(type(value), types.ModuleType)
 
 
@@ -423,3 +425,19 @@ def _is_numpy_generator(kind: type) -> bool:
     generators = sys.modules.get("numpy.random")
     names = ("Generator", "RandomState", "BitGenerator")
     return generators is not None and issubclass(kind, tuple(getattr(generators, it) for it in names))
+
+
+def _is_installed(namespace: dict[str, object]) -> bool:
+    return owners.of_namespace(namespace) is not owners.Owner.PROGRAM
+
+
+def _is_installed_class(kind: type) -> bool:
+    return owners.of_class(kind) is not owners.Owner.PROGRAM
+
+
+def _environment_reads(code: types.CodeType) -> list[str]:
+    """If the code reads environment variables, each of its strings that could name one."""
+    if not any({"environ", "getenv"}.intersection(chain[:2]) for chain in bytecode.global_reads(code)):
+        return []
+    inner = (it for part in code.co_consts if type(part) is types.CodeType for it in _environment_reads(part))
+    return [*(it for it in code.co_consts if type(it) is str and it.isidentifier()), *inner]

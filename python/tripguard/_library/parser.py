@@ -10,8 +10,10 @@ from typing import Any, NoReturn
 
 from tripguard._engine import steps
 from tripguard._library import keys
-from tripguard._library.sources import GENERATOR_STATE, RANDOM_VALUE, Source, checked
+from tripguard._library.hops import GENERATOR_STATE, RANDOM_VALUE, checked
 
+Source = Any
+"""`sources` imports this module, so it passes its class in."""
 Hop = Callable[[Source], Source]
 
 # Python's parser would reject these without a position, or pass them over.
@@ -43,26 +45,19 @@ def syntax_tree(text: str) -> ast.expr:
         raise _error(text, 1, "too deeply nested") from None
 
 
-def parse(name: str, local_names: Container[str] = ()) -> Source:
+def parse(kind: Any, name: str, local_names: Container[str] = ()) -> Source:
     """A bare name in `local_names` stands for that local."""
     if not checked(name, str, "a source's name"):
-        return Source.shape_env()
+        return kind.shape_env()
     try:
-        return _Reader(name, local_names).source(syntax_tree(name))
+        return _Reader(kind, name, local_names).source(syntax_tree(name))
     except RecursionError:
         raise _error(name, 1, "too deeply nested") from None
 
 
-def as_source(source: object, local_names: Container[str] = ()) -> Source:
-    if isinstance(source, Source):
-        return source
-    if type(source) is not str:
-        raise TypeError(f"expected a Source or its name, not {type(source).__qualname__}")
-    return parse(source, local_names)
-
-
 class _Reader:
-    def __init__(self, text: str, local_names: Container[str]) -> None:
+    def __init__(self, kind: Any, text: str, local_names: Container[str]) -> None:
+        self._kind = kind
         self._text = text
         self._local_names = local_names
 
@@ -94,17 +89,21 @@ class _Reader:
             case ast.Subscript(ast.Name("L" | "G" as scope), key) if (
                 scope not in self._local_names or isinstance(getattr(key, "value", None), str)
             ):
-                found = self._attempt(key, Source.local if scope == "L" else Source.global_, self._key(key))
+                found = self._attempt(
+                    key, self._kind.local if scope == "L" else self._kind.global_, self._key(key)
+                )
             case ast.Call(ast.Name("___are_deterministic_algorithms_enabled"), [], []):
-                found = Source.deterministic_algorithms()
+                found = self._kind.deterministic_algorithms()
             case ast.Name(name) if name in self._local_names and not RANDOM_VALUE.fullmatch(name):
-                found = Source.local(name)
+                found = self._kind.local(name)
             case ast.Name(name) if match := RANDOM_VALUE.fullmatch(name):
-                found = Source.random_value(int(match[1]))
+                found = self._kind.random_value(int(match[1]))
             case ast.Name(name) if match := GENERATOR_STATE.fullmatch(name):
-                found = self._attempt(node, Source.generator_state, ":".join(filter(None, match.groups())))
+                found = self._attempt(
+                    node, self._kind.generator_state, ":".join(filter(None, match.groups()))
+                )
             case ast.Name(name):
-                found = self._attempt(node, Source.constant, name)
+                found = self._attempt(node, self._kind.constant, name)
         return found
 
     def _last_hop(self, node: ast.expr) -> tuple[ast.expr, ast.expr, Hop]:
@@ -117,13 +116,13 @@ class _Reader:
             case ast.Attribute(base, name):
                 return base, node, lambda it: it.attr(name)
             case ast.UnaryOp(ast.USub(), base) | ast.Call(ast.Attribute(base, "__neg__"), [], []):
-                return base, node, Source.__neg__
+                return base, node, self._kind.__neg__
             case ast.Call(ast.Attribute(base, "storage_offset"), [], []):
-                return base, node, Source.storage_offset
+                return base, node, self._kind.storage_offset
             case ast.Call(ast.Subscript(ast.Name("G")) as base, [], []):
                 return base, node, lambda it: it._then(steps.Referent)
             case ast.Call(ast.Name("type"), [base], []):
-                return base, node, Source.type
+                return base, node, self._kind.type
             case ast.Call(ast.Name("super"), [after, base], []):
                 return base, after, lambda it: it.super(self.source(after))
             case ast.Call(ast.Name("getattr"), [base, key], []):

@@ -9,12 +9,12 @@ from typing import Any, final
 from tripguard import _core
 from tripguard._engine import guards
 from tripguard._engine.kinds import Described
-from tripguard._explain.spelling import join
 from tripguard._library import changes
 from tripguard._library.changes import Difference, Note, Spot
 from tripguard._library.object_guards import ObjectGuards
 from tripguard._library.requirements import Requirements
 from tripguard._library.walk import Walk
+from tripguard._phrases.spelling import join
 
 _GONE = Described("freed")
 

@@ -13,10 +13,11 @@ from tripguard import _core
 from tripguard._engine import steps
 from tripguard._engine.builder import Built, TreeBuilder
 from tripguard._engine.kinds import PRESENT, Described
-from tripguard._explain.values import describe
 from tripguard._library import changes, routes
 from tripguard._library.changes import Difference, Note, Spot, WeakValue
-from tripguard._library.sources import Scope, Source
+from tripguard._library.hops import Scope
+from tripguard._library.sources import Source
+from tripguard._phrases.values import describe
 
 
 class Listener(Protocol):

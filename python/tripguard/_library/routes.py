@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from tripguard import _core
 from tripguard._engine import steps
 from tripguard._engine.kinds import StepKind
-from tripguard._library.sources import Hop, Scope, Source, checked_scope
+from tripguard._library.hops import Hop, Path, Scope, checked_scope
 from tripguard._torch import pytorch
 
 Route = list[StepKind]
@@ -43,7 +43,7 @@ def _deterministic_algorithms() -> bool:
 
 def combine(function: Callable[[Any, Any], object], operand: object, starts: Starts) -> Route:
     """The step to `function(parent, operand)`."""
-    way = route(operand, starts) if isinstance(operand, Source) else starts.held(operand)
+    way = route(operand, starts) if isinstance(operand, Path) else starts.held(operand)
     return [steps.Combine(function, tuple((it.name, tuple(vars(it).values())) for it in way))]
 
 
@@ -77,7 +77,7 @@ def lower(hop: Hop, starts: Starts) -> Route:
     return [kind(*[argument][: len(kind.types)])]
 
 
-def route(source: Source, starts: Starts) -> Route:
+def route(source: Path, starts: Starts) -> Route:
     return [step for hop in source._hops for step in lower(hop, starts)]
 
 
@@ -97,7 +97,7 @@ class _Dicts:
         return [steps.Constant(value)]
 
 
-def fetch(source: Source, locals: Scope, globals: Scope) -> Any:
+def fetch(source: Path, locals: Scope, globals: Scope) -> Any:
     starts, value, name = _Dicts(locals, globals), None, ""
     for hop in source._hops:
         name = hop.spell(name)

@@ -12,8 +12,9 @@ from tripguard._engine.expressions import Lowering, Program, UnknownExpression
 from tripguard._engine.kinds import Described
 from tripguard._library import keys, parser
 from tripguard._library.changes import Difference, Note, Spot
+from tripguard._library.hops import checked
 from tripguard._library.requirements import Requirements
-from tripguard._library.sources import Source, checked
+from tripguard._library.sources import Source, as_source
 from tripguard._library.values import require_type
 
 Number = int | float
@@ -219,7 +220,7 @@ class ShapeEnv:
         if example is not None and type(example) not in (int, float):
             raise TypeError(f"an example must be int or float, not {type(example).__qualname__}")
         for source in sources:
-            if not parser.as_source(source).name:
+            if not as_source(source).name:
                 raise ValueError("the shape environment has no value")
         if name is None:
             count = len(self._symbols)
@@ -306,7 +307,7 @@ class Use:
     def sources(self, env: ShapeEnv) -> dict[str, list[Source]]:
         chosen = env._sources if self._given is None else self._given
         return {
-            name: [parser.as_source(it, self._names) for it in sources]
+            name: [as_source(it, self._names) for it in sources]
             for name, sources in chosen.items()
             if sources
         }

@@ -4,29 +4,16 @@ import builtins
 import dataclasses
 import enum
 import re
-from typing import Any, ClassVar, NamedTuple, final
+from collections.abc import Container
+from typing import Any, ClassVar, final
 
 from tripguard._engine import steps
 from tripguard._engine.kinds import StepKind
-from tripguard._explain.spelling import fill
-from tripguard._library import keys
+from tripguard._library import keys, parser, routes
+from tripguard._library.hops import Hop, Path, Scope, checked
 
-Scope = dict[str, Any]
-
-RANDOM_VALUE = re.compile(r"random_value_(0|[1-9][0-9]{0,17})")
-GENERATOR_STATE = re.compile(r"generator_state_([a-z]+)(?:_(0|[1-9][0-9]{0,17}))?")
 # A name with one of these at its root would be read as something else.
 _RESERVED = re.compile(r"L|G|Ellipsis|__.*|random_value_.*|generator_state_.*")
-
-# Dynamo's spelling of the hops that are not in the table of kinds: the name so far, and then the argument.
-_SPELLINGS = {
-    "global": "G[{1}]",
-    "deterministic_algorithms": "___are_deterministic_algorithms_enabled()",
-    "shape_env": "",
-    "ordered_item": "___odict_getitem({0}, {1})",
-    "super": "super({1}, {0})",
-    "negate": "{0}.__neg__()",
-}
 
 
 class Origin(enum.Enum):
@@ -39,37 +26,6 @@ class Origin(enum.Enum):
     SHAPE_ENV = "shape environment"
 
 
-class Hop(NamedTuple):
-    """One part of a source: a kind of step, or a name for what takes several of the engine's steps."""
-
-    kind: type[StepKind] | str
-    argument: Any = None
-
-    def spell(self, base: str) -> str:
-        kind, argument = self
-        text = argument.name if isinstance(argument, Source) else keys.spell(argument)
-        if kind is steps.Attribute and not keys.is_plain_name(argument):
-            return f"getattr({base}, {text})"
-        if not isinstance(kind, str):
-            step = kind(*[argument, 0][: len(kind.types)])
-            return fill(kind.dynamo_spelling or kind.spelling, base, step, lambda _: text)
-        if kind in ("random_value", "generator_state"):
-            return f"{kind}_{argument}".replace(":", "_")
-        return str(argument) if kind == "constant" else _SPELLINGS[kind].format(base, text)
-
-
-def checked(value: Any, kind: type, what: str) -> Any:
-    if type(value) is not kind:
-        raise TypeError(f"{what} must be {kind.__name__}, not {type(value).__qualname__}")
-    return value
-
-
-def checked_scope(scope: object, what: str) -> Scope:
-    if not isinstance(scope, dict):
-        raise TypeError(f"the {what} must be a dict, not {type(scope).__qualname__}")
-    return scope
-
-
 def _count(value: int, what: str) -> int:
     if not 0 <= checked(value, int, what) < 10**18:
         raise ValueError(f"{what} must be from 0 to 10**18, not {value}")
@@ -78,7 +34,7 @@ def _count(value: int, what: str) -> int:
 
 @final
 @dataclasses.dataclass(frozen=True, slots=True, init=False, repr=False)
-class Source:
+class Source(Path):
     """An immutable path from a scope to a value. Start one with a static method, such as `Source.local`."""
 
     name: str
@@ -147,9 +103,7 @@ class Source:
     @staticmethod
     def parse(name: str) -> "Source":
         """The source with this name. Nothing is run. Raises SyntaxError, whose `offset` is the column."""
-        from tripguard._library.parser import parse
-
-        return parse(name)
+        return parser.parse(Source, name)  # type: ignore[no-any-return]
 
     def attr(self, name: str) -> "Source":
         """`self.name`"""
@@ -215,9 +169,7 @@ class Source:
 
     def fetch(self, locals: Scope | None = None, globals: Scope | None = None) -> Any:
         """The value in this scope. Raises LookupError if there is none."""
-        from tripguard._library.routes import fetch
-
-        return fetch(self, {} if locals is None else locals, {} if globals is None else globals)
+        return routes.fetch(self, {} if locals is None else locals, {} if globals is None else globals)
 
     def _then(self, kind: "builtins.type[StepKind] | str", argument: object = None) -> "Source":
         if not self.name or (isinstance(argument, Source) and not argument.name):
@@ -241,3 +193,11 @@ def _make(*values: object) -> Source:
 
 def _root(origin: Origin, hop: Hop) -> Source:
     return _make(hop.spell(""), origin, False, False, (hop,))
+
+
+def as_source(source: object, local_names: Container[str] = ()) -> Source:
+    if isinstance(source, Source):
+        return source
+    if type(source) is not str:
+        raise TypeError(f"expected a Source or its name, not {type(source).__qualname__}")
+    return parser.parse(Source, source, local_names)  # type: ignore[no-any-return]

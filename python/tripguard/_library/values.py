@@ -12,10 +12,11 @@ from typing import Any
 from tripguard import _core
 from tripguard._engine import guards, steps
 from tripguard._engine.kinds import ABSENT, StepKind
-from tripguard._engine.objects import is_mutable, is_same, real_keys
-from tripguard._explain.spelling import spell
+from tripguard._engine.objects import is_same, real_keys
 from tripguard._library.changes import Difference, Note, Spot, WeakValue
 from tripguard._library.requirements import Requirements
+from tripguard._objects.lookups import is_mutable
+from tripguard._phrases.spelling import spell
 from tripguard._torch import pytorch
 
 # Their own methods say all that there is to say of them.

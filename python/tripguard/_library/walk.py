@@ -12,11 +12,11 @@ from tripguard import _core
 from tripguard._engine import guards, steps
 from tripguard._engine.builder import Built, TreeBuilder
 from tripguard._engine.kinds import PRESENT, Described, StepKind
-from tripguard._explain.spelling import join, spell
-from tripguard._explain.values import describe
 from tripguard._library import changes
 from tripguard._library.changes import Difference, Note, Spot, WeakValue
 from tripguard._library.paths import Abbreviations
+from tripguard._phrases.spelling import join, spell
+from tripguard._phrases.values import describe
 from tripguard._torch import pytorch
 
 # A tree's depth is limited, so a longer chain of objects goes on in another tree.

@@ -7,7 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 
 from tripguard._reports import callbacks
-from tripguard._reports.records import Explanation, Recompile, RecompileError
+from tripguard._reports.explanations import Explanation, RecompileError
+from tripguard._reports.records import Recompile
 
 LENGTH = 64
 

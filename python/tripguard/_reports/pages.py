@@ -85,7 +85,6 @@ def notebook_cell(rows: Iterable[wording.Row]) -> str:
 
 
 def profile_page(report: dict[str, Any]) -> str:
-    report = profiles.complete(report)
     return (
         _environment()
         .get_template("profile.html")

@@ -1,8 +1,7 @@
 """What reports are made of. Every field is text or a number, so that no user object is kept alive."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, overload
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -53,55 +52,6 @@ class Recompile:
     seconds: float = 0.0
 
 
-class Explanation(Sequence[Recompile]):
-    """Recompiles, the oldest first. It prints as a report, in a terminal or a notebook."""
-
-    def __init__(
-        self, recompiles: Sequence[Recompile], earlier: int = 0, cache_notes: Sequence[str] = ()
-    ) -> None:
-        self._recompiles = tuple(recompiles)
-        self.earlier = earlier
-        """How many recompiles came before these."""
-        self.cache_notes = tuple(cache_notes)
-        """Why saved entries did not fit, and why new ones could not be saved, in the cache on disk."""
-
-    @overload
-    def __getitem__(self, index: int) -> Recompile: ...
-    @overload
-    def __getitem__(self, index: slice) -> "Explanation": ...
-    def __getitem__(self, index: int | slice) -> "Recompile | Explanation":
-        return Explanation(self._recompiles[index]) if isinstance(index, slice) else self._recompiles[index]
-
-    def __len__(self) -> int:
-        return len(self._recompiles)
-
-    def __repr__(self) -> str:
-        from tripguard._reports import wording
-
-        return wording.plain(wording.explanation(self))
-
-    def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
-        from tripguard._reports import terminal, wording
-
-        yield from terminal.styled(wording.explanation(self))
-
-    def _repr_html_(self) -> str:
-        from tripguard._reports import pages, wording
-
-        return pages.notebook_cell(wording.explanation(self))
-
-
-class RecompileError(RuntimeError):
-    """A compiled function would have been compiled again inside `no_recompiles()`."""
-
-    def __init__(self, recompile: Recompile) -> None:
-        super().__init__(recompile)
-        self.recompile = recompile
-
-    def __str__(self) -> str:
-        return f"a recompile is not allowed here\n{Explanation([self.recompile])}"
-
-
 def line_from(data: dict[str, Any] | None) -> Line | None:
     return None if data is None else Line(**data)
 
@@ -113,5 +63,5 @@ def change_from(data: dict[str, Any]) -> Change:
     return Change(**(data | lines))
 
 
-for _public in (Line, Change, Recompile, Explanation, RecompileError):
+for _public in (Line, Change, Recompile):
     _public.__module__ = "tripguard"

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from tripguard._objects import owners
 from tripguard._reports import grouping
 from tripguard._reports.advice import (
     ADVICE,
@@ -14,15 +15,7 @@ from tripguard._reports.advice import (
     FOR_BREAKS,
     FOR_GUARDS,
 )
-from tripguard._reports.wording import (
-    AFTER_LINE,
-    IN_WRAPPER,
-    counted,
-    duration,
-    is_installed,
-    is_value_of_line,
-    short_path,
-)
+from tripguard._reports.wording import AFTER_LINE, IN_WRAPPER, counted, duration, is_value_of_line, short_path
 
 Data = dict[str, Any]
 
@@ -63,7 +56,9 @@ def _advice(
 
 def _first_own(lines: Iterable[Data | None]) -> Data | None:
     given = [it for it in lines if it]
-    return next((it for it in given if not is_installed(it["file"])), next(iter(given), None))
+    return next(
+        (it for it in given if owners.of_file(it["file"]) is owners.Owner.PROGRAM), next(iter(given), None)
+    )
 
 
 def _place(line: Data | None) -> tuple[str, int] | None:

@@ -141,7 +141,6 @@ def _summary(report: dict[str, Any]) -> Iterator[Row]:
 
 def show_profile(report: dict[str, Any]) -> None:
     """A file is read from its top. A terminal shows the end, so there the advice comes last."""
-    report = profiles.complete(report)
     console, functions = _console(), report["functions"]
     _show(console, [] if console.is_terminal else _summary(report))
     if functions:

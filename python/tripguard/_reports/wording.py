@@ -1,9 +1,9 @@
 """The lines of a report, each a list of spans with a role. Plain text, terminals and pages all show these."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from tripguard._reports.records import Change, Explanation, Line, Recompile
+from tripguard._reports.records import Change, Line, Recompile
 
 Span = tuple[str, str]
 """A role (`title`, `source`, `before`, `after`, `note`, `advice`, or none) and text."""
@@ -63,10 +63,6 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e9:.0f} ns" if seconds else "0"
 
 
-def is_installed(file: str) -> bool:
-    return any(f"{os.sep}{it}-packages{os.sep}" in file for it in ("site", "dist"))
-
-
 def short_path(file: str) -> str:
     _, installed, inside = file.rpartition(f"-packages{os.sep}")
     if installed:
@@ -118,15 +114,15 @@ def _recompile(record: Recompile) -> Iterator[Row]:
     yield from changes(record.changes, record.omitted)
 
 
-def explanation(report: Explanation) -> Iterator[Row]:
+def explanation(report: Sequence[Recompile], earlier: int, cache_notes: Sequence[str]) -> Iterator[Row]:
     if not report:
         yield [("", "No recompiles seen. Tripguard sees those that follow tripguard.enable().")]
-    if report.earlier:
-        yield [("note", f"After {counted(report.earlier, 'earlier recompile')}:")]
+    if earlier:
+        yield [("note", f"After {counted(earlier, 'earlier recompile')}:")]
     for index, record in enumerate(report):
         if index:
             yield []
         yield from _recompile(record)
-    if report.cache_notes:
+    if cache_notes:
         yield from ([], [("title", "The cache on disk")])
-        yield from ([("", f"  {it}")] for it in report.cache_notes)
+        yield from ([("", f"  {it}")] for it in cache_notes)

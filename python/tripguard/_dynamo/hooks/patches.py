@@ -17,6 +17,9 @@ Function = Callable[..., Any]
 PASS: Any = object()
 """What a handler given to `Patches.instead` returns to let PyTorch's own function run."""
 
+failed_features: set[str] = set()
+"""Those whose own code has raised an error in this process."""
+
 _ABSENT = object()
 _PACKAGE = str(Path(__file__).parents[2])
 
@@ -43,6 +46,7 @@ def first_line(error: BaseException) -> str:
 
 def report_failure(feature: str, error: BaseException) -> None:
     """An error in Tripguard's own code must not fail the compile that it was watching."""
+    failed_features.add(feature)
     kind, title, *_ = FEATURES[feature]
     ours = [it for it in traceback.extract_tb(error.__traceback__) if it.filename.startswith(_PACKAGE)]
     where = f", at {Path(ours[-1].filename).name}:{ours[-1].lineno}" if ours else ""

@@ -13,7 +13,7 @@ from tripguard._dynamo.saving import descriptions
 from tripguard._dynamo.saving.errors import Rejected
 from tripguard._dynamo.saving.writing import READER, Call, Writer
 from tripguard._dynamo.strict.framework.assembly import written_code
-from tripguard._engine.digests import code_digest, digest
+from tripguard._objects.fingerprints import code_digest, digest
 
 Lines = list[int | None]
 

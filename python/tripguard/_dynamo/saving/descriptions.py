@@ -19,13 +19,11 @@ from typing import Any
 
 import torch
 
+from tripguard._dynamo import operators
 from tripguard._dynamo.saving.errors import NotSaveable
-from tripguard._dynamo.strict.rules import classes, registrations
-from tripguard._dynamo.strict.rules.absent_attributes import instance_dict
-from tripguard._dynamo.strict.rules.reach import owners
-from tripguard._engine import digests
-from tripguard._engine.objects import is_mutable
-from tripguard._explain.values import class_name
+from tripguard._objects import fingerprints, owners
+from tripguard._objects.lookups import instance_dict, is_mutable, members, mro
+from tripguard._phrases.values import class_name
 
 # Their state changes, and is guarded where it is read.
 _STATEFUL = (
@@ -47,17 +45,17 @@ def describe(value: Any) -> str:
         return _class(value)
     if issubclass(kind, enum.Enum):
         return f"{_class(kind)} {value._name_} {contents(value._value_)}"
-    if name := digests.name_of(value):
+    if name := fingerprints.name_of(value):
         return name
     if kind is dict and (module := sys.modules.get(str(value.get("__name__")))) and vars(module) is value:
         return f"the globals of {module.__name__}"
     if kind is types.FunctionType:
-        return f"function {value.__module__}:{value.__qualname__} {digests.code_digest(value.__code__)}"
+        return f"function {value.__module__}:{value.__qualname__} {fingerprints.code_digest(value.__code__)}"
     if kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
         function = describe(value.__func__) if kind is types.MethodType else value.__name__
         return f"{function} of {_class(type(value.__self__))}"
     if issubclass(kind, torch._ops.OpOverload | torch._ops.OpOverloadPacket | torch.library.CustomOpDef):
-        return f"operator {registrations.name_of(value)} {vars(value).get('_overloadname')}"
+        return f"operator {operators.name_of(value)} {vars(value).get('_overloadname')}"
     if issubclass(kind, torch._ops.HigherOrderOperator):
         return f"operator {value.name()}"
     if kind.__module__.startswith("triton"):
@@ -94,7 +92,7 @@ def _state(value: Any) -> object:
         return describe(value.__wrapped__)
     if kind.__name__ == "ProcessGroup":
         return value.name(), value.group_name, torch.distributed.get_process_group_ranks(value), value.rank()
-    if all(it is object or _is_python_class(it) for it in classes.mro(kind)):
+    if all(it is object or _is_python_class(it) for it in mro(kind)):
         return sorted((name, _part(it)) for name, it in _fields(value) if not name.startswith("___"))
     if " at 0x" in (text := repr(value)) or "..." in text:
         raise NotSaveable(f"it relies on the identity of a {class_name(kind)}, which has no description")
@@ -107,8 +105,8 @@ def _is_python_class(cls: type) -> bool:
 
 def _fields(value: object) -> list[tuple[str, object]]:
     found = list(dict(instance_dict(value)).items())
-    for base in classes.mro(type(value)):
-        slots = [name for name, it in classes.members(base).items() if type(it) is types.MemberDescriptorType]
+    for base in mro(type(value)):
+        slots = [name for name, it in members(base).items() if type(it) is types.MemberDescriptorType]
         found += [(name, getattr(value, name, None)) for name in slots]
     return found
 
@@ -118,7 +116,7 @@ def _part(value: object) -> str:
     kind = type(value)
     is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
     is_fixed = issubclass(kind, tuple | frozenset | enum.Enum | types.FunctionType | functools.partial)
-    if is_frozen or is_fixed or kind.__module__ in ("typing", "re") or digests.name_of(value):
+    if is_frozen or is_fixed or kind.__module__ in ("typing", "re") or fingerprints.name_of(value):
         return describe(value)
     return class_name(kind)
 
@@ -131,11 +129,11 @@ def _class(cls: type) -> str:
     if not is_mutable(cls) or not owners.is_users(cls.__module__):
         return f"class {_name(cls)} {is_mutable(cls)}"
     parts: list[object] = [_name(type(cls))]
-    for base in classes.mro(cls):
+    for base in mro(cls):
         parts.append(_name(base))
         if is_mutable(base) and owners.is_users(base.__module__):
-            parts.append(_structure(classes.members(base)))
-    return f"class {_name(cls)} {digests.digest(parts)}"
+            parts.append(_structure(members(base)))
+    return f"class {_name(cls)} {fingerprints.digest(parts)}"
 
 
 def _structure(members: Any) -> list[object]:
@@ -156,7 +154,7 @@ def _plain(value: Any) -> str:
         return str([_plain(it) for it in (value.items() if type(value) is dict else value)])
     if type(value).__name__ == "_DataclassParams":
         return repr(value)
-    return digests.name_of(value) or class_name(type(value))
+    return fingerprints.name_of(value) or class_name(type(value))
 
 
 def title(value: Any) -> str:

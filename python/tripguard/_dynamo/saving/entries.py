@@ -1,6 +1,7 @@
 """Turns one of Dynamo's cache entries into the parts of a file, and back."""
 
 import functools
+import os
 import pickle
 import types
 import weakref
@@ -18,13 +19,13 @@ from tripguard._dynamo.hooks import survey
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.runtime import feeding
 from tripguard._dynamo.runtime.entries import ManagedEntry
-from tripguard._dynamo.saving import bytecode, fx_graphs, graphs, observations, requirements, secrets, trees
+from tripguard._dynamo.saving import bytecode, fx_graphs, graphs, requirements, secrets, trees
 from tripguard._dynamo.saving.locations import Locations
 from tripguard._dynamo.saving.observations import Observations
 from tripguard._dynamo.saving.reading import Reader
 from tripguard._dynamo.saving.writing import Call, Writer
 from tripguard._engine.builder import Built
-from tripguard._engine.objects import is_mutable
+from tripguard._objects.lookups import is_mutable
 
 Parts = dict[str, bytes]
 
@@ -68,7 +69,7 @@ def dump(
     built = trees.without(managed.built, managed.conditions) if managed.conditions else managed.built
     scope = frame.f_globals
     generated = {name: scope[name] for name in seen.generated if name in scope}
-    hidden = secrets.Secrets(observations.environment_read({it.label for it in built.guard_notes}))
+    hidden = secrets.Secrets(map(os.fsdecode, seen.assumed.environment))
     with torch._C.DisableTorchFunction():
         locations = Locations(built.tree, frame, generated)
         specials = [it.special for it in (trees, bytecode, graphs, fx_graphs)]

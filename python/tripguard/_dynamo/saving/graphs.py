@@ -17,7 +17,7 @@ from tripguard._dynamo.plans import planner
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.writing import READER, Call, Writer
 from tripguard._dynamo.strict.framework import backend_key
-from tripguard._dynamo.strict.rules.reach import owners
+from tripguard._objects import owners
 
 _FOR_SAVING = {
     "bundled_autograd_cache": True,  # the record holds the generated code, and not just a key to it
@@ -32,7 +32,7 @@ _LOGGED = ("runnable_graph_str", "inductor_post_grad_graph_str")
 @contextlib.contextmanager
 def recording(backend: str) -> Iterator[None]:
     """While this is in force, AOTAutograd keeps a record of each graph that it compiles."""
-    backend_key.insist(may_be_shared=backend == "inductor")  # stock caches nothing for other backends
+    backend_key.require(may_be_shared=backend == "inductor")  # stock caches nothing for other backends
     with aot_config.patch(_FOR_SAVING):
         yield
 

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from tripguard import _core
-from tripguard._dynamo.saving import descriptions, names
+from tripguard._dynamo import names, operators
+from tripguard._dynamo.saving import descriptions
 from tripguard._dynamo.saving.errors import NotSaveable
-from tripguard._dynamo.strict.rules import registrations
-from tripguard._dynamo.strict.rules.reach import owners
 from tripguard._engine import steps
+from tripguard._objects import owners
 
 _TYPE, _CONSTANTS = steps.Type().native(), steps.Attribute("co_consts").native()
 _GLOBALS = steps.Attribute("__globals__").native()
@@ -116,7 +116,7 @@ class Locations:
         pending = [(start, start_node, start_position)]
         for location, node, position in pending:  # the shortest ways come first
             value = self.values[position] = self.at_nodes[node] = location.value
-            if value is registrations.counts:  # loading fills it in
+            if value is operators.registrations:  # loading fills it in
                 continue
             if position and id(type(value)) not in self.by_address:
                 self._add(Location(type(value), location, _TYPE, position))

@@ -12,11 +12,11 @@ from torch._dynamo import exc
 from torch.utils import _pytree as pytree
 
 from tripguard import _core
+from tripguard._dynamo import assumptions
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches, first_line
 from tripguard._dynamo.runtime import feeding
 from tripguard._dynamo.saving import folded, graphs
-from tripguard._dynamo.strict.framework import notes
 
 _KEEP_AN_ADDRESS = (
     *(operator.eq, operator.ne, operator.is_, operator.is_not, operator.contains, isinstance, len),
@@ -37,7 +37,7 @@ class Observations:
         default_factory=list
     )
     """The function, arguments and result of each call under `assume_constant_result`."""
-    folded_calls: list[folded.Question] = dataclasses.field(default_factory=list)
+    assumed: assumptions.Assumptions = dataclasses.field(default_factory=assumptions.Assumptions)
     addresses: set[int] = dataclasses.field(default_factory=set)
     """What `id()` and `hash()` have given. Loading replaces the id of each object that it finds."""
     inlined: dict[int, types.FunctionType] = dataclasses.field(default_factory=dict)
@@ -137,18 +137,9 @@ def _building_guards(_owner: Any, _code: Any, output: Any, *_: Any, **__: Any) -
         return
     seen.generated = {*output.installed_globals, *output.import_sources}
     seen.order = feeding.order_of(output)
-    seen.folded_calls = list(folded.questions(noted := notes.of(output)))
-    seen.obstacles += vars(output).get("_tripguard_unseen", ())
-    if None in noted["backend key"]:
-        seen.obstacles.append("its untraced code reads an object that only its identity tells apart")
+    seen.assumed = assumptions.of(output)
     if output.shape_env.specializations:
         seen.obstacles.append("it compiles further graphs for sizes that are marked as special")
-
-
-def environment_read(strict_labels: set[str | None]) -> set[str]:
-    """The variables that an entry's strict guards are about."""
-    labels = (it for it in strict_labels if it and it.startswith("ENVIRONMENT("))
-    return {name for it in labels if (name := it[len("ENVIRONMENT(") : -1]) in os.environ}
 
 
 def install(patches: Patches) -> None:

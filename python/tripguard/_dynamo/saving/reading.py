@@ -13,7 +13,7 @@ from torch._dynamo.utils import CleanupHook
 from tripguard import _core
 from tripguard._dynamo.saving import descriptions, locations
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
-from tripguard._engine.digests import digest
+from tripguard._objects.fingerprints import digest
 
 _serials = itertools.count()
 

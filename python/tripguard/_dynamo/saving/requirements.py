@@ -5,12 +5,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from tripguard._dynamo.saving import descriptions, folded, names
+from tripguard._dynamo import names
+from tripguard._dynamo.saving import descriptions, folded
 from tripguard._dynamo.saving.errors import Rejected
 from tripguard._dynamo.saving.observations import Observations
 from tripguard._dynamo.saving.writing import READER, Call, Writer
-from tripguard._dynamo.strict.rules.reach import owners
-from tripguard._engine.digests import code_digest, digest
+from tripguard._objects import owners
+from tripguard._objects.fingerprints import code_digest, digest
 
 
 def _same_result(function: Any, args: list[Any], kwargs: dict[str, Any], expected: str) -> None:
@@ -49,6 +50,6 @@ def of_entry(seen: Observations, writer: Writer, globals_loaded: set[str]) -> It
         is_guarded = id(function.__code__) in writer.locations.by_address
         if not is_guarded and owners.is_users(module) and (codes := _codes_named(module, path)):
             yield Call(_same_code, module, path, codes)
-    yield from folded.checks(seen.folded_calls, writer)
+    yield from folded.checks(seen.assumed.questions.values(), writer)
     for function, args, kwargs, result in seen.constant_calls:
         yield Call(_same_result, function, args, kwargs, digest(descriptions.contents(result)))

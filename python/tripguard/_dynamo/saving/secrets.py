@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
-from tripguard._engine.digests import digest
+from tripguard._objects.fingerprints import digest
 
 # A shorter value is hidden only where the trace has read the variable. Elsewhere it is a coincidence.
 _SHORTEST = 8

@@ -22,8 +22,8 @@ import tripguard
 from tripguard import _core
 from tripguard._dynamo.saving import descriptions, folder
 from tripguard._dynamo.saving.errors import NotSaveable
-from tripguard._dynamo.strict.rules.reach import owners
-from tripguard._engine.digests import digest
+from tripguard._objects import owners
+from tripguard._objects.fingerprints import digest
 
 _CONFIGS = ("_dynamo", "_inductor", "_functorch", "compiler", "fx.experimental")
 # These say where files go, what is logged, and how often or in which process PyTorch compiles.

@@ -16,15 +16,15 @@ from torch._functorch._aot_autograd import utils as aot_utils
 from torch.utils import _pytree as pytree
 
 from tripguard import _core
+from tripguard._dynamo import operators
 from tripguard._dynamo.lowering.draft import Note
-from tripguard._dynamo.saving import descriptions, operators
+from tripguard._dynamo.saving import descriptions, kernels
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.writing import READER, Call, Writer
-from tripguard._dynamo.strict.rules import registrations
 from tripguard._engine import guards
 from tripguard._engine.builder import Built
-from tripguard._engine.digests import digest
 from tripguard._engine.kinds import Address, GuardKind, RelationKind
+from tripguard._objects.fingerprints import digest
 
 _NOTES_PER_CHUNK = 256
 
@@ -85,13 +85,13 @@ class _Flattener:
 
     def _parts(self, node: _core.Node) -> tuple[list[object], list[tuple[object, int]]]:
         value = self._writer.locations.at_nodes.get(node)
-        if value is registrations.counts:
+        if value is operators.registrations:
             return [], [(step, self._registration(*step.arguments)) for step, _ in node.edges]
         edges = [(self._step(step), self._indices[child]) for step, child in node.edges]
         return [self._guard(it, value) for it in node.guards], edges
 
     def _registration(self, operator: str) -> int:
-        return self._append([Call(operators.guard_for, operator, operators.kernels(operator))], [], False)
+        return self._append([Call(kernels.guard_for, operator, kernels.digest_of(operator))], [], False)
 
     def _step(self, step: _core.Step) -> object:
         if step.kind == "constant" and type(table := step.arguments[0]) is dict:

@@ -13,8 +13,7 @@ from torch._C._dynamo import eval_frame as frame_hooks
 from torch._dynamo import cache_size, compiled_autograd, config, convert_frame, distributed, trace_rules
 from torch._functorch import config as aot_config
 
-from tripguard import _warnings
-from tripguard._dynamo.hooks.patches import Patches, first_line
+from tripguard._dynamo.hooks.patches import Patches, failed_features, first_line
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.runtime.entries import current_region, managed_entry, region_of
 from tripguard._dynamo.saving import bytecode, entries, events, folder, observations, optimizers, settings
@@ -26,7 +25,7 @@ from tripguard._dynamo.strict import waivers
 from tripguard._dynamo.strict.framework.assembly import written_code
 from tripguard._dynamo.variants import budget
 from tripguard._engine.builder import Built, Failure
-from tripguard._engine.digests import digest
+from tripguard._objects.fingerprints import digest
 from tripguard._stats import tally
 from tripguard._warnings import warn_once
 
@@ -82,7 +81,7 @@ def _obstacle(code: Any, callback: Any, wording: Wording) -> str | None:
         "it is a graph of compiled autograd": compiled_autograd.in_compiled_autograd_region,
         "the ranks compile in step": distributed.get_compile_pg()
         or getattr(aot_config, "_sync_cache_decision_cross_ranks", False),
-        "Tripguard has failed on some code": _warnings.has_warned("failure of "),
+        "Tripguard has failed on some code": failed_features,
     }
     return next((text for text, applies in obstacles.items() if applies), None)
 
@@ -256,8 +255,8 @@ class Visit:
 
     def _save(self, guarded: Any) -> None:
         frame, seen, cache = self._frame, self._seen, self._cache
-        if seen.obstacles:
-            raise NotSaveable(seen.obstacles[0])
+        for obstacle in (*seen.obstacles, *seen.assumed.obstacles_to_saving()):
+            raise NotSaveable(obstacle)
         if (managed := managed_entry(guarded.guard_manager)) is None:
             raise NotSaveable("it is left on PyTorch's own guards")
         if not managed.is_original and not managed.ends_the_call:

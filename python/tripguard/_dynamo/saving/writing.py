@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from tripguard import _core
+from tripguard._dynamo import names
 from tripguard._dynamo.hooks import closures
-from tripguard._dynamo.saving import descriptions, names, reading, secrets
+from tripguard._dynamo.saving import descriptions, reading, secrets
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.locations import Location, Locations
-from tripguard._engine.digests import digest
+from tripguard._objects.fingerprints import digest
 
 _CONTAINERS = (tuple, list, set, frozenset, dict)
 _SMALLEST_ADDRESS = 1 << 16

@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch._dynamo.resume_execution import ContinueExecutionCache
 
+from tripguard._dynamo import assumptions
 from tripguard._dynamo.hooks import manifest, survey
 from tripguard._dynamo.hooks.patches import Patches, report_failure
 from tripguard._dynamo.lowering.draft import MARK
 from tripguard._dynamo.strict import waivers
-from tripguard._dynamo.strict.framework import notes, skipped_guards
+from tripguard._dynamo.strict.framework import skipped_guards
 from tripguard._dynamo.strict.framework.trace import GuardMaker, Trace
 
 
@@ -35,7 +36,7 @@ def _with_strict_guards(makers: dict[str, GuardMaker], original: Any, *args: Any
     build = functools.partial(original, *args, **kwargs)
     with skipped_guards.in_this_thread(strict=not relaxed):
         if relaxed or saving or output_graph.export:
-            notes.take(output_graph)
+            assumptions.take(output_graph)
             build()
         else:
             _build_strictly(build, output_graph, makers, written_code(f_code))

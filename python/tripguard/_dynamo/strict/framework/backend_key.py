@@ -8,26 +8,25 @@ import contextlib
 import uuid
 from typing import Any
 
+from tripguard._dynamo.assumptions import assumed
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
-from tripguard._dynamo.strict.framework import notes
-from tripguard._engine.digests import digest
+from tripguard._objects.fingerprints import digest
 
 _UNIQUE = "aunique"
 
 
-def add(text: str | None) -> None:
-    """None stands for something that another process could not recognise, so that the cache is not used."""
-    notes.topic("backend key")[text] = None
+def add(text: str) -> None:
+    assumed().backend_key.texts.add(text)
 
 
-def clear() -> None:
-    notes.topic("backend key").clear()
+def require(*, may_be_shared: bool) -> None:
+    """AOTAutograd keeps a record only for a graph with a cache key.
 
-
-def insist(*, may_be_shared: bool) -> None:
-    """Give the graph a key even if it cannot be cached, or may not: one that no other will ever have."""
-    notes.topic("backend key wanted")["may be shared"] = may_be_shared
+    Give an uncacheable graph a random key, so that it never hits.
+    """
+    key = assumed().backend_key
+    key.is_required, key.may_be_shared = True, may_be_shared
 
 
 def is_unique(key: str) -> bool:
@@ -35,19 +34,13 @@ def is_unique(key: str) -> bool:
 
 
 def _with_additions(original: Any, *args: Any, **kwargs: Any) -> tuple[str, Any]:
-    wanted = notes.topic("backend key wanted")
+    wanted = assumed().backend_key
     # PyTorch has a switch for this, but 2.14 draws that key from a generator which programs seed.
-    with contextlib.suppress(Exception) if wanted else contextlib.nullcontext():
-        if wanted.get("may be shared", True):
-            return _shared_key(*original(*args, **kwargs))
+    with contextlib.suppress(Exception) if wanted.is_required else contextlib.nullcontext():
+        if wanted.may_be_shared:
+            key, explanation = original(*args, **kwargs)
+            return (key[0] + digest(key, sorted(wanted.texts)) if wanted.texts else key), explanation
     return f"{_UNIQUE}{uuid.uuid4().hex}", []
-
-
-def _shared_key(key: str, explanation: Any) -> tuple[str, Any]:
-    texts = notes.topic("backend key")
-    if None in texts:
-        raise manifest.BACKEND_KEY.owner().BypassAOTAutogradCache("the graph relies on an object's identity")
-    return (key[0] + digest(key, sorted(texts)) if texts else key), explanation
 
 
 def install(patches: Patches) -> None:

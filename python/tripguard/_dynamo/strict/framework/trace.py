@@ -8,7 +8,7 @@ from torch._dynamo import guards as dynamo_guards
 from torch._dynamo import source as sources
 from torch._guards import ChainedSource
 
-from tripguard._dynamo.strict.framework import notes
+from tripguard._dynamo import assumptions
 
 
 class _Unreachable:
@@ -28,7 +28,7 @@ class Trace:
     def __init__(self, output: Any) -> None:
         self.output = output
         self.guards: list[Any] = list(output.guards)
-        self._notes = notes.take(output)
+        self.assumed = assumptions.take(output)
         self._scope = {"L": output.local_scope, "G": output.global_scope}
         self._helpers = dict(dynamo_guards._get_closure_vars())
         self._values: dict[Any, Any] = {}
@@ -36,9 +36,6 @@ class Trace:
         self._by_name: dict[str, list[Any]] = collections.defaultdict(list)
         for guard in self.guards:
             self._by_name[guard.name].append(guard)
-
-    def topic(self, name: str) -> dict[Any, Any]:
-        return self._notes.setdefault(name, {})
 
     def stock_guards(self, source: Any, *kinds: str) -> list[Any]:
         """PyTorch's own guards of these kinds on a source."""

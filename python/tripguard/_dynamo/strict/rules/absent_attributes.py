@@ -8,8 +8,19 @@ from typing import Any
 import torch
 from torch._dynamo.variables.misc import PythonModuleVariable
 
-from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
-from .classes import ABSENT, lookup
+from tripguard._objects.lookups import ABSENT, instance_dict, lookup
+
+from ..framework import (
+    UNREACHABLE,
+    GuardCursor,
+    Label,
+    Patches,
+    Trace,
+    assumed,
+    manifest,
+    strict_guard,
+    tracer,
+)
 
 
 def install(patches: Patches) -> None:
@@ -30,12 +41,12 @@ def _is_unwritten(variable: Any, tx: Any, name: str) -> bool:
 
 def _object_read(variable: Any, tx: Any, name: str) -> None:
     if name not in instance_dict(variable.value) and _is_unwritten(variable, tx, name):
-        notes.note("attributes", (variable.source, name))
+        assumed().absent_attributes.add((variable.source, name))
 
 
 def _tensor_read(variable: Any, tx: Any, name: str) -> None:
     if lookup(variable.python_type(), name) is ABSENT and _is_unwritten(variable, tx, name):
-        notes.note("attributes", (variable.source, name))
+        assumed().absent_attributes.add((variable.source, name))
 
 
 def _module_called(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> None:
@@ -45,44 +56,37 @@ def _module_called(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> None:
 def _namespace_read(variable: Any, tx: Any, name: str) -> None:
     value = variable.value if isinstance(variable, PythonModuleVariable) else variable.fn
     if name not in instance_dict(value) and _is_unwritten(variable, tx, name):
-        notes.note("attributes", (variable.source, name))
+        assumed().absent_attributes.add((variable.source, name))
 
 
 def _wrapper_read(variable: Any, tx: Any, name: str) -> None:
     if name not in instance_dict(variable.wrapper_obj) and _is_unwritten(variable, tx, name):
-        notes.note("attributes", (variable.source, name))
+        assumed().absent_attributes.add((variable.source, name))
 
 
 def _presence_tested(variable: Any, tx: Any, name: str) -> None:
     if _is_unwritten(variable, tx, name):
-        notes.note("present attributes", (variable.source, name))
+        assumed().present_attributes.add((variable.source, name))
 
 
 def _dict_read(attributes: Any, key: Any) -> None:
-    name, owner, tx = attributes._maybe_unwrap_key(key), attributes.item, notes.tracer()
+    name, owner, tx = attributes._maybe_unwrap_key(key), attributes.item, tracer()
     if isinstance(name, str) and _is_unwritten(owner, tx, name):
-        notes.note("dict attributes", (owner.source, name))
-
-
-def instance_dict(value: object) -> Any:
-    try:
-        return object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return ()
+        assumed().dict_attributes.add((owner.source, name))
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for (source, name), stack in trace.topic("attributes").items():
+    for (source, name), stack in trace.assumed.absent_attributes.items():
         guarded = trace.stock_guards(source, "NOT_PRESENT_IN_GENERIC_DICT", "HASATTR")
         if any(_covers(guard, name, trace) for guard in guarded):
             continue
         value = trace.value(source)
         if value is not UNREACHABLE and (build := _guard_for(value, name)):
             yield strict_guard(_label(value, name), source, stack, build, name)
-    for (source, name), stack in trace.topic("present attributes").items():
+    for (source, name), stack in trace.assumed.present_attributes.items():
         if name in instance_dict(value := trace.value(source)):
             yield strict_guard(_label(value, name), source, stack, GuardCursor.attribute, name)
-    for (source, name), stack in trace.topic("dict attributes").items():
+    for (source, name), stack in trace.assumed.dict_attributes.items():
         if type(instance_dict(value := trace.value(source))) is dict and type(value).__dictoffset__:
             yield strict_guard(_label(value, name), source, stack, _require_same_presence, name)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 from . import module_hooks, values
 
 
@@ -27,9 +27,9 @@ def _tested(present: bool, variable: Any, key: Any) -> None:
         return
     if key.is_python_constant() and values.is_plain(constant := key.as_python_constant()):
         if _is_hashable(constant):
-            notes.note("keys", (variable.source, constant))
+            assumed().absent_keys.add((variable.source, constant))
     else:
-        notes.note("key sets", variable.source)
+        assumed().key_sets.add(variable.source)
 
 
 def _is_hashable(value: object) -> bool:
@@ -41,14 +41,14 @@ def _is_hashable(value: object) -> bool:
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for (source, key), stack in trace.topic("keys").items():
+    for (source, key), stack in trace.assumed.absent_keys.items():
         table = trace.value(source)
         if not issubclass(type(table), dict) or dict.__contains__(table, key):
             continue
         stock = trace.stock_guards(source, "DICT_KEYS_MATCH", "DICT_CONTAINS", "DICT_NOT_CONTAINS")
         if not any(getattr(guard.create_fn, "keywords", {}).get("key", key) == key for guard in stock):
             yield strict_guard(Label("ABSENT_KEY", repr(key)), source, stack, GuardCursor.require_absent, key)
-    for source, stack in trace.topic("key sets").items():
+    for source, stack in trace.assumed.key_sets.items():
         is_guarded = trace.stock_guards(source, "DICT_KEYS_MATCH") or module_hooks.covers(trace, source)
         if issubclass(type(trace.value(source)), dict) and not is_guarded:
             yield strict_guard(Label("ABSENT_KEY", source.name), source, stack, _require_same_keys)

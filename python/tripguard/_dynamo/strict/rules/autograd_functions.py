@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..framework import Patches, manifest, notes
+from ..framework import Patches, assumed, manifest
 from .classes import rely_on
 
 _APPLIED = ("forward", "setup_context", "backward", "vjp", "jvp")
@@ -17,4 +17,4 @@ def _method_called(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any)
     rely_on(variable.fn_cls, name, *(_APPLIED if name == "apply" else ()), existing=existing)
     if existing:
         # A stored `Function.apply` is guarded by its code, which all autograd functions share.
-        notes.note("callables", variable.source)
+        assumed().callables.add(variable.source)

@@ -10,7 +10,9 @@ import torch
 from torch._inductor import config as inductor_config
 from torch.utils._pytree import tree_leaves
 
-from ..framework import GuardCursor, Label, Patches, Trace, backend_key, manifest, notes, strict_guard
+from tripguard._dynamo import names
+
+from ..framework import GuardCursor, Label, Patches, Trace, assumed, backend_key, manifest, strict_guard
 from . import values
 
 
@@ -68,6 +70,7 @@ _SETTINGS = (
 
 
 def install(patches: Patches) -> None:
+    names.tables[getters()["__name__"]] = getters()
     patches.after(manifest.INDUCTOR_KEY, _add_to_inductor_key)
 
 
@@ -118,12 +121,12 @@ def rely_on(operators: set[str], module: Any, backend: Any) -> None:
     devices = {it.device.type for it in examples if isinstance(it, torch.Tensor)}
     for setting in settings:
         if devices & set(setting.devices.split()) and not _is_idle(setting, backend):
-            notes.note("backend settings", setting)
+            assumed().backend_settings.add(setting)
             backend_key.add(f"{setting.name} {_meaning(_read(setting))}")
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for setting, stack in sorted(trace.topic("backend settings").items(), key=lambda it: it[0]):
+    for setting, stack in sorted(trace.assumed.backend_settings.items(), key=lambda it: it[0]):
         yield strict_guard(Label("BACKEND_SETTING", setting.name), None, stack, _require, setting)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..framework import Patches, manifest, notes
+from ..framework import Patches, assumed, manifest
 
 _FROM_A_FAKE = ("_version", "retains_grad", "output_nr", "_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -21,7 +21,7 @@ def install(patches: Patches) -> None:
 
 def _attribute_read(variable: Any, tx: Any, name: str) -> None:
     if name in _FROM_A_FAKE and variable.source is not None:
-        notes.unseen(f"it reads a tensor's {name}, which Dynamo takes from a stand-in")
+        assumed().unseen.add(f"it reads a tensor's {name}, which Dynamo takes from a stand-in")
 
 
 def _wrapped(builder: Any, value: object) -> None:
@@ -30,7 +30,9 @@ def _wrapped(builder: Any, value: object) -> None:
             vars(value).get(f"_{way}{when}_hooks") for way in ("forward", "backward") for when in ("", "_pre")
         )
         if any(hooks):
-            notes.unseen("it calls a compiled module whose wrapper has hooks, which Dynamo does not run")
+            assumed().unseen.add(
+                "it calls a compiled module whose wrapper has hooks, which Dynamo does not run"
+            )
 
 
 def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
@@ -42,9 +44,9 @@ def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         from torch._inductor import config
 
         if getattr(backend, "config", {}).get("freezing", config.freezing):
-            notes.unseen("Inductor's freezing has compiled in the values of its parameters")
+            assumed().unseen.add("Inductor's freezing has compiled in the values of its parameters")
 
 
 def _region_reused(is_reused: bool, *args: Any, **kwargs: Any) -> None:
     if is_reused:
-        notes.unseen("a reuse_hash_fn makes layers share the first one's guards")
+        assumed().unseen.add("a reuse_hash_fn makes layers share the first one's guards")

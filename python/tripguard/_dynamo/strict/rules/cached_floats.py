@@ -19,7 +19,7 @@ from torch._guards import TracingContext
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import SymExprPrinter
 
-from tripguard._engine.digests import digest
+from tripguard._objects.fingerprints import digest
 
 from ..framework import Patches, backend_key, manifest
 

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from ..framework import PASS, Patches, Trace, manifest, notes, traces_strictly
+from ..framework import PASS, Patches, Trace, assumed, manifest, traces_strictly
 
 _ON_KEYS = ("DICT_CONTAINS", "DICT_NOT_CONTAINS", "DICT_KEYS_MATCH")
 
@@ -19,14 +19,14 @@ def _cast(original: Any, polyfill: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     if polyfill.fn is not typing.cast or len(args) != 2 or not traces_strictly(tx):
         return PASS
     if args[1].source is not None and args[1].is_python_constant():
-        notes.note("cast", args[1].source.name)
+        assumed().cast_dicts.add(args[1].source.name)
     return args[1]
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
     """Dynamo has guarded the keys that the code asked for. Stock would not have, so that is strict."""
-    for index, guard in enumerate(trace.guards if trace.topic("cast") else ()):
-        if guard.name in trace.topic("cast") and guard.create_fn_name() in _ON_KEYS:
+    for index, guard in enumerate(trace.guards if trace.assumed.cast_dicts else ()):
+        if guard.name in trace.assumed.cast_dicts and guard.create_fn_name() in _ON_KEYS:
             create: Any = functools.partial(guard.create_fn)
             create.is_strict = True
             trace.guards[index] = dataclasses.replace(guard, create_fn=create)

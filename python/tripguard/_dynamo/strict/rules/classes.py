@@ -5,18 +5,15 @@ all of its instances. Other modules say which lookups the trace made, through `r
 """
 
 import enum
-import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from tripguard._engine import guards, steps
-from tripguard._engine.objects import is_mutable
+from tripguard._objects.lookups import ABSENT, is_importable, is_mutable, lookup, members, mro
 
-from ..framework import GuardCursor, Label, Trace, notes, strict_guard
+from ..framework import GuardCursor, Label, Trace, assumed, strict_guard
 from . import values
-
-ABSENT: Any = object()
 
 _C_CALLABLES = (
     types.BuiltinFunctionType,
@@ -38,38 +35,20 @@ class Use(enum.IntEnum):
 
 def rely_on(cls: type, *names: str, existing: bool, use: Use = Use.TRACED) -> None:
     """Note lookups on `cls`. `existing` says that the class is known to be older than the trace."""
-    requests, request = notes.topic("requests"), (id(cls), names, existing, use)
+    record = assumed()
+    requests, request = record.scratch.class_requests, (id(cls), names, existing, use)
     if request in requests or not is_mutable(cls):  # each layer repeats those of the first
         return
-    requests[request] = True
-    notes.note("classes", _Key(cls))
+    requests.add(request)
+    assumed().classes.add(_Key(cls))
     if existing:
-        notes.topic("existing classes")[id(cls)] = True
-    uses = notes.topic("uses")
+        record.scratch.existing_classes.add(id(cls))
+    uses = assumed().scratch.class_uses
     for name in names:
         key = id(cls), name
         if uses.get(key, -1) < use:
             uses[key] = use
-            notes.note("lookups", key)
-
-
-# A metaclass can override these two attributes, but not what Python's own lookup goes by.
-mro: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
-members: Callable[[type], Mapping[str, Any]] = vars(type)["__dict__"].__get__
-
-
-def lookup(cls: type, name: str) -> Any:
-    for base in mro(cls):
-        if name in members(base):
-            return members(base)[name]
-    return ABSENT
-
-
-def is_importable(cls: type) -> bool:
-    found: object = sys.modules.get(str(getattr(cls, "__module__", "")))
-    for name in cls.__qualname__.split("."):
-        found = getattr(found, "__dict__", {}).get(name)
-    return found is cls
+            assumed().class_lookups.add(key)
 
 
 class _Key:
@@ -87,8 +66,10 @@ class _Key:
 
 def lasting_classes(trace: Trace) -> dict[int, type]:
     """The noted classes, by id, less those that the traced code makes anew on each call."""
-    noted = [key.cls for key in trace.topic("classes")]
-    existing = [cls for cls in noted if id(cls) in trace.topic("existing classes") or is_importable(cls)]
+    noted = [key.cls for key in trace.assumed.classes]
+    existing = [
+        cls for cls in noted if id(cls) in trace.assumed.scratch.existing_classes or is_importable(cls)
+    ]
     lasting = {id(kin) for cls in existing for kin in (*mro(cls), *mro(type(cls)))}
     # Dynamo's own classes are stand-ins that eager code never runs.
     own = [cls for cls in noted if not str(getattr(cls, "__module__", "")).startswith("torch._dynamo.")]
@@ -98,19 +79,19 @@ def lasting_classes(trace: Trace) -> dict[int, type]:
 def pinned_functions(trace: Trace) -> set[int]:
     """The ids of the functions whose code these guards cover."""
     classes = lasting_classes(trace)
-    found = (lookup(classes[key], name) for key, name in trace.topic("lookups") if key in classes)
+    found = (lookup(classes[key], name) for key, name in trace.assumed.class_lookups if key in classes)
     return {id(getattr(value, part) if part else value) for value in found for part in _parts(value)}
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
     classes = lasting_classes(trace)
-    for noted, stack in trace.topic("classes").items():
+    for noted, stack in trace.assumed.classes.items():
         if id(cls := noted.cls) in classes:
             yield strict_guard(Label("CLASS_BASES", cls.__name__, cls), None, stack, _require_bases, cls)
-    folded = set(trace.topic("folded functions"))
-    for (key, name), stack in trace.topic("lookups").items():
+    folded = trace.assumed.scratch.folded_functions
+    for (key, name), stack in trace.assumed.class_lookups.items():
         if key in classes:
-            cls, use = classes[key], trace.topic("uses")[key, name]
+            cls, use = classes[key], trace.assumed.scratch.class_uses[key, name]
             label = Label("CLASS_LOOKUP", f"{cls.__name__}.{name}", cls)
             yield strict_guard(label, None, stack, _require_lookup, cls, name, use, folded)
 

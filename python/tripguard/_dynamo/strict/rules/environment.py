@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 
 _Environ: Any = type(os.environ)
 
@@ -17,13 +17,13 @@ def _inlined(variable: Any, tx: Any, args: Any, kwargs: Any) -> None:
     if variable.fn is _Environ.__getitem__ and len(args) == 2 and args[1].is_python_constant():
         environ, name = getattr(args[0], "value", None), args[1].as_python_constant()
         if environ is os.environ and isinstance(name, str):
-            notes.note("environment", os.environ.encodekey(name))
+            assumed().environment.add(os.environ.encodekey(name))
         elif environ is getattr(os, "environb", os) and isinstance(name, bytes):
-            notes.note("environment", name)
+            assumed().environment.add(name)
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for key, stack in trace.topic("environment").items():
+    for key, stack in trace.assumed.environment.items():
         yield strict_guard(Label("ENVIRONMENT", os.fsdecode(key)), None, stack, _require_variable, key)
 
 

@@ -8,9 +8,9 @@ from typing import Any
 from torch._dynamo.source import TypeSource
 from torch._dynamo.variables import functions
 
-from tripguard._engine.objects import is_mutable
+from tripguard._objects.lookups import is_mutable
 
-from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 from ..framework.trace import takes_guards
 from . import classes
 
@@ -30,9 +30,9 @@ def install(patches: Patches) -> None:
             codes[function] = function.__code__
             getattr(functions, "_spec_cache", {}).pop(function, None)
         if source is None:
-            notes.topic("folded functions")[id(function)] = True
+            assumed().scratch.folded_functions.add(id(function))
         elif not str(function.__module__).startswith("torch._dynamo.polyfills"):
-            notes.note("inlined", (source, id(function)))
+            assumed().inlined_functions.add((source, id(function)))
 
     patches.before(manifest.FUNCTION_INLINED, inlined)
     patches.after(manifest.VALUE_WRAPPED, _wrapped)
@@ -43,7 +43,7 @@ def _wrapped(variable: Any, builder: Any, value: object) -> None:
     if issubclass(kind, _BY_IDENTITY) or kind is types.FunctionType:
         # A skipped function is fetched from its source on each call.
         if not isinstance(variable, functions.SkipFunctionVariable):
-            notes.note("callables", builder.source)
+            assumed().callables.add(builder.source)
         if isinstance(value, type):
             classes.rely_on(value, existing=True)
     elif is_mutable(kind) and not hasattr(kind, "__torch_dispatch__"):
@@ -53,12 +53,12 @@ def _wrapped(variable: Any, builder: Any, value: object) -> None:
 def make_guards(trace: Trace) -> Iterator[Any]:
     methods = classes.pinned_functions(trace)
     done = set()
-    for (source, address), stack in trace.topic("inlined").items():
+    for (source, address), stack in trace.assumed.inlined_functions.items():
         if address not in methods and id(trace.value(source)) == address and source.name not in done:
             done.add(source.name)
             guarded = bool(trace.stock_guards(source, *_IDENTITY_GUARDS))
             yield strict_guard(Label("CALLABLE_MATCH", source.name), source, stack, _require_inlined, guarded)
-    for source, stack in trace.topic("callables").items():
+    for source, stack in trace.assumed.callables.items():
         if not takes_guards(source) or source.name in done or trace.stock_guards(source, *_IDENTITY_GUARDS):
             continue
         value = trace.value(source)

@@ -8,6 +8,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import VariableTracker
 
 from tripguard._engine import guards
+from tripguard._objects.lookups import ABSENT, lookup
 
 from ..framework import (
     PASS,
@@ -16,12 +17,11 @@ from ..framework import (
     Label,
     Patches,
     Trace,
+    assumed,
     manifest,
-    notes,
     strict_guard,
     traces_strictly,
 )
-from .classes import ABSENT, lookup
 
 
 def install(patches: Patches) -> None:
@@ -39,7 +39,7 @@ def _own_attribute(variable: Any, tx: Any, name: str) -> Any:
         return PASS
     # `vars` would give the tensor a dict for good.
     if guards.NoOwnAttribute(name).native()(tensor):
-        notes.note("tensor methods", (variable.source, name))
+        assumed().tensor_methods.add((variable.source, name))
         return PASS
     if tx.output.side_effects.has_pending_mutation_of_attr(variable, name):
         return PASS
@@ -51,7 +51,7 @@ def _attribute_read(original: Any, variable: Any, tx: Any, name: str) -> Any:
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for (source, name), stack in trace.topic("tensor methods").items():
+    for (source, name), stack in trace.assumed.tensor_methods.items():
         if (tensor := trace.value(source)) is not UNREACHABLE and isinstance(tensor, torch.Tensor):
             yield strict_guard(
                 Label("ABSENT_ATTRIBUTE", f"Tensor.{name}", type(tensor)), source, stack, _require, name

@@ -16,7 +16,7 @@ from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.source import is_from_local_source, is_from_optimizer_source
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
-from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 from ..framework.trace import takes_guards
 from . import values
 
@@ -37,7 +37,7 @@ def install(patches: Patches) -> None:
 def _compared(by_identity: bool, result: Any, tx: Any, args: Any, kwargs: Any) -> None:
     left, right = args
     if left.source is not None and right.source is not None:
-        notes.note("comparisons", (left.source, right.source, by_identity))
+        assumed().comparisons.add((left.source, right.source, by_identity))
 
 
 def _builtin_called(result: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
@@ -57,7 +57,7 @@ def _searched_for(variable: Any, tx: Any = None, other: Any = None, *args: Any, 
     if kind.__eq__ is object.__eq__ and not issubclass(kind, enum.Enum):
         for party in (variable, other):
             if party is not None and party.source is not None:
-                notes.topic("searched for")[party.source] = kind
+                assumed().searched_for.add((party.source, kind))
 
 
 def _reached(builder: Any, value: object) -> None:
@@ -66,13 +66,13 @@ def _reached(builder: Any, value: object) -> None:
     if first is None or is_from_local_source(first) == is_from_local_source(builder.source):
         return
     if issubclass(type(value), type):
-        notes.note("callables", builder.source)
+        assumed().callables.add(builder.source)
     else:
-        notes.note("twins", (first, builder.source))
+        assumed().twins.add((first, builder.source))
 
 
 def _finishing(output: Any, *args: Any, **kwargs: Any) -> None:
-    tracked, noted = output.side_effects, notes.topic("tracked")
+    tracked, noted = output.side_effects, assumed().scratch.tracked_objects
     kinds = {id(value): type(value) for value in tracked.keepalive}
     for address, variable in tracked.id_to_variable.items():
         if type(variable) is not LazyVariableTracker and variable.source is not None and address in kinds:
@@ -80,8 +80,8 @@ def _finishing(output: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    same = {pair: stack for pair, stack in trace.topic("twins").items() if _matters(trace, *pair)}
-    for (left, right, by_identity), stack in trace.topic("comparisons").items():
+    same = {pair: stack for pair, stack in trace.assumed.twins.items() if _matters(trace, *pair)}
+    for (left, right, by_identity), stack in trace.assumed.comparisons.items():
         first, second = trace.value(left), trace.value(right)
         if not _is_open(first, second, by_identity) or left.name == right.name:
             continue
@@ -93,7 +93,7 @@ def make_guards(trace: Trace) -> Iterator[Any]:
             yield _distinct(type(first), [left, right], stack)
     for (left, right), stack in same.items():
         yield strict_guard(Label("SAME_OBJECT", right.name), left, stack, _require_same, right)
-    yield from _groups(trace, _written_objects(trace) | trace.topic("searched for"))
+    yield from _groups(trace, _written_objects(trace) | dict(trace.assumed.searched_for.keys()))
 
 
 def _matters(trace: Trace, first: Any, second: Any) -> bool:
@@ -120,7 +120,7 @@ def _is_open(first: object, second: object, by_identity: bool) -> bool:
 
 def _written_objects(trace: Trace) -> dict[Any, type]:
     """Writes are replayed after the graph, so no object that is read may turn out to be a written one."""
-    tracked = trace.topic("tracked")
+    tracked = trace.assumed.scratch.tracked_objects
     written = {id(kind) for kind, modified in tracked.values() if modified}
     return {source: kind for source, (kind, _) in tracked.items() if id(kind) in written}
 

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from tripguard._objects.lookups import mro
+
 from ..framework import Patches, manifest
-from .classes import Use, mro, rely_on
+from .classes import Use, rely_on
 
 
 def install(patches: Patches) -> None:

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from tripguard._dynamo.assumptions import Question
 from tripguard._engine import guards
-from tripguard._engine.objects import is_mutable
+from tripguard._objects.lookups import is_importable, is_mutable
 
-from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 from . import protocols
-from .classes import is_importable, lasting_classes, rely_on
+from .classes import lasting_classes, rely_on
 
 _NOMINAL = (type.__instancecheck__, abc.ABCMeta.__instancecheck__)
 
@@ -42,12 +43,26 @@ def _called(result: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
             continue
         rely_on(target, existing=False)
         rely_on(meta, "__instancecheck__", "__subclasscheck__", existing=False)
-        notes.topic("checked classes").update({id(cls): cls, id(target): target})
-        notes.topic("checked pairs")[id(cls), id(target)] = None
+        assumed().scratch.checked_classes.update({id(cls): cls, id(target): target})
+        _ask_again_on_loading(cls, target)
         if builtin.fn is isinstance and meta.__instancecheck__ not in _NOMINAL and subject.source is not None:
-            notes.note("instance checks", (subject.source, id(target)))
+            assumed().instance_checks.add((subject.source, id(target)))
         elif meta.__subclasscheck__ is not type.__subclasscheck__:
-            notes.note("subclass checks", (id(cls), id(target)))
+            assumed().subclass_checks.add((id(cls), id(target)))
+
+
+def _ask_again_on_loading(cls: type, target: type) -> None:
+    questions = assumed().questions
+    if isinstance(target, abc.ABCMeta) and is_mutable(cls):
+        words = f"issubclass({cls.__name__}, {target.__name__})"
+        questions[id(cls), id(target)] = Question(words, _is_subclass, (cls, target))
+    if protocols.is_protocol(target):
+        questions[id(target)] = Question(f"the protocol {target.__name__}", protocols.members_of, (target,))
+
+
+def _is_subclass(cls: type, target: Any) -> bool:
+    """A protocol with data members would refuse `issubclass`."""
+    return abc.ABCMeta.__subclasscheck__(target, cls)
 
 
 def _flattened(wanted: Any) -> Iterator[type]:
@@ -61,14 +76,14 @@ def _flattened(wanted: Any) -> Iterator[type]:
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    checked, lasting = trace.topic("checked classes"), lasting_classes(trace)
-    for (source, address), stack in trace.topic("instance checks").items():
+    checked, lasting = trace.assumed.scratch.checked_classes, lasting_classes(trace)
+    for (source, address), stack in trace.assumed.instance_checks.items():
         if address in lasting and (value := trace.value(source)) is not UNREACHABLE:
             target = checked[address]
             if (answer := _answer(isinstance, value, target)) is not None:
                 label = Label("INSTANCE_CHECK", target.__name__, target)
                 yield strict_guard(label, source, stack, _require_instance_answer, target, answer)
-    for (subject, address), stack in trace.topic("subclass checks").items():
+    for (subject, address), stack in trace.assumed.subclass_checks.items():
         cls, target = checked[subject], checked[address]
         if address not in lasting or (is_mutable(cls) and subject not in lasting):
             continue

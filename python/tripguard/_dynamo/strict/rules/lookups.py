@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
-from tripguard._engine.objects import is_mutable
+from tripguard._objects.lookups import ABSENT, is_mutable, lookup
 
 from ..framework import Patches, manifest
-from .classes import ABSENT, Use, lookup, rely_on
+from .classes import Use, rely_on
 
 
 def install(patches: Patches) -> None:

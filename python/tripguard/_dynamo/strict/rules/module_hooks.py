@@ -5,19 +5,19 @@ from typing import Any
 
 from torch.nn.modules import module as module_globals
 
-from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 
 _EMPTY = "EMPTY_NN_MODULE_HOOKS_DICT"
 _GLOBAL_HOOKS = [f"_global_{way}{when}_hooks" for way in ("forward", "backward") for when in ("_pre", "")]
 
 
 def install(patches: Patches) -> None:
-    patches.before(manifest.MODULE_CALL, lambda *_, **__: notes.note("hooks", "module called"))
+    patches.before(manifest.MODULE_CALL, lambda *_, **__: assumed().module_calls.add(None))
 
 
 def covers(trace: Trace, source: Any) -> bool:
     """Whether this is an empty dict of hooks, of which the guards here take care."""
-    is_global = trace.topic("hooks") and getattr(source, "member", None) in _GLOBAL_HOOKS
+    is_global = trace.assumed.module_calls and getattr(source, "member", None) in _GLOBAL_HOOKS
     return bool(trace.stock_guards(source, _EMPTY) or (is_global and not trace.value(source)))
 
 
@@ -36,7 +36,7 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         label = Label(_EMPTY, f"{owner.__name__}.{source.member}", owner)
         yield strict_guard(label, source, guard.user_stack, _require_empty)
 
-    for stack in trace.topic("hooks").values():
+    for stack in trace.assumed.module_calls.values():
         for name in _GLOBAL_HOOKS:
             yield strict_guard(Label("GLOBAL_MODULE_HOOKS", name), None, stack, _require_global_hooks, name)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch._dynamo.variables.functions import UserFunctionVariable
 
-from tripguard._engine.objects import is_mutable
+from tripguard._objects.lookups import is_mutable, members
 
-from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 from . import classes, values
 
 _NAMES = ("__name__", "__qualname__")
@@ -28,14 +28,14 @@ def _read(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
     if variable.source is None or name not in (*_NAMES, "__dict__"):
         return
     if not tx.output.side_effects.is_modified(variable):
-        notes.note("names", (variable.source, name))
+        assumed().names.add((variable.source, name))
     if name == "__dict__" and isinstance(cls := getattr(variable, "value", None), type):
-        plain = [key for key, value in classes.members(cls).items() if values.is_plain(value)]
+        plain = [key for key, value in members(cls).items() if values.is_plain(value)]
         classes.rely_on(cls, *plain, existing=True, use=classes.Use.FOLDED)
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for (source, name), stack in trace.topic("names").items():
+    for (source, name), stack in trace.assumed.names.items():
         value = trace.value(source)
         if isinstance(value, type) and not is_mutable(value):
             continue
@@ -47,4 +47,4 @@ def _require(cursor: GuardCursor, name: str) -> None:
     if name in _NAMES:
         values.require_exact(cursor.attribute(name))
         return
-    cursor.step("type_dict", f"{cursor.text}.__dict__", dict(classes.members(cursor.value))).require_length()
+    cursor.step("type_dict", f"{cursor.text}.__dict__", dict(members(cursor.value))).require_length()

@@ -8,9 +8,9 @@ from typing import Any
 from torch._dynamo.variables.builtin import BuiltinVariable
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable, UserDefinedObjectVariable
 
-from tripguard._engine.objects import is_mutable
+from tripguard._objects.lookups import is_mutable
 
-from ..framework import PASS, Patches, manifest, notes
+from ..framework import PASS, Patches, assumed, manifest
 from .classes import rely_on
 from .lookups import object_relies_on
 
@@ -86,10 +86,10 @@ def _slots_of_this_compilation(cached: Any, cls: type) -> Any:
     """Stock remembers a class's operators for good, so that even a recompile would miss a new one."""
     if not is_mutable(cls):
         return PASS
-    known = notes.topic(cached.__name__)
-    if id(cls) not in known:
-        known[id(cls)] = cls, cached.__wrapped__(cls)
+    known, key = assumed().scratch.slot_tables, (cached, id(cls))
+    if key not in known:
+        known[key] = cls, cached.__wrapped__(cls)
         # Tensors have their own notes, of just the operators that were applied.
         if not hasattr(cls, "__torch_dispatch__"):
             rely_on(cls, *_OPTIONAL, existing=False)
-    return known[id(cls)][1]
+    return known[key][1]

@@ -7,7 +7,7 @@ from typing import Any
 from torch._dynamo.source import DictGetItemSource
 from torch._dynamo.variables.lists import TupleVariable
 
-from ..framework import GuardCursor, Label, Trace, notes, strict_guard
+from ..framework import GuardCursor, Label, Trace, assumed, strict_guard
 from . import values
 
 
@@ -20,10 +20,10 @@ def walked(items: dict[Any, Any]) -> None:
             origins[source.base] += _constant_key(key.vt) == source.index
     for origin, count in origins.items():
         if count > 1:
-            notes.note("walked dicts", origin)
+            assumed().walked_dicts.add(origin)
     # Where values have been replaced, only the keys tell what this may be a copy of.
     if len(items) > 1 and max(origins.values(), default=0) < len(items):
-        notes.note("walked keys", frozenset(filter(values.is_plain, (_constant_key(it.vt) for it in items))))
+        assumed().walked_keys.add(frozenset(filter(values.is_plain, (_constant_key(it.vt) for it in items))))
 
 
 def _constant_key(key: Any) -> object:
@@ -34,10 +34,11 @@ def _constant_key(key: Any) -> object:
 
 
 def _taken_whole(trace: Trace) -> list[Any]:
-    if "sources" not in (known := trace.topic("whole dicts")):
+    scratch = trace.assumed.scratch
+    if scratch.whole_dicts is None:
         by_stock = (it.originating_source for it in trace.guards if it.create_fn_name() == "DICT_KEYS_MATCH")
-        known["sources"] = [*by_stock, *trace.topic("key sets")]
-    return known["sources"]  # type: ignore[no-any-return]
+        scratch.whole_dicts = [*by_stock, *trace.assumed.key_sets]
+    return scratch.whole_dicts
 
 
 def _may_be_copied(table: object, keys: frozenset[object]) -> bool:
@@ -46,12 +47,12 @@ def _may_be_copied(table: object, keys: frozenset[object]) -> bool:
 
 def make_guards(trace: Trace) -> Iterator[Any]:
     by_stock = {id(trace.value(source)) for source in trace.output.guard_on_key_order}
-    walked_dicts = trace.topic("walked dicts")
-    for keys, stack in trace.topic("walked keys").items():
+    walked_dicts = trace.assumed.walked_dicts
+    for keys, stack in trace.assumed.walked_keys.items():
         walked_dicts |= {it: stack for it in _taken_whole(trace) if _may_be_copied(trace.value(it), keys)}
     for source, stack in walked_dicts.items():
         table = trace.value(source)
-        is_whole = trace.stock_guards(source, "DICT_KEYS_MATCH") or source in trace.topic("key sets")
+        is_whole = trace.stock_guards(source, "DICT_KEYS_MATCH") or source in trace.assumed.key_sets
         is_plain = type(table) in (dict, collections.OrderedDict, collections.defaultdict)
         if is_plain and is_whole and id(table) not in by_stock:
             yield strict_guard(Label("DICT_ORDER", source.name), source, stack, _require_keys)

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tripguard._engine import guards
+from tripguard._objects.lookups import ABSENT, instance_dict, lookup
 
 from ..framework import GuardCursor
-from .absent_attributes import instance_dict
-from .classes import ABSENT, class_attribute, lookup
+from .classes import class_attribute
 
 # From Python 3.12 a protocol runs no property and no `__getattr__` to find a member.
 _LOOKS_STATICALLY = sys.version_info >= (3, 12)

@@ -17,7 +17,7 @@ from torch._dynamo.exc import unimplemented
 from torch._dynamo.variables.misc import RandomVariable
 from torch._dynamo.variables.user_defined import call_random_fn
 
-from ..framework import PASS, Patches, manifest, notes, traces_strictly
+from ..framework import PASS, Patches, assumed, manifest, tracer, traces_strictly
 
 _READS_STATE = ("getstate", "shuffle", "sample")
 
@@ -53,21 +53,23 @@ def install(patches: Patches) -> None:
 
 
 def _draw_live(original: Any, variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-    seeded, unseeded = notes.topic("seeded generators"), notes.topic("unseeded generators")
+    seeded, unseeded = assumed().scratch.seeded_generators, assumed().scratch.unseeded_generators
     is_draw = name in RandomVariable._supported_fn_names
     if not traces_strictly(tx):
         return PASS
     if name == "seed" and is_unseeded(args, kwargs):
         _break_graph("seed() without a seed")
     if name in ("seed", "setstate"):
-        seeded[variable.source] = True
+        seeded.add(variable.source)
         unseeded.pop(id(variable.random), None)
     elif id(variable.random) in unseeded and is_draw:
         _refuse_to_hoist(tx, variable, name)
         return call_random_fn(tx, functools.partial(_draw_afresh, name), args, kwargs)
     elif id(variable.random) in unseeded and name in _READS_STATE:
         # A graph break would not help: Dynamo rebuilds the generator there with the state that it traced.
-        notes.unseen(f"it calls {name}() on an unseeded generator, whose state Dynamo has compiled in")
+        assumed().unseen.add(
+            f"it calls {name}() on an unseeded generator, whose state Dynamo has compiled in"
+        )
     elif variable.source is not None and variable.source not in seeded:
         if name in _READS_STATE:
             _break_graph(f"{name}() on a generator from outside the compiled code")
@@ -94,7 +96,7 @@ def is_unseeded(args: Any, kwargs: Any) -> bool:
 
 def _constructed(made: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> None:
     if is_unseeded(args, kwargs):
-        notes.topic("unseeded generators")[id(made.random)] = made.random
+        assumed().scratch.unseeded_generators[id(made.random)] = made.random
 
 
 def _break_graph(what: str) -> None:
@@ -111,7 +113,7 @@ def _load_generators(calls: list[tuple[Any, Any, Any]]) -> None:
     sources = [draw.source for draw, _, _ in calls if isinstance(draw, _Draw)]
     if not sources:
         return
-    output = notes.tracer().output
+    output = tracer().output
     code = PyCodegen(output.root_tx)
     name = output.install_global("__hand_over_generators", disable(_hand_over))
     code.extend_output(code.load_function_name(name, True))

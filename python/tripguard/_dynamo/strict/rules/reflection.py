@@ -4,9 +4,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from tripguard._engine.objects import is_mutable
+from tripguard._objects.lookups import is_mutable
 
-from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard, tracer
 from . import values
 
 
@@ -19,17 +19,17 @@ def install(patches: Patches) -> None:
 
 def _builtin_called(builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
     if builtin.fn is dir and len(args) == 1 and args[0].source is not None:
-        notes.note("listed names", args[0].source)
+        assumed().listed_names.add(args[0].source)
 
 
 def class_printed(variable: Any, *_: Any) -> None:
     if variable.source is not None and is_mutable(variable.value):
-        notes.note("printed classes", variable.source)
+        assumed().printed_classes.add(variable.source)
 
 
 def _class_folded(variable: Any) -> None:
     """Dynamo formats a constant itself."""
-    if (root := notes.tracer()) and root.output.current_tx.current_instruction.opname.startswith(
+    if (root := tracer()) and root.output.current_tx.current_instruction.opname.startswith(
         ("FORMAT", "CONVERT")
     ):
         class_printed(variable)
@@ -37,18 +37,18 @@ def _class_folded(variable: Any) -> None:
 
 def _function_read(variable: Any, tx: Any, name: str) -> None:
     if name == "__annotations__" and variable.source is not None:
-        notes.note("annotations", variable.source)
+        assumed().annotations.add(variable.source)
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for source, stack in trace.topic("printed classes").items():
+    for source, stack in trace.assumed.printed_classes.items():
         if isinstance(cls := trace.value(source), type):
             yield strict_guard(Label("EXACT_VALUE", f"str({source.name})", cls), source, stack, _require_name)
-    for source, stack in trace.topic("annotations").items():
+    for source, stack in trace.assumed.annotations.items():
         if type(getattr(trace.value(source), "__annotations__", None)) is dict:
             label = Label("EXACT_VALUE", f"{source.name}.__annotations__")
             yield strict_guard(label, source, stack, _require_annotations)
-    for source, stack in trace.topic("listed names").items():
+    for source, stack in trace.assumed.listed_names.items():
         if isinstance(trace.value(source), type | types.ModuleType | types.FunctionType):
             yield strict_guard(Label("EXACT_VALUE", f"dir({source.name})"), source, stack, _require_names)
 

@@ -1,13 +1,15 @@
 """The order of a set that the code walks. Two equal sets can give their members in different orders."""
 
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from tripguard import _core
+from tripguard._dynamo.assumptions import Question
 from tripguard._engine import guards
 
-from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard, tracer
 
 _BLIND_BUILTINS = (len, bool, sorted, min, max, isinstance, type)
 _BLIND_INSTRUCTIONS = re.compile("CONTAINS_OP|COMPARE_OP|TO_BOOL|UNARY_NOT|JUMP|LOAD_|STORE_|RETURN_")
@@ -27,7 +29,7 @@ def _calling_builtin(original: Any, builtin: Any, tx: Any, args: Any, kwargs: An
             _note_if_literal(argument, tx)
     if kwargs or not any(builtin.fn is it for it in _BLIND_BUILTINS):
         return original(builtin, tx, args, kwargs)
-    blind = notes.topic("in a blind builtin")
+    blind = assumed().scratch.blind_builtins
     blind[id(tx)] = blind.get(id(tx), 0) + 1
     try:
         return original(builtin, tx, args, kwargs)
@@ -39,12 +41,12 @@ def _read_items(variable: Any) -> Any:
     """Dynamo reads the members in many places. Each read counts, unless it cannot show their order."""
     if "items" not in vars(variable):
         raise AttributeError("items")
-    if vars(variable).get("source") is not None and (root := notes.tracer()):
+    if vars(variable).get("source") is not None and (root := tracer()):
         tx = root.output.current_tx
-        is_blind = notes.topic("in a blind builtin").get(id(tx)) or "original_items" not in vars(variable)
+        is_blind = assumed().scratch.blind_builtins.get(id(tx)) or "original_items" not in vars(variable)
         if not is_blind and not _BLIND_INSTRUCTIONS.search(tx.current_instruction.opname):
-            notes.note("walked sets", variable.source)
-    elif (root := notes.tracer()) and _WALKING_INSTRUCTIONS.search(
+            assumed().walked_sets.add(variable.source)
+    elif (root := tracer()) and _WALKING_INSTRUCTIONS.search(
         (tx := root.output.current_tx).current_instruction.opname
     ):
         _note_if_literal(variable, tx)
@@ -59,13 +61,24 @@ def _note_if_literal(variable: Any, tx: Any) -> None:
     if len(members) > 1 and any(isinstance(it, str | bytes) for it in members):
         literals = (it for it in tx.f_code.co_consts if type(it) is frozenset)
         if any(len(it) == len(members) and all(map(list(it).__contains__, members)) for it in literals):
-            notes.topic("walked literals")[id(tx.f_code)] = None
+            _rely_on_the_hash_of_strings()
+
+
+def _rely_on_the_hash_of_strings() -> None:
+    if os.environ.get("PYTHONHASHSEED", "").isdecimal():
+        assumed().questions[hash] = Question("the order of a set", _hash_of_a_string, ())
+    else:
+        assumed().of_this_process.add(
+            "it walks a set of strings, whose order differs in each process; sort the set"
+        )
+
+
+def _hash_of_a_string() -> int:
+    return hash("tripguard")
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for source, stack in (
-        dict.fromkeys(trace.output.guard_on_key_order) | trace.topic("walked sets")
-    ).items():
+    for source, stack in (dict.fromkeys(trace.output.guard_on_key_order) | trace.assumed.walked_sets).items():
         members = trace.value(source)
         # Stock guards any other member by its place.
         if type(members) in (set, frozenset) and len(members) > 1 and _core.is_constant(tuple(members)):

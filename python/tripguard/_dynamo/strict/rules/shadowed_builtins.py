@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 
 
 def install(patches: Patches) -> None:
@@ -13,13 +13,13 @@ def install(patches: Patches) -> None:
 def _loaded(tx: Any, instruction: Any) -> None:
     # Dynamo's own functions are stand-ins that eager code never runs.
     if not str(tx.f_globals.get("__name__")).startswith("torch._dynamo."):
-        notes.topic("namespaces")[id(tx.f_globals)] = tx.f_globals
-        notes.note("builtins", (id(tx.f_globals), instruction.argval))
+        assumed().scratch.namespaces[id(tx.f_globals)] = tx.f_globals
+        assumed().builtins.add((id(tx.f_globals), instruction.argval))
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for (address, name), stack in trace.topic("builtins").items():
-        namespace = trace.topic("namespaces")[address]
+    for (address, name), stack in trace.assumed.builtins.items():
+        namespace = trace.assumed.scratch.namespaces[address]
         if name not in namespace:
             yield strict_guard(Label("SHADOWED_BUILTIN", name), None, stack, _require_unset, namespace, name)
 

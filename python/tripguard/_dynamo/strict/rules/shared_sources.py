@@ -4,8 +4,9 @@ from typing import Any
 
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 
-from ..framework import Patches, manifest, notes
-from .classes import members, mro
+from tripguard._objects.lookups import members, mro
+
+from ..framework import Patches, assumed, manifest
 
 
 def install(patches: Patches) -> None:
@@ -17,7 +18,7 @@ def _source_by_owner(original: Any, variable: Any, tx: Any, name: str) -> Any:
     shared = tx.output.mro_source_cache
     cls = variable.value if isinstance(variable, UserDefinedClassVariable) else type(variable.value)
     owner = next((base for base in mro(cls) if name in members(base)), None)
-    tx.output.mro_source_cache = notes.topic("sources by owner").setdefault(id(owner), {})
+    tx.output.mro_source_cache = assumed().scratch.first_sources.setdefault(id(owner), {})
     try:
         return original(variable, tx, name)
     finally:

@@ -20,9 +20,9 @@ from ..framework import (
     Patches,
     Reader,
     Trace,
+    assumed,
     backend_key,
     manifest,
-    notes,
     strict_guard,
     traces_strictly,
 )
@@ -37,7 +37,7 @@ def install(patches: Patches) -> None:
 def _wrapped(variable: Any, builder: Any, value: object) -> None:
     if not issubclass(type(value), torch.Tensor) or isinstance(builder.source, NumpyTensorSource):
         return
-    proxy, inputs = vars(variable).get("proxy"), notes.topic("inputs")
+    proxy, inputs = vars(variable).get("proxy"), assumed().scratch.tensor_inputs
     fake = None if proxy is None else proxy.node.meta.get("example_value")
     is_new = id(value) not in inputs
     if is_new and isinstance(fake, torch.Tensor) and not is_traceable_wrapper_subclass(value):
@@ -46,12 +46,12 @@ def _wrapped(variable: Any, builder: Any, value: object) -> None:
 
 
 def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-    inputs = notes.topic("inputs").values()
+    inputs = assumed().scratch.tensor_inputs.values()
     if len(inputs) > 1:
         graphs = [child for child in module.modules() if isinstance(child, torch.fx.GraphModule)]
         with torch._C.DisableTorchFunction():
             written = graph_writes.written_storages(graphs, {storage: first for _, storage, first in inputs})
-        notes.topic("written").update(dict.fromkeys(written))
+        assumed().written_storages.update(dict.fromkeys(written))
         if written and traces_strictly(output.root_tx):
             _add_sharing_to_key(module)
 
@@ -65,12 +65,12 @@ def _add_sharing_to_key(module: Any) -> None:
                 for storage in graph_writes.storages(fake):
                     sharing[storage].append((position, fake))
         for storage, group in sharing.items():
-            if len(group) > 1 and storage in notes.topic("written"):
+            if len(group) > 1 and storage in assumed().written_storages:
                 backend_key.add(f"one storage: {[(position, it.storage_offset()) for position, it in group]}")
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    written, inputs = trace.topic("written"), trace.topic("inputs").values()
+    written, inputs = trace.assumed.written_storages, trace.assumed.scratch.tensor_inputs.values()
     if not any(storage in written for _, storage, _ in inputs):
         return
     sharing, changed = collections.defaultdict(list), set()

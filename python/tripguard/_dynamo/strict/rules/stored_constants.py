@@ -7,9 +7,10 @@ import torch
 from torch._library import opaque_object
 from torch.utils import _pytree
 
-from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from tripguard._objects.lookups import instance_dict
+
+from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 from . import values
-from .absent_attributes import instance_dict
 
 _AUTOCAST = ("device", "fast_dtype", "_enabled", "_cache_enabled")
 
@@ -20,11 +21,11 @@ def install(patches: Patches) -> None:
 
 def _wrapped(variable: Any, builder: Any, value: object) -> None:
     if issubclass(type(value), torch.autocast):
-        notes.note("stored constants", (builder.source, _AUTOCAST))
+        assumed().stored_constants.add((builder.source, _AUTOCAST))
     elif type(instance_dict(value)) is dict and (
         type(value) in _pytree.CONSTANT_NODES or _is_value_type(type(value))
     ):
-        notes.note("stored constants", (builder.source, tuple(instance_dict(value))))
+        assumed().stored_constants.add((builder.source, tuple(instance_dict(value))))
 
 
 def _is_value_type(cls: type) -> bool:
@@ -34,7 +35,7 @@ def _is_value_type(cls: type) -> bool:
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for (source, names), stack in trace.topic("stored constants").items():
+    for (source, names), stack in trace.assumed.stored_constants.items():
         if (value := trace.value(source)) is not UNREACHABLE:
             fields = [it for it in names if values.is_plain(instance_dict(value).get(it, UNREACHABLE))]
             yield strict_guard(

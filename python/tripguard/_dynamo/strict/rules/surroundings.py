@@ -12,6 +12,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from tripguard import _core
 from tripguard._dynamo.hooks import survey
 from tripguard._engine import guards
+from tripguard._objects import owners
 
 from ..framework import (
     PASS,
@@ -19,12 +20,11 @@ from ..framework import (
     Label,
     Patches,
     Trace,
+    assumed,
     manifest,
-    notes,
     strict_guard,
     traces_strictly,
 )
-from .reach import owners
 
 
 def install(patches: Patches) -> None:
@@ -43,7 +43,7 @@ def _module_source(original: Any, tx: Any, name: str, *module: Any) -> Any:
         return PASS
     # `import a.b` gives `a`, and has `a.b` looked up as well.
     for key in {name, instruction.argval if instruction.argval.startswith(f"{name}.") else name}:
-        notes.note("imports", key)
+        assumed().imports.add(key)
     if module or name not in sys.modules or not _is_outdated(name):  # from 2.16 the caller passes the module
         return PASS
     alias = tx.output.install_global_by_id(f"__import_{name.replace('.', '_dot_')}", sys.modules[name])
@@ -70,7 +70,7 @@ def make_guards(trace: Trace) -> Iterator[Any]:
     yield strict_guard(
         Label("OWN_GLOBALS", "__globals__"), None, None, _require_globals, trace.output.global_scope
     )
-    for name, stack in trace.topic("imports").items():
+    for name, stack in trace.assumed.imports.items():
         if name in sys.modules:
             yield strict_guard(Label("IMPORTED_MODULE", name), None, stack, _require_module, name)
 

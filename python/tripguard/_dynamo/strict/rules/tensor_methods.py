@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..framework import Patches, manifest, notes
+from ..framework import Patches, assumed, manifest
 from .classes import Use, rely_on
 
 _PROTOCOL = ("__torch_function__", "__torch_dispatch__", "__tensor_flatten__", "__tensor_unflatten__")
@@ -25,7 +25,7 @@ def _attribute_used(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any
 
 def _tensor_made(result: None, variable: Any, *args: Any, **kwargs: Any) -> None:
     cls = variable.class_type
-    notes.topic("tensor classes")[id(cls)] = cls
+    assumed().scratch.tensor_classes[id(cls)] = cls
     if cls is not torch.Tensor:
         rely_on(cls, *_PROTOCOL, existing=variable.source is not None, use=Use.OPAQUE)
 
@@ -35,5 +35,5 @@ def _node_made(tracer: Any, kind: str, target: Any, *args: Any, **kwargs: Any) -
         return
     name = target.__name__.rstrip("_")
     names = [f"__{name}__", f"__{_MIRRORED.get(name, 'r' + name)}__"]
-    for cls in notes.topic("tensor classes").values():
+    for cls in assumed().scratch.tensor_classes.values():
         rely_on(cls, *(name for name in names if hasattr(cls, name)), existing=False, use=Use.OPAQUE)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..framework import GuardCursor, Label, Patches, Trace, manifest, notes, strict_guard
+from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 
 _FOLDED = frozenset({"is_leaf", "grad_fn", "_base"})
 _STORAGE_SIZE = "untyped_storage().size()"
@@ -18,17 +18,17 @@ def install(patches: Patches) -> None:
 
 def _attribute_read(result: Any, variable: Any, tx: Any, name: str) -> None:
     if name in _FOLDED and variable.source is not None:
-        notes.note("tensor properties", (variable.source, name))
+        assumed().tensor_properties.add((variable.source, name))
 
 
 def _storage_asked(result: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
     source = variable.from_tensor.source
     if name == "size" and source is not None and result.is_python_constant():
-        notes.note("tensor properties", (source, _STORAGE_SIZE))
+        assumed().tensor_properties.add((source, _STORAGE_SIZE))
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for (source, name), stack in trace.topic("tensor properties").items():
+    for (source, name), stack in trace.assumed.tensor_properties.items():
         if issubclass(type(trace.value(source)), torch.Tensor):
             label = Label("TENSOR_METADATA", f"{source.name}.{name}")
             yield strict_guard(label, source, stack, _require_property, name)

@@ -5,7 +5,17 @@ from typing import Any
 
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable, UserDefinedObjectVariable
 
-from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Reader, Trace, manifest, notes, strict_guard
+from ..framework import (
+    UNREACHABLE,
+    GuardCursor,
+    Label,
+    Patches,
+    Reader,
+    Trace,
+    assumed,
+    manifest,
+    strict_guard,
+)
 from . import reflection
 
 
@@ -21,11 +31,11 @@ def _called(result: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
     kind: Any = type(args[0].value)
     # The default text holds an address, which no program relies on.
     if args[0].source is not None and kind.__str__ is object.__str__ and kind.__repr__ is not object.__repr__:
-        notes.note("texts", args[0].source)
+        assumed().printed_objects.add(args[0].source)
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for source, stack in trace.topic("texts").items():
+    for source, stack in trace.assumed.printed_objects.items():
         if (value := trace.value(source)) is not UNREACHABLE:
             label = Label("EXACT_VALUE", f"str({source.name})", type(value))
             yield strict_guard(label, source, stack, _require_text, trace.reader([source]))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..framework import GuardCursor, Label, Patches, Trace, backend_key, manifest, notes, strict_guard
+from ..framework import GuardCursor, Label, Patches, Trace, assumed, backend_key, manifest, strict_guard
 
 _AUTOCAST = ("get_autocast_dtype", "get_autocast_gpu_dtype")  # Stock guards them only while autocast is on.
 _PROCESS_GROUP = ("is_initialized", "get_rank", "get_world_size")
@@ -21,7 +21,7 @@ def install(patches: Patches) -> None:
         if id(variable.value) in addresses and not kwargs and all(arg.is_python_constant() for arg in args):
             constants = tuple(arg.as_python_constant() for arg in args)
             if all(constant is None or isinstance(constant, str) for constant in constants):
-                notes.note("torch state", (variable.value, constants))
+                assumed().torch_state.add((variable.value, constants))
 
     patches.before(manifest.TORCH_FUNCTION_CALL, called)
     patches.before(manifest.BACKEND_CALLED, _compiling)
@@ -34,12 +34,12 @@ def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         for node in graph.find_nodes(op="call_function", target=torch.amp._enter_autocast):
             device, dtype, is_enabled = node.args[:3]
             if is_enabled and dtype is None:
-                notes.note("torch state", (torch.get_autocast_dtype, (device,)))
+                assumed().torch_state.add((torch.get_autocast_dtype, (device,)))
                 backend_key.add(f"autocast on {device} to {torch.get_autocast_dtype(device)}")
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for (query, arguments), stack in trace.topic("torch state").items():
+    for (query, arguments), stack in trace.assumed.torch_state.items():
         label = Label("TORCH_STATE", query.__name__)
         yield strict_guard(label, None, stack, _require_answer, query, arguments)
 

@@ -15,19 +15,23 @@ import torch
 from torch._library import custom_ops, simple_registry
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from tripguard._dynamo import operators
+from tripguard._dynamo.assumptions import Guarded
+from tripguard._objects import owners
+
 from ..framework import (
     GuardCursor,
     Label,
     Patches,
     Trace,
+    assumed,
     backend_key,
     manifest,
-    notes,
     strict_guard,
     traces_strictly,
 )
 from . import backend_settings, classes, registrations
-from .reach import owners, running
+from .reach import running
 from .reach.paths import Fact
 from .reach.walk import Walk
 
@@ -47,9 +51,9 @@ def install(patches: Patches) -> None:
 
 def start_at(value: object, *names: str, topic: str = "untraced") -> None:
     """Note that `value`, or this attribute of it, runs unseen by Dynamo."""
-    if (key := (id(value), names)) not in notes.topic(topic):
-        notes.topic("untraced values")[id(value)] = value
-        notes.note(topic, key)
+    if (key := (id(value), names)) not in _topic(topic):
+        _topic("untraced values")[id(value)] = value
+        _topic(topic).add(key)
 
 
 def _node_made(tracer: Any, kind: str, target: Any, *args: Any, **kwargs: Any) -> None:
@@ -60,7 +64,7 @@ def _node_made(tracer: Any, kind: str, target: Any, *args: Any, **kwargs: Any) -
 def _function_called(variable: Any, *args: Any, **kwargs: Any) -> None:
     start_at(function := variable.value)
     if variable.source and type(function) is types.FunctionType and owners.is_users(function.__module__):
-        notes.note("graph functions", (variable.source, id(function)))
+        _topic("graph functions").add((variable.source, id(function)))
 
 
 def _constant_result(tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> None:
@@ -71,7 +75,7 @@ def _constant_result(tx: Any, function: Any, name: str, args: Any, kwargs: Any) 
 
 
 def _ran() -> running.Ran:
-    ran: running.Ran = notes.topic("untraced state").setdefault("ran", running.Ran())
+    ran: running.Ran = _topic("untraced state").setdefault("ran", running.Ran())
     return ran
 
 
@@ -82,7 +86,7 @@ def _is_nonstrict(target: object) -> bool:
 
 def _has_hidden_kernels(target: object) -> bool:
     if isinstance(target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
-        return not registrations.is_builtin(target) and registrations.name_of(target) not in custom_ops.OPDEFS
+        return not operators.is_builtin(target) and operators.name_of(target) not in custom_ops.OPDEFS
     module = getattr(target, "__globals__", {}).get("__name__") or getattr(target, "__module__", None)
     # Dynamo puts `nonstrict_trace` functions, and autograd functions that it does not trace, behind its own.
     is_wrapper = str(module).startswith("torch._dynamo.") or _is_nonstrict(target)
@@ -95,7 +99,7 @@ def _run_node(original: Any, tracer: Any, node: Any, args: Any, *rest: Any) -> A
         type(it) for it in args if is_traceable_wrapper_subclass(it) and owners.is_users(type(it).__module__)
     )
     watched, key = (
-        notes.topic("watched nodes"),
+        _topic("watched nodes"),
         (id(node.target), subclasses, node.args[:1] * _is_nonstrict(node.target)),
     )
     if key in watched or not (subclasses or _has_hidden_kernels(node.target)):
@@ -106,7 +110,7 @@ def _run_node(original: Any, tracer: Any, node: Any, args: Any, *rest: Any) -> A
 
 
 def _start_at_rules(walk: Walk, operator: Any) -> None:
-    name = registrations.name_of(operator)
+    name = operators.name_of(operator)
     registrations.rely_on(name)
     if definition := custom_ops.OPDEFS.get(name):
         autocast = [it for it in vars(definition) if it.startswith("_autocast")]
@@ -121,13 +125,13 @@ def _follow_operators(walk: Walk) -> None:
     """An operator's rules may call further operators."""
     while operator := next((it for it, is_done in walk.operators.items() if not is_done), None):
         walk.operators[operator] = True
-        if not registrations.is_builtin(operator):
+        if not operators.is_builtin(operator):
             _start_at_rules(walk, operator)
 
 
 def _walk(ran: running.Ran, stacks: dict[Fact, Any]) -> Walk:
-    walk, values = Walk(ran.codes), notes.topic("untraced values")
-    for (address, names), stack in list(notes.topic("untraced").items()):
+    walk, values = Walk(ran.codes), _topic("untraced values")
+    for (address, names), stack in list(_topic("untraced").items()):
         walk.start_at(values[address], *(("attribute", it) for it in names))
         stacks |= dict.fromkeys(walk.new_facts(), stack)
     return walk
@@ -148,16 +152,16 @@ def _follow_dispatchers(walk: Walk, ran: running.Ran) -> None:
         walk.start_at(function)
     _follow_operators(walk)
     if any(name in code.co_names for code in ran.codes for name in ("open", "read_text", "read_bytes")):
-        notes.unseen("its untraced code reads a file")
-        backend_key.add(None)
+        assumed().unseen.add("its untraced code reads a file")
+        _bypass()
     if not ran.is_complete:
-        notes.unseen("a profiler kept Tripguard from watching its custom operators")
-        backend_key.add(None)
+        assumed().unseen.add("a profiler kept Tripguard from watching its custom operators")
+        _bypass()
 
 
 def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-    for (address, name), use in list(notes.topic("uses").items()):
-        cls = notes.topic("tensor classes").get(address)
+    for (address, name), use in list(assumed().scratch.class_uses.items()):
+        cls = assumed().scratch.tensor_classes.get(address)
         if cls and use is classes.Use.OPAQUE and name != "__torch_function__":
             start_at(cls, name)
     stacks: dict[Fact, Any] = {}
@@ -169,38 +173,49 @@ def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         seen = collections.Counter[str]()
         for fact in facts:
             seen[place := f"{fact.path} {fact.claim}"] += 1
-            backend_key.add((text := fact.text()) and f"{text} #{seen[place]}")
+            backend_key.add(f"{text} #{seen[place]}") if (text := fact.text()) else _bypass()
     for name in sorted(walk.environment):
-        notes.note("environment", os.environ.encodekey(name))
+        assumed().environment.add(os.environ.encodekey(name))
         backend_key.add(f"{name}={os.environ.get(name)}")
-    names = {registrations.name_of(it).partition("::")[2] for it in walk.operators} | walk.builtins
+    names = {operators.name_of(it).partition("::")[2] for it in walk.operators} | walk.builtins
     backend_settings.rely_on(names, module, output.compiler_fn)
     if walk.is_cut_short:
-        notes.unseen("its untraced code reaches too many objects to guard them all")
-        backend_key.add(None)
-    notes.topic("untraced facts").update(facts)
+        assumed().unseen.add("its untraced code reaches too many objects to guard them all")
+        _bypass()
+    assumed().untraced.update(facts)
     if not traces_strictly(output.root_tx):
-        backend_key.clear()
+        assumed().backend_key.texts.clear()
 
 
 def _compiled(compiled: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
     if compiled is module or getattr(compiled, "__self__", None) is module:  # the graph runs as it is, live
         for topic in ("untraced facts", "backend settings", "registrations"):
-            notes.topic(topic).clear()
+            _topic(topic).clear()
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
     # The graph holds the function itself. Stock would take any other closure with the same code for it.
-    for (source, address), stack in trace.topic("graph functions").items():
+    for (source, address), stack in _topic("graph functions", trace.assumed).items():
         if id(trace.value(source)) == address:
             yield strict_guard(Label("UNTRACED_CODE", source.name), source, stack, GuardCursor.require_same)
-    facts, walk, values = trace.topic("untraced facts"), Walk(), trace.topic("untraced values")
-    for (address, _), stack in trace.topic("run by Dynamo").items():
+    facts, walk, values = dict(trace.assumed.untraced), Walk(), _topic("untraced values", trace.assumed)
+    for (address, _), stack in _topic("run by Dynamo", trace.assumed).items():
         walk.start_at(values[address])
         facts = facts | dict.fromkeys(walk.new_facts(), stack)
     own_state = set(walk.all_facts) - set(walk.facts())
-    trace.topic("environment").update(dict.fromkeys(map(os.environ.encodekey, walk.environment)))
+    trace.assumed.environment.update(dict.fromkeys(map(os.environ.encodekey, walk.environment)))
     for fact, stack in facts.items():
         # What changed while the backend ran the code is that code's own state.
         if fact not in own_state and fact.holds():
             yield strict_guard(Label("UNTRACED_CODE", str(fact.path)), None, stack, fact.require)
+
+
+def _bypass() -> None:
+    assumed().backend_key.may_be_shared = False
+    assumed().of_this_process.add("its untraced code reads an object that only its identity tells apart")
+
+
+def _topic(name: str, record: Any = None) -> Any:
+    scratch = (record or assumed()).scratch
+    scratch.recorder = scratch.recorder or collections.defaultdict(Guarded)
+    return scratch.recorder[name]

@@ -18,7 +18,7 @@ from torch._dynamo.source import AttrSource
 
 from tripguard._dynamo.hooks.patches import Function, report_failure
 
-from ..framework import Patches, manifest, notes
+from ..framework import Patches, assumed, manifest, tracer
 from . import ordering
 from .dict_reads import WatchedItems
 
@@ -61,7 +61,7 @@ def install(patches: Patches) -> None:
 
 
 def _translator() -> Any:
-    return (root := notes.tracer()) and root.output.current_tx
+    return (root := tracer()) and root.output.current_tx
 
 
 def _shown_now(translator: Any) -> Shows | None:
@@ -111,7 +111,7 @@ def _read_items(variable: Any) -> Any:
     is_built = "original_items" in vars(variable)
     if not is_built or not isinstance(stored, dict) or type(variable).__name__ == "NNModuleHooksDictVariable":
         return stored
-    known = notes.topic("watched items")
+    known = assumed().scratch.watched_items
     watched = known.get(id(variable))
     if watched is None or watched.stored is not stored or not watched.is_current:
         watched = known[id(variable)] = WatchedItems.over(stored, functools.partial(_read_whole, variable))
@@ -127,7 +127,7 @@ def _read_whole(variable: Any, in_order: bool) -> None:
             is_seen = variable.source is None and not _is_bound_by_name(variable, translator)
             shown = Shows.ORDER if is_seen else Shows.NOTHING
         if shown is not Shows.NOTHING and variable.source is not None:
-            notes.note("key sets", variable.source)
+            assumed().key_sets.add(variable.source)
         if shown is Shows.ORDER and in_order:
             ordering.walked(vars(variable)["items"])
     except Exception as error:
@@ -162,4 +162,4 @@ def _attributes_walked(attributes: Any) -> None:
     """This stands for an object's `__dict__`, whose keys stock leaves unguarded even in a copy."""
     source = attributes.item.source
     if source is not None and _shown_now(_translator()) not in (Shows.NOTHING, Shows.NEW_DICTS):
-        notes.note("key sets", AttrSource(source, "__dict__"))
+        assumed().key_sets.add(AttrSource(source, "__dict__"))

@@ -13,9 +13,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from tripguard import _core
+from tripguard._dynamo import operators
 from tripguard._dynamo.strict.framework import GuardCursor
-from tripguard._dynamo.strict.rules import classes, registrations, values
-from tripguard._engine import digests, guards
+from tripguard._dynamo.strict.rules import classes, values
+from tripguard._engine import guards
+from tripguard._objects import fingerprints
+from tripguard._objects.lookups import ABSENT, lookup
 
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
 FEW_ITEMS = 64
@@ -44,7 +47,7 @@ class Path:
         if self.parent is None:
             value = self.value
             if isinstance(value, OPERATORS):
-                return registrations.name_of(value)
+                return operators.name_of(value)
             name = value.get("__name__") if type(value) is dict else getattr(value, "__qualname__", None)
             return name if isinstance(name, str) else type(value).__name__
         is_name = self.step in ("attribute", "lookup") or (
@@ -95,7 +98,7 @@ def _take(value: Any, step: Step, key: Any) -> Any:
         case "index":
             return (list if isinstance(value, list) else tuple).__getitem__(value, key)
         case "lookup":
-            return classes.lookup(value, key)
+            return lookup(value, key)
     return value()
 
 
@@ -111,7 +114,7 @@ def contents(value: Any) -> str | None:
         return None if value in contextvars.copy_context() or " default=" in repr(value) else "unset"
     if kind in (collections.deque, types.MappingProxyType) and len(value) <= FEW_ITEMS:
         items = tuple(value if kind is collections.deque else value.items())
-        return f"{kind.__name__} {digests.constant_text(items)}" if _core.is_constant(items) else None
+        return f"{kind.__name__} {fingerprints.constant_text(items)}" if _core.is_constant(items) else None
     return None
 
 
@@ -121,14 +124,14 @@ def _has_contents(expected: str | None, value: object) -> bool:
 
 def _name_of(value: Any) -> str | None:
     if type(value) in (set, list) and _core.is_constant(tuple(value)):
-        return digests.constant_text(value)
+        return fingerprints.constant_text(value)
     if isinstance(value, OPERATORS):
-        return registrations.name_of(value)
+        return operators.name_of(value)
     if isinstance(value, logging.Logger | contextvars.ContextVar):
         return value.name
     if type(value) is dict:  # a function's globals, or its defaults
-        return value.get("__name__") or digests.name_of(tuple(value.items()))
-    return digests.name_of(value.__code__ if type(value) is types.FunctionType else value)
+        return value.get("__name__") or fingerprints.name_of(tuple(value.items()))
+    return fingerprints.name_of(value.__code__ if type(value) is types.FunctionType else value)
 
 
 class Fact(NamedTuple):
@@ -140,7 +143,7 @@ class Fact(NamedTuple):
     def holds(self) -> bool:
         value = self.path.value
         if self.claim == "lacks" and isinstance(value, type):
-            holds = classes.lookup(value, self.detail) is classes.ABSENT
+            holds = lookup(value, self.detail) is ABSENT
         elif self.claim == "lacks":
             holds = self.detail not in value if isinstance(value, dict) else not hasattr(value, self.detail)
         elif self.claim == "contents":

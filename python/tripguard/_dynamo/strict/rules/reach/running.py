@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from tripguard._dynamo.strict.rules.classes import lookup
-from tripguard._dynamo.strict.rules.reach import owners
 from tripguard._dynamo.strict.rules.reach.reads import Chain, reads_of
+from tripguard._objects import owners
+from tripguard._objects.lookups import lookup
 
 
 @dataclasses.dataclass

@@ -22,13 +22,11 @@ from typing import Any
 import torch
 
 from tripguard import _core
-from tripguard._dynamo.strict.rules.absent_attributes import instance_dict
 from tripguard._dynamo.strict.rules.backend_settings import is_group_of_switches, refused_precisions
-from tripguard._dynamo.strict.rules.classes import ABSENT, lookup, members, mro
-from tripguard._dynamo.strict.rules.reach import owners
 from tripguard._dynamo.strict.rules.reach.paths import FEW_ITEMS, OPERATORS, Fact, Path, contents
 from tripguard._dynamo.strict.rules.reach.reads import Chain, Link, reads_of
-from tripguard._engine.objects import is_mutable
+from tripguard._objects import owners
+from tripguard._objects.lookups import ABSENT, instance_dict, is_mutable, lookup, members, mro
 
 MOST_FACTS = 5000
 _Links = tuple[Link, ...]
@@ -223,7 +221,7 @@ class Walk:
         elif name == "__class__":
             self._claim(path, "type")
             self._follow(self._root(kind), links)
-        elif owners.is_open(kind.__module__) or issubclass(kind, (*_NAMESPACES, types.FunctionType)):
+        elif _is_open(kind.__module__) or issubclass(kind, (*_NAMESPACES, types.FunctionType)):
             self._instance_attribute(path, name, links, is_guess)
         else:
             self._take_whole(path)
@@ -234,13 +232,13 @@ class Walk:
         if isinstance(module, torch._ops._Ops | torch._ops._OpNamespace):
             if hasattr(module, name):
                 self._follow(self._root(getattr(module, name)), links)
-        elif owners.is_open(vars(module).get("__name__")) or vars(module).get("__name__") == "torch.backends":
+        elif _is_open(vars(module).get("__name__")) or vars(module).get("__name__") == "torch.backends":
             if name in vars(module) or not is_guess:
                 self._item(self._root(vars(module)), name, links)
             self.builtins.add(name)
 
     def _class_attribute(self, owner: Path, cls: type, name: str, links: _Links, is_guess: bool) -> None:
-        if not is_mutable(cls) or not owners.is_open(cls.__module__) or (name.startswith("__") and links):
+        if not is_mutable(cls) or not _is_open(cls.__module__) or (name.startswith("__") and links):
             return
         found = lookup(cls, name)
         if found is ABSENT:
@@ -332,7 +330,7 @@ class Walk:
             self._held(path)
             self._loosen(path)
         elif issubclass(kind, torch.Tensor) or not (
-            owners.is_open(kind.__module__) or issubclass(kind, _NAMESPACES)
+            _is_open(kind.__module__) or issubclass(kind, _NAMESPACES)
         ):
             self._claim(path, "same")
             if kind is types.BuiltinFunctionType:
@@ -413,7 +411,7 @@ class Walk:
         function = path.value
         self._claim(path, "code")
         owner = function.__globals__.get("__name__")
-        if not owners.is_open(owner) or (function.__name__ == "__getattr__" and owners.is_torch_api(owner)):
+        if not _is_open(owner) or (function.__name__ == "__getattr__" and _is_torch_api(owner)):
             # A wrapper of PyTorch's, or of the standard library's, may hold a function that is worth
             # following.
             for _, cell in self._cells(path):
@@ -469,7 +467,7 @@ class Walk:
                 self._follow(cells[chain.name], chain.links)
         elif chain.start == "import":
             name = importlib.util.resolve_name(chain.name, namespace.get("__package__"))
-            if name in sys.modules and owners.is_open(name):
+            if name in sys.modules and _is_open(name):
                 self._follow(self._step(self._root(sys.modules), "key", name), chain.links)
             elif is_users and name not in sys.modules and _catches_import_errors(function.__code__):
                 self._claim(self._root(sys.modules), "lacks", name)
@@ -565,9 +563,24 @@ def _catches_import_errors(code: types.CodeType) -> bool:
 
 def _is_open_callable(value: object) -> bool:
     if isinstance(value, types.FunctionType):
-        return owners.is_open(value.__globals__.get("__name__")) or bool(value.__closure__)
+        return _is_open(value.__globals__.get("__name__")) or bool(value.__closure__)
     return callable(value) and owners.is_users((value if isinstance(value, type) else type(value)).__module__)
 
 
 def _codes_in(code: types.CodeType) -> set[types.CodeType]:
     return {code}.union(*(_codes_in(it) for it in code.co_consts if isinstance(it, types.CodeType)))
+
+
+_TORCH_API = (
+    *("torch.nn", "torch.functional", "torch._tensor", "torch._jit_internal", "torch._VF", "torch._C"),
+    *("torch.linalg", "torch.fft", "torch.special", "torch.signal", "torch.masked", "torch._lowrank"),
+    *("torch.backends.opt_einsum", "torch.backends.mha", "torch.ao.nn"),
+)
+
+
+def _is_torch_api(module: object) -> bool:
+    return module == "torch" or any(module == it or str(module).startswith(f"{it}.") for it in _TORCH_API)
+
+
+def _is_open(module: object) -> bool:
+    return _is_torch_api(module) or owners.is_users(module)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._library import custom_ops, simple_registry
 
-from tripguard._dynamo.strict.rules import backend_settings, registrations
+from tripguard._dynamo import operators
 
 Name = tuple[Any, ...]
 """A function of this module, and the arguments with which it gives the object."""
@@ -52,8 +52,12 @@ def rules(operator: str, field: str) -> Any:
     return getattr(simple_registry.singleton.find(operator), field)
 
 
-def backend_getters() -> dict[str, Any]:
-    return backend_settings.getters()
+tables: dict[str, dict[str, Any]] = {"registrations": operators.registrations}
+"""The dicts of Tripguard's that guards read, each by its `__name__`."""
+
+
+def table(name: str) -> dict[str, Any]:
+    return tables[name]
 
 
 def _guesses(value: Any) -> Iterator[Name]:
@@ -61,8 +65,7 @@ def _guesses(value: Any) -> Iterator[Name]:
     if kind is dict:
         yield namespace, value.get("__name__")
         yield member, "sys", "modules"
-        yield member, registrations.__name__, "counts"
-        yield (backend_getters,)
+        yield table, value.get("__name__")
     elif issubclass(kind, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         yield member, "torch", f"ops.{value}"
     elif issubclass(kind, torch._ops.HigherOrderOperator):

@@ -6,11 +6,11 @@ import dataclasses
 from typing import Any
 
 from tripguard import _core
-from tripguard._diagnostics.breaks import Break, Skip
-from tripguard._diagnostics.functions import Function
-from tripguard._diagnostics.inventory import Inventory, Measures
+from tripguard._collectors.breaks import Break, Skip
+from tripguard._collectors.functions import Function
+from tripguard._collectors.inventory import Inventory, Measures
 from tripguard._dynamo.runtime.entries import ManagedEntry
-from tripguard._explain.values import ObjectNames
+from tripguard._phrases.values import ObjectNames
 from tripguard._reports import grouping
 from tripguard._reports.records import Line
 from tripguard._reports.wording import PHASES

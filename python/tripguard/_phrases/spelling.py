@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from tripguard import _core
 from tripguard._engine import guards, steps
 from tripguard._engine.kinds import Address, GuardKind, Kind, StepKind
-from tripguard._explain.values import class_name, summary
+from tripguard._phrases.values import class_name, summary
 
 _MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from tripguard import _core
-from tripguard._diagnostics import lines
-from tripguard._diagnostics.changes import condition
-from tripguard._diagnostics.functions import Function
+from tripguard._collectors import lines
+from tripguard._collectors.changes import condition
+from tripguard._collectors.functions import Function
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._engine import steps
 from tripguard._engine.builder import Built
 from tripguard._engine.kinds import GuardKind, StepKind
-from tripguard._explain.spelling import SourceText, fill
-from tripguard._explain.values import ObjectNames, summary
+from tripguard._phrases.spelling import SourceText, fill
+from tripguard._phrases.values import ObjectNames, summary
 from tripguard._reports.grouping import pattern
 
 WHOLE_CALL = "(whole call)"

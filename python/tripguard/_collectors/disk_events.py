@@ -5,8 +5,8 @@ import time
 import types
 from typing import Any
 
-from tripguard._diagnostics.observers import Miss, notify
-from tripguard._diagnostics.phases import Clock
+from tripguard._collectors.observers import Miss, notify
+from tripguard._collectors.phases import Clock
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.runtime.entries import managed_entry
 from tripguard._dynamo.saving import events

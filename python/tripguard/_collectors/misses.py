@@ -11,10 +11,10 @@ from typing import Any
 from torch._dynamo import eval_frame
 
 from tripguard import _core
-from tripguard._diagnostics import breaks, disk_events, functions, lines, recompiles, warmth, writers
-from tripguard._diagnostics.breaks import SharedLimit, Skip
-from tripguard._diagnostics.observers import Miss, notify, observers
-from tripguard._diagnostics.phases import Clock
+from tripguard._collectors import breaks, disk_events, functions, lines, recompiles, warmth, writers
+from tripguard._collectors.breaks import SharedLimit, Skip
+from tripguard._collectors.observers import Miss, notify, observers
+from tripguard._collectors.phases import Clock
 from tripguard._dynamo import compiles
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.attachment import Attachment

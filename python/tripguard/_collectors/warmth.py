@@ -9,7 +9,7 @@ from typing import Any
 from torch._dynamo import convert_frame, eval_frame, trace_rules
 
 from tripguard import _core
-from tripguard._diagnostics import breaks
+from tripguard._collectors import breaks
 from tripguard._dynamo.runtime import eager_frames
 from tripguard._dynamo.strict.framework.assembly import written_code
 

@@ -8,10 +8,10 @@ import torch
 from torch._dynamo import external_utils
 
 from tripguard import _core
-from tripguard._diagnostics import lines
+from tripguard._collectors import lines
 from tripguard._dynamo.strict.framework.assembly import written_code
-from tripguard._explain.spelling import Speller
-from tripguard._explain.values import class_name
+from tripguard._phrases.spelling import Speller
+from tripguard._phrases.values import class_name
 from tripguard._reports.records import Line
 from tripguard._reports.wording import AFTER_LINE, value_of_line
 

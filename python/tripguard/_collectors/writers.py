@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from tripguard import _core
-from tripguard._diagnostics import lines
+from tripguard._collectors import lines
 from tripguard._engine import guards, steps
 from tripguard._engine.builder import Built, Failure
 from tripguard._engine.kinds import GuardKind, Kind, StepKind
-from tripguard._engine.objects import is_mutable
-from tripguard._explain.spelling import Speller
+from tripguard._objects.lookups import is_mutable
+from tripguard._phrases.spelling import Speller
 from tripguard._reports.records import Line
 
 _BY_NAME = (steps.Attribute, guards.LacksAttribute)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from torch._dynamo import utils
 from torch._guards import TracingContext
 
-from tripguard._diagnostics import lines, phases
+from tripguard._collectors import lines, phases
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
-from tripguard._explain.values import clipped
+from tripguard._phrases.values import clipped
 from tripguard._reports.records import Line
 
 _LONGEST_REASON = 300

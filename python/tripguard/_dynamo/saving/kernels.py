@@ -5,14 +5,14 @@ import re
 import torch
 
 from tripguard import _core
+from tripguard._dynamo import operators
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
-from tripguard._dynamo.strict.rules import registrations
-from tripguard._dynamo.strict.rules.reach import owners
 from tripguard._engine import guards
-from tripguard._engine.digests import digest
+from tripguard._objects import owners
+from tripguard._objects.fingerprints import digest
 
 
-def kernels(name: str) -> str:
+def digest_of(name: str) -> str:
     """A digest of its schemas, and of the dispatch keys for which it has kernels."""
     space, _, short = name.partition("::")
     if (packet := getattr(getattr(torch.ops, space), short, None)) is None:
@@ -29,6 +29,6 @@ def kernels(name: str) -> str:
 
 def guard_for(name: str, expected: str) -> _core.Guard:
     """The guard on this process's count of the operator's registrations."""
-    if kernels(name) != expected:
+    if digest_of(name) != expected:
         raise Rejected(f"the operator {name} has another schema, or other kernels")
-    return guards.Equals(registrations.counts.setdefault(name, 0)).native()
+    return guards.Equals(operators.registrations.setdefault(name, 0)).native()

@@ -4,37 +4,31 @@ import functools
 import linecache
 import os
 import re
-import site
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterable
 from types import FrameType
 
-import torch
-
-import tripguard
 from tripguard._dynamo.lowering.draft import Note
-from tripguard._explain.values import clipped
+from tripguard._objects import owners
+from tripguard._objects.owners import Owner
+from tripguard._phrases.values import clipped
 from tripguard._reports.records import Line
-from tripguard._reports.wording import is_installed
 
 _IN_COMMENT = re.compile(r"# ([^#]+?):(\d+) in (\S+)")
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*?)(?:_at_\d+)+$")
 
 
-@functools.cache
-def rules() -> tuple[tuple[str, bool], ...]:
-    """The first prefix that fits a file says whether it is machinery. Packages may lie inside the stdlib."""
-    ours = [os.path.dirname(str(package.__file__)) for package in (torch, tripguard)]
-    folders = [*((it, True) for it in ours), *((it, False) for it in site.getsitepackages())]
-    folders.append((sysconfig.get_path("stdlib"), True))
-    return *((os.path.join(folder, ""), skip) for folder, skip in folders), ("<frozen ", True)
+_MACHINERY = (Owner.PYTORCH, Owner.TRIPGUARD, Owner.STANDARD_LIBRARY)
 
 
-@functools.lru_cache(maxsize=256)
+def rules() -> list[tuple[str, bool]]:
+    """For the engine. The first prefix that fits a file says whether it is machinery."""
+    return [(prefix, owner in _MACHINERY) for prefix, owner in owners.folders()]
+
+
 def is_machinery(file: str) -> bool:
-    return next((skip for prefix, skip in rules() if file.startswith(prefix)), False)
+    return owners.of_file(file) in _MACHINERY
 
 
 @functools.lru_cache(maxsize=256)
@@ -50,10 +44,9 @@ def caller() -> Line | None:
     return frame and line(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
 
 
-@functools.lru_cache(maxsize=256)
 def is_own(file: str) -> bool:
     """Whether the file is the user's to change."""
-    return not (is_machinery(file) or is_installed(file) or file.startswith("<eval_with_key>"))
+    return owners.of_file(file) is Owner.PROGRAM and not file.startswith("<eval_with_key>")
 
 
 def own(traced: Iterable[tuple[str, int, str]] = ()) -> Line | None:

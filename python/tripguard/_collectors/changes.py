@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from tripguard._diagnostics import lines
-from tripguard._diagnostics.functions import Function
+from tripguard._collectors import lines
+from tripguard._collectors.functions import Function
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._engine import guards, relations
 from tripguard._engine.builder import Built, Failure
 from tripguard._engine.kinds import UNKNOWN, GuardKind, Mismatch, ObjectAt, StepKind
-from tripguard._explain import failures
-from tripguard._explain.spelling import SourceText
-from tripguard._explain.values import ObjectNames, class_name, clipped, summary
+from tripguard._phrases import failures
+from tripguard._phrases.spelling import SourceText
+from tripguard._phrases.values import ObjectNames, class_name, clipped, summary
 from tripguard._reports.records import Change, Line
 from tripguard._reports.wording import counted
 

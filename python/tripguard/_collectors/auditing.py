@@ -14,16 +14,17 @@ from collections.abc import Callable
 from typing import Any
 
 from tripguard import _core
-from tripguard._diagnostics import lines, recompiles
-from tripguard._diagnostics.breaks import Skip
-from tripguard._diagnostics.functions import Function
-from tripguard._diagnostics.observers import Miss, Observer
-from tripguard._diagnostics.phases import Clock
-from tripguard._diagnostics.stock_guards import Assumption, Differences, StockBackendCache, StockGuards
+from tripguard._collectors import lines, recompiles
+from tripguard._collectors.breaks import Skip
+from tripguard._collectors.functions import Function
+from tripguard._collectors.observers import Miss, Observer
+from tripguard._collectors.phases import Clock
+from tripguard._collectors.stock_guards import Assumption, Differences, StockBackendCache, StockGuards
+from tripguard._dynamo import assumptions
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._dynamo.variants import budget
-from tripguard._explain.values import summary
+from tripguard._phrases.values import summary
 from tripguard._reports.grouping import grouped
 from tripguard._reports.records import Change
 
@@ -98,15 +99,15 @@ class Auditor(Observer):
             self._judge(cache, miss.function, miss.variables, None)
 
     def guarded(self, managed: ManagedEntry, output_graph: Any, build: Callable[[Any], None]) -> None:
-        self._compiling.unseen = "; ".join(vars(output_graph).get("_tripguard_unseen", ()))
+        self._compiling.unseen = "; ".join(assumptions.of(output_graph).unseen)
         try:
             guards = StockGuards(output_graph, build, self._differences.unguarded)
         except Exception as error:  # `served` reports it
             self._compiling.problem = f"stock's guards could not be built: {summary(error)}"
         else:
-            assumptions = list(self._differences.assumptions.values())
+            differences = list(self._differences.assumptions.values())
             self._compiling.stock_entry = _StockEntry(
-                managed, guards, assumptions, self._backend_cache.changes
+                managed, guards, differences, self._backend_cache.changes
             )
         self._differences.clear()
 

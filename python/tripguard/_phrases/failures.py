@@ -5,8 +5,8 @@ from typing import Any
 
 from tripguard._engine.builder import Built, Failure
 from tripguard._engine.kinds import ABSENT, PRESENT, GuardKind, Mismatch, StepKind
-from tripguard._explain.spelling import fill
-from tripguard._explain.values import summary
+from tripguard._phrases.spelling import fill
+from tripguard._phrases.values import summary
 
 
 def mismatches(

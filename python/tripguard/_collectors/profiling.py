@@ -10,14 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from tripguard import _core
-from tripguard._diagnostics import functions, lines, warmth
-from tripguard._diagnostics.accounts import Account, Watched, as_data
-from tripguard._diagnostics.breaks import Break, Skip
-from tripguard._diagnostics.functions import Function
-from tripguard._diagnostics.observers import Miss, Observer
-from tripguard._diagnostics.phases import Clock
+from tripguard._collectors import functions, lines, warmth
+from tripguard._collectors.accounts import Account, Watched, as_data
+from tripguard._collectors.breaks import Break, Skip
+from tripguard._collectors.functions import Function
+from tripguard._collectors.observers import Miss, Observer
+from tripguard._collectors.phases import Clock
 from tripguard._dynamo.runtime.entries import ManagedEntry
-from tripguard._explain.values import ObjectNames
+from tripguard._phrases.values import ObjectNames
 from tripguard._reports import profiles
 from tripguard._reports.wording import IN_WRAPPER
 

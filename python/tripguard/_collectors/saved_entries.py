@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from tripguard._diagnostics import functions, observers
-from tripguard._diagnostics.changes import Describer
+from tripguard._collectors import functions, observers
+from tripguard._collectors.changes import Describer
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._engine.builder import Built, Failure
 

@@ -8,15 +8,15 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from tripguard._collectors.functions import Function, of_frame
 from tripguard._core import EagerCount
-from tripguard._diagnostics.functions import Function, of_frame
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import report_failure
 from tripguard._reports.records import Recompile
 
 if TYPE_CHECKING:  # on an unknown PyTorch this import may fail, and the observers must still load
-    from tripguard._diagnostics.breaks import Skip
-    from tripguard._diagnostics.phases import Clock
+    from tripguard._collectors.breaks import Skip
+    from tripguard._collectors.phases import Clock
     from tripguard._dynamo.runtime.entries import ManagedEntry
 
 

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from torch._C._dynamo import eval_frame as frame_hooks
 
-from tripguard._diagnostics import lines, writers
-from tripguard._diagnostics.changes import Describer, condition
-from tripguard._diagnostics.functions import Function
-from tripguard._diagnostics.observers import Miss
+from tripguard._collectors import lines, writers
+from tripguard._collectors.changes import Describer, condition
+from tripguard._collectors.functions import Function
+from tripguard._collectors.observers import Miss
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
 from tripguard._engine import guards
 from tripguard._engine.builder import Failure
-from tripguard._explain.values import summary
+from tripguard._phrases.values import summary
 from tripguard._reports.grouping import essential, grouped
 from tripguard._reports.records import Change, Recompile
 

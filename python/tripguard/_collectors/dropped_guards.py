@@ -7,8 +7,8 @@ from typing import Any
 
 from torch._dynamo import config
 
-from tripguard._diagnostics import functions
-from tripguard._diagnostics.observers import notify
+from tripguard._collectors import functions
+from tripguard._collectors.observers import notify
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._warnings import warn_once

@@ -13,16 +13,16 @@ from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 from torch._guards import ChainedSource, TracingContext
 
-from tripguard._diagnostics import lines
-from tripguard._diagnostics.changes import condition
+from tripguard._collectors import lines
+from tripguard._collectors.changes import condition
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.runtime import entries
-from tripguard._dynamo.strict.framework import notes, skipped_guards
+from tripguard._dynamo.strict.framework import assumed, skipped_guards
 from tripguard._dynamo.strict.framework.assembly import guards_replaced, unbuilt
 from tripguard._dynamo.strict.rules import cached_floats, randomness
-from tripguard._dynamo.strict.rules.classes import lookup
+from tripguard._objects.lookups import lookup
 from tripguard._reports.records import Change
 
 Assumption = Callable[[dict[str, Any]], Change | None]
@@ -90,9 +90,9 @@ class Differences:
         source, is_seeding = variable.source, name in ("seed", "setstate")
         if name == "seed" and randomness.is_unseeded(args, kwargs):
             self._seeded_afresh("seed() without a seed")
-        if not is_seeding and id(variable.random) in notes.topic("unseeded generators"):
+        if not is_seeding and id(variable.random) in assumed().scratch.unseeded_generators:
             self._seeded_afresh("random.Random() without a seed")
-        if source is None or is_seeding or source in notes.topic("seeded generators"):
+        if source is None or is_seeding or source in assumed().scratch.seeded_generators:
             return
         scope = {**dynamo_guards._get_closure_vars(), "G": tx.output.global_scope}
         with contextlib.suppress(Exception):  # a generator that only the traced code has
@@ -136,7 +136,7 @@ class StockBackendCache:
     def _compiled(self, *_: Any, **__: Any) -> None:
         for numbers in cached_floats.graphs():
             if conditions := numbers.conditions(_operators_guards(numbers.shape_env)):
-                notes.unseen(
+                assumed().unseen.add(
                     "its graph has the value of a changing float compiled in, and stock takes whichever "
                     "such graph an earlier run has left in AOTAutograd's cache"
                 )

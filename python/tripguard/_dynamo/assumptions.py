@@ -1,0 +1,174 @@
+"""The one record of what a compile assumed. Rules write it while Dynamo traces.
+
+Strict guards, the backend's key, the audit and the cache on disk all read it. The type of each field says how
+its assumptions are checked, in this process and after a restart. It holds sources, names and classes, but few
+of the user's other objects: a failed compile may linger until the next garbage collection.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from torch._dynamo import symbolic_convert
+from torch._guards import TracingContext
+
+Key = TypeVar("Key")
+Source = Any
+Address = int
+
+
+class Guarded(dict[Key, Any]):
+    """A rule turns these into guards, and a saved entry has those too. Each maps to the user's stack."""
+
+    def add(self, key: Key) -> None:
+        if key not in self:
+            self[key] = TracingContext.extract_stack()
+
+
+class Question(NamedTuple):
+    """A call whose answer was compiled in. `function` must be one that a module gives a name to."""
+
+    words: str
+    function: Callable[..., object]
+    arguments: tuple[Any, ...]
+
+
+class AskedOnLoading(dict[object, Question]):
+    """A process keeps giving one answer, so these need no guard. A restart asks each again."""
+
+
+class Reasons(dict[str, None]):
+    """Nothing can check these, so the entry is not saved. Each is in words for the user."""
+
+    def add(self, reason: str) -> None:
+        self[reason] = None
+
+
+@dataclasses.dataclass
+class BackendKey:
+    """What changes the backend's code, though not the graph's text. See `strict/framework/backend_key.py`."""
+
+    texts: set[str] = dataclasses.field(default_factory=set)
+    """Each is the same in every process where it is true."""
+    is_required: bool = False
+    """The cache on disk needs AOTAutograd's record of the graph, which only a graph with a key gets."""
+    may_be_shared: bool = True
+
+
+class Scratch:
+    """What rules remember while they work. None of it is an assumption."""
+
+    def __init__(self) -> None:
+        self.class_requests: set[object] = set()
+        self.existing_classes: set[Address] = set()
+        """Those that are known to be older than the trace."""
+        self.class_uses: dict[tuple[Address, str], Any] = {}
+        self.folded_functions: set[Address] = set()
+        """Those that were inlined with no source."""
+        self.tensor_classes: dict[Address, type] = {}
+        self.checked_classes: dict[Address, type] = {}
+        self.namespaces: dict[Address, dict[str, Any]] = {}
+        self.slot_tables: dict[tuple[object, Address], tuple[type, object]] = {}
+        self.first_sources: dict[Any, Any] = {}
+        self.tracked_objects: dict[Source, tuple[type, bool]] = {}
+        """The class of each, and whether the traced code has written to it."""
+        self.tensor_inputs: dict[Address, tuple[Source, Address, int]] = {}
+        """The source, the fake storage and the first version of each."""
+        self.seeded_generators: set[Source] = set()
+        self.unseeded_generators: dict[Address, object] = {}
+        self.watched_items: dict[Address, Any] = {}
+        self.whole_dicts: list[Source] | None = None
+        self.blind_builtins: dict[Address, int] = {}
+        """For each translator, how many calls it is in whose result cannot show a set's order."""
+        self.recorder: Any = None
+
+
+class Assumptions:
+    def __init__(self) -> None:
+        # Classes and functions.
+        self.classes = Guarded[Any]()
+        self.class_lookups = Guarded[tuple[Address, str]]()
+        self.callables = Guarded[Source]()
+        self.inlined_functions = Guarded[tuple[Source, Address]]()
+        self.instance_checks = Guarded[tuple[Source, Address]]()
+        self.subclass_checks = Guarded[tuple[Address, Address]]()
+        self.names = Guarded[tuple[Source, str]]()
+        self.printed_classes = Guarded[Source]()
+        self.annotations = Guarded[Source]()
+        self.listed_names = Guarded[Source]()
+        # Objects.
+        self.absent_attributes = Guarded[tuple[Source, str]]()
+        self.present_attributes = Guarded[tuple[Source, str]]()
+        self.dict_attributes = Guarded[tuple[Source, str]]()
+        self.stored_constants = Guarded[tuple[Source, tuple[str, ...]]]()
+        self.printed_objects = Guarded[Source]()
+        self.comparisons = Guarded[tuple[Source, Source, bool]]()
+        """The last part says whether it was with `is`."""
+        self.twins = Guarded[tuple[Source, Source]]()
+        self.searched_for = Guarded[tuple[Source, type]]()
+        self.module_calls = Guarded[None]()
+        # Containers.
+        self.absent_keys = Guarded[tuple[Source, object]]()
+        self.key_sets = Guarded[Source]()
+        self.walked_dicts = Guarded[Source]()
+        self.walked_keys = Guarded[frozenset[object]]()
+        self.walked_sets = Guarded[Source]()
+        self.cast_dicts = Guarded[str]()
+        # Tensors.
+        self.tensor_methods = Guarded[tuple[Source, str]]()
+        self.tensor_properties = Guarded[tuple[Source, str]]()
+        self.written_storages = Guarded[Address]()
+        # The process.
+        self.builtins = Guarded[tuple[Address, str]]()
+        self.imports = Guarded[str]()
+        self.environment = Guarded[Any]()
+        """The keys are as `os.environ` encodes them."""
+        self.torch_state = Guarded[tuple[Any, tuple[Any, ...]]]()
+        self.operator_rules = Guarded[str]()
+        self.backend_settings = Guarded[Any]()
+        self.untraced = Guarded[Any]()
+        """The facts that untraced code has read."""
+
+        self.questions = AskedOnLoading()
+        self.unseen = Reasons()
+        """What no guard can see. An audit names the function for it."""
+        self.of_this_process = Reasons()
+        """What has a guard that would mean nothing in another process."""
+        self.backend_key = BackendKey()
+        self.scratch = Scratch()
+
+    def obstacles_to_saving(self) -> Iterator[str]:
+        """A field of a new type makes its entries unsaveable, until this is told how a restart checks it."""
+        for name, field in vars(self).items():
+            if isinstance(field, Reasons):
+                yield from field
+            elif field and not isinstance(field, Guarded | AskedOnLoading | BackendKey | Scratch):
+                yield f"a restart could not check its {name}"
+
+
+def tracer() -> Any:
+    """The translator of the frame that this thread is compiling, if any."""
+    return getattr(symbolic_convert.tls, "current_tx", None)
+
+
+def of(output: Any) -> Assumptions:
+    """Those of the trace that has this OutputGraph."""
+    if (known := vars(output).get("_tripguard_assumed")) is None:
+        known = vars(output)["_tripguard_assumed"] = Assumptions()
+    return known  # type: ignore[no-any-return]
+
+
+def assumed() -> Assumptions:
+    """Those of the compile that is under way. Outside a compile, a record that nobody reads."""
+    try:
+        return symbolic_convert.tls.current_tx.output._tripguard_assumed  # type: ignore[no-any-return]
+    except AttributeError:
+        return of(tx.output) if (tx := tracer()) else Assumptions()
+
+
+def take(output: Any) -> Assumptions:
+    """Dynamo keeps an OutputGraph for long. Only what an audit will ask for stays with it."""
+    taken = of(output)
+    vars(output)["_tripguard_assumed"] = left = Assumptions()
+    left.unseen = taken.unseen
+    return taken
