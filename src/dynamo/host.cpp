@@ -1,6 +1,7 @@
 #include "dynamo/host.h"
 
 #include <algorithm>
+#include <string_view>
 
 #include "base/cpython.h"
 #include "tensor/thread_state.h"
@@ -8,6 +9,9 @@
 namespace tripguard {
 
 Flag::Flag(Ref owner, Ref name) : owner_(std::move(owner)) {
+  for (const PyTypeObject* type = Py_TYPE(owner_.get()); type != nullptr; type = type->tp_base) {
+    is_for_threads_ |= std::string_view(type->tp_name) == "_thread._local";
+  }
   if (!PyUnicode_CheckExact(name.get())) raise(PyExc_TypeError, "expected the name of a variable");
   PyObject* interned = name.release();
   PyUnicode_InternInPlace(&interned);
@@ -17,7 +21,7 @@ Flag::Flag(Ref owner, Ref name) : owner_(std::move(owner)) {
 PyObject* Flag::value() const {
   if (PyDict_CheckExact(owner_.get())) return lookup_.find(owner_.get(), name_.get());
   // Asking a threading.local for an absent attribute would cost an exception.
-  const uint64_t thread = PyThreadState_Get()->id;
+  const uint64_t thread = is_for_threads_ ? PyThreadState_Get()->id : next_serial();
   while (thread_ != thread) {  // freeing the old dict can let another thread in
     Ref variables = Ref::checked(PyObject_GetAttr(owner_.get(), TRIPGUARD_NAME("__dict__")));
     thread_ = thread;

@@ -24,7 +24,9 @@ class Flag {
   Ref owner_;
   Ref name_;
   cpython::RepeatedLookup lookup_;
-  // The dict that a threading.local has for the thread that asked last.
+  // gevent and eventlet replace threading.local with a class that has a dict for each greenlet.
+  bool is_for_threads_ = false;
+  // The dict that a threading.local has for the thread that asked last. Any other class is asked each time.
   mutable Ref variables_;
   mutable uint64_t thread_ = 0;
 };

@@ -9,6 +9,9 @@ import pytest
 import torch
 from dynamo_helpers import Since, warm
 from torch import nn
+from torch.fx import _symbolic_trace
+
+import tripguard
 
 greenlet = pytest.importorskip("greenlet")
 pytestmark = pytest.mark.usefixtures("enabled")
@@ -86,3 +89,31 @@ def test_requests_that_wait_inside_a_guard_leave_no_frame_behind():
     assert len(results) > 20
     assert all(result == 2 + number % 2 for number, result in results)
     assert [step(X).item() for step in steps * 2] == [2, 3, 2, 3]
+
+
+class GreenletLocal:
+    """What gevent puts in the place of `threading.local`."""
+
+    __slots__ = ()
+
+    @property
+    def __dict__(self):
+        return vars(greenlet.getcurrent()).setdefault("variables", {})
+
+    def __getattr__(self, name):
+        return vars(self).get(name, False)
+
+    def __setattr__(self, name, value):
+        vars(self)[name] = value
+
+
+@pytest.mark.skipif(not hasattr(_symbolic_trace, "_is_fx_tracing_tls"), reason="this flag is a global")
+def test_a_tracer_is_noticed_where_each_request_has_its_own_flag(monkeypatch):
+    tripguard.disable()
+    monkeypatch.setattr(_symbolic_trace, "_is_fx_tracing_tls", GreenletLocal())
+    tripguard.enable()
+    step, since = torch.compile(lambda x: x + 1, backend="eager"), Since()
+    warm(step, X)
+    assert since.direct_calls
+    with pytest.raises(RuntimeError, match="using FX to symbolically trace"):
+        greenlet.greenlet(torch.fx.symbolic_trace).switch(lambda x: x + step(X))
