@@ -320,6 +320,7 @@ def untraced_code():
 
 @program
 def the_backends_cache():
+    torch._inductor.config.dce = False
     for _ in range(2):  # a record is made, and then tested
         torch._dynamo.reset()
         torch.compile(lambda x: x @ x, dynamic=True)(torch.ones(2, 2))  # no kernel has to be built

@@ -107,8 +107,12 @@ class Assumptions:
         self.twins = Guarded[tuple[Source, Source]]()
         self.searched_for = Guarded[tuple[Source, type]]()
         self.module_calls = Guarded[None]()
+        self.compiled_modules = Guarded[Source]()
         # Containers.
         self.absent_keys = Guarded[tuple[Source, object]]()
+        self.found_keys = Guarded[tuple[Source, object, Source]]()
+        """The dict, the key and the item."""
+        self.key_views = Guarded[Source]()
         self.key_sets = Guarded[Source]()
         self.walked_dicts = Guarded[Source]()
         self.walked_keys = Guarded[frozenset[object]]()
@@ -118,13 +122,18 @@ class Assumptions:
         self.tensor_methods = Guarded[tuple[Source, str]]()
         self.tensor_properties = Guarded[tuple[Source, str]]()
         self.written_storages = Guarded[Address]()
+        self.frozen_tensors = Guarded[tuple[Source, Address]]()
         # The process.
         self.builtins = Guarded[tuple[Address, str]]()
+        self.unskipped = Guarded[str]()
+        """The sources under which stock would have dropped every guard."""
         self.imports = Guarded[str]()
         self.environment = Guarded[Any]()
         """The keys are as `os.environ` encodes them."""
         self.torch_state = Guarded[tuple[Any, tuple[Any, ...]]]()
         self.operator_rules = Guarded[str]()
+        self.overrides = Guarded[None]()
+        self.inductor_config = Guarded[str]()
         self.backend_settings = Guarded[Any]()
         self.untraced = Guarded[Any]()
         """The facts that untraced code has read."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._library import custom_ops, simple_registry
 
-from tripguard._dynamo import operators
+from tripguard._dynamo import inductor, operators
 
 Name = tuple[Any, ...]
 """A function of this module, and the arguments with which it gives the object."""
@@ -52,7 +52,7 @@ def rules(operator: str, field: str) -> Any:
     return getattr(simple_registry.singleton.find(operator), field)
 
 
-tables: dict[str, dict[str, Any]] = {"registrations": operators.registrations}
+tables: dict[str, dict[str, Any]] = {it["__name__"]: it for it in (operators.registrations, inductor.texts)}
 """The dicts of Tripguard's that guards read, each by its `__name__`."""
 
 

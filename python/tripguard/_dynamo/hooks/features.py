@@ -46,8 +46,10 @@ RULES = {
     "casts": _rule("dicts that pass through typing.cast"),
     "environment": _rule("environment variables", guards="ENVIRONMENT"),
     "surroundings": _rule("imports, and a function's own globals", guards="IMPORTED_MODULE OWN_GLOBALS"),
-    "registrations": _rule("new kernels for custom operators", guards="OPERATOR_RULES"),
+    "registrations": _rule("new kernels for operators", guards="OPERATOR_RULES"),
     "backend_settings": _rule("the settings that choose kernels", guards="BACKEND_SETTING"),
+    "inductor_config": _rule("Inductor's config", guards="BACKEND_SETTING"),
+    "frozen_parameters": _rule("parameters that Inductor freezes", guards="FROZEN_VALUE"),
     "untraced_code": _rule(
         "code that only the backend runs",
         "tensor_methods",

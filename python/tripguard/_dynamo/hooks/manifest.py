@@ -181,7 +181,9 @@ LIBRARY_DESTROYED = Hook("torch.library:Library", "_destroy(self)", "registratio
 # Tracing: inputs and the graph.
 VALUE_REACHED = Hook(_VARIABLE_BUILDER, "__call__(self, value)", "identity storage")
 VALUE_WRAPPED = Hook(
-    _VARIABLE_BUILDER, "_wrap(self, value)", "functions operators stored_constants blind_spots"
+    _VARIABLE_BUILDER,
+    "_wrap(self, value)",
+    "functions operators stored_constants absent_keys module_hooks surroundings",
 )
 FLOAT_WRAPPED = Hook(_VARIABLE_BUILDER, "wrap_symfloat(self, value)", "values")
 NODE_MADE = Hook(
@@ -192,7 +194,7 @@ GRAPH_FINISHED = Hook(".output_graph:OutputGraph", "compile_subgraph(self, ...)"
 BACKEND_CALLED = Hook(
     ".output_graph:OutputGraph",
     "call_user_compiler(self, gm, ...)",
-    "storage untraced_code torch_state blind_spots saving audit",
+    "storage untraced_code torch_state registrations inductor_config frozen_parameters saving audit",
 )
 _AOT_CACHE = "torch._functorch._aot_autograd.autograd_cache"
 RECORD_CACHED = Hook(f"{_AOT_CACHE}:AOTAutogradCache", {14: "save(key, entry, remote)"}, "saving")
@@ -205,6 +207,12 @@ INDUCTOR_KEY = Hook(
     "torch._inductor.codecache:FxGraphHashDetails",
     {10: "__init__(self, gm, ...)", 16: None},
     "backend_settings",
+)
+INDUCTOR_SETTING_ASSIGNED = Hook(
+    "torch._inductor.config:__class__",
+    {10: "__setattr__(self, name, value)", 13: "_mark_get_dict_dirty(self, name)"},
+    "inductor_config",
+    inherited_since=10,
 )
 GRAPH_CALL_EMITTED = Hook(".codegen:PyCodegen", "make_call_generated_code(self, fn_name)", "feed")
 

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch._inductor.config
 from torch._dynamo import convert_frame, utils
 from torch._dynamo.backends import debugging
 from torch.nn.parallel import DistributedDataParallel
@@ -20,6 +19,7 @@ from torch.utils._config_module import _UNSET_SENTINEL
 
 import tripguard
 from tripguard import _core
+from tripguard._dynamo import inductor
 from tripguard._dynamo.saving import descriptions, folder
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._objects import owners
@@ -131,19 +131,17 @@ def _devices() -> Iterator[tuple[str, str]]:
         yield "DDP's buckets", f"{module.bucket_bytes_cap} #{digest(sorted(module.parameters_to_ignore))[:8]}"
 
 
-def _freezes(options: dict[str, Any]) -> bool:
-    return not torch.is_grad_enabled() and options.get("freezing", torch._inductor.config.freezing)
-
-
 def of_compile(callback: Any, backend: Any) -> dict[str, str]:
     """The name and value of each setting, in words for the user."""
     found = {**_installation(), **dict(_devices()), "the backend": backend_name(backend)}
     found["fullgraph"] = str(isinstance(callback._torchdynamo_orig_backend, convert_frame.ConvertFrameAssert))
     found["error_on_graph_break"] = str(utils._get_error_on_graph_break())
     found["verify"] = str(_core.is_verifying())
-    options = getattr(backend, "config", {})
-    if found["the backend"] == "inductor" and _freezes(options):
+    if found["the backend"] == "inductor" and inductor.freezes(backend):
         raise NotSaveable("Inductor's freezing compiles in the values of its parameters")
+    options = inductor.options_of(backend) or {}
+    for is_cpp in (False, True):  # the guards of a saved entry read one of these
+        inductor.watch(options, is_cpp=is_cpp)
     for name, value in options.items():
         found[f"the option {name}"] = _text(f"the option {name}", value)
     for name, entry in _config_entries():

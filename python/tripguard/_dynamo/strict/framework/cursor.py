@@ -153,6 +153,11 @@ class GuardCursor:
     def require_absent(self, key: object) -> None:
         self.require_key(key, present=False)
 
+    def require_item(self, table: dict[str, Any], key: str, text: str) -> None:
+        """An item of one of Tripguard's own tables keeps its value. `text` is its name in logs."""
+        item = self.held(table, table["__name__"]).step("dict_getitem", text, table[key], key)
+        item.add("equals_match", f"{text} == {item.value!r}", item.value)
+
     def require_code(self) -> None:
         """The value stays a function with this code."""
         self.require_type()

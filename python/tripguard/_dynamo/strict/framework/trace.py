@@ -1,6 +1,8 @@
 """A finished trace, as the makers of strict guards see it."""
 
 import collections
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,6 +43,17 @@ class Trace:
         """PyTorch's own guards of these kinds on a source."""
         guards = self._by_name.get(source.name, ()) if takes_guards(source) else ()
         return [guard for guard in guards if guard.create_fn_name() in kinds]
+
+    def mark_strict(self, is_ours: Callable[[Any], bool]) -> None:
+        """For guards that Dynamo has made only because a rule changed how it traces."""
+        for index, guard in enumerate(self.guards):
+            if is_ours(guard):
+                create: Any = functools.partial(guard.create_fn)
+                create.is_strict = True
+                self.guards[index] = dataclasses.replace(guard, create_fn=create)
+
+    def is_guarded(self, source: Any) -> bool:
+        return source.name in self._by_name
 
     def value(self, source: Any) -> Any:
         """What a guard would find at `source`, or UNREACHABLE if no guard can go there."""

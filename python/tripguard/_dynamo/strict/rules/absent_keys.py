@@ -1,16 +1,36 @@
 """Dict keys that the trace failed to find. Stock guards `in` and `get`, but no caught KeyError."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
-from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
+from torch._dynamo.source import DictGetItemSource
+
+from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 from . import module_hooks, values
+
+_KEYS_VIEW: type = type({}.keys())
 
 
 def install(patches: Patches) -> None:
     patches.before(manifest.DICT_SUBSCRIPT, _subscripted)
     patches.after(manifest.DICT_PROBE, _probed)
     patches.after(manifest.DICT_CONTAINS, _tested)
+    patches.before(manifest.VALUE_WRAPPED, _wrapped)
+
+
+def _wrapped(builder: Any, value: object) -> None:
+    """Older releases guard a view of keys by comparing it with itself."""
+    if type(value) is _KEYS_VIEW:
+        assumed().key_views.add(builder.source)
+
+
+def got(variable: Any, key: Any, item: Any) -> None:
+    """From PyTorch 2.16, `get` and its like go straight to the table of items, past the methods above."""
+    if item is None:
+        _tested(False, variable, key.vt)
+    elif type(source := item.source) is DictGetItemSource and values.is_plain(source.index):
+        assumed().found_keys.add((source.base, source.index, source))
 
 
 def _subscripted(variable: Any, tx: Any, key: Any) -> None:
@@ -48,10 +68,22 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         stock = trace.stock_guards(source, "DICT_KEYS_MATCH", "DICT_CONTAINS", "DICT_NOT_CONTAINS")
         if not any(getattr(guard.create_fn, "keywords", {}).get("key", key) == key for guard in stock):
             yield strict_guard(Label("ABSENT_KEY", repr(key)), source, stack, GuardCursor.require_absent, key)
+    for (source, key, item), stack in trace.assumed.found_keys.items():
+        # An item that is only passed on has no guard, and the compiled code fetches it by subscript.
+        if not trace.is_guarded(item) and trace.value(item) is not UNREACHABLE:
+            present = functools.partial(GuardCursor.require_key, present=True)
+            yield strict_guard(Label("ABSENT_KEY", repr(key)), source, stack, present, key)
+    for source, stack in trace.assumed.key_views.items():
+        if trace.stock_guards(source, "EQUALS_MATCH"):
+            yield strict_guard(Label("ABSENT_KEY", source.name), source, stack, _require_same_view)
     for source, stack in trace.assumed.key_sets.items():
         is_guarded = trace.stock_guards(source, "DICT_KEYS_MATCH") or module_hooks.covers(trace, source)
         if issubclass(type(trace.value(source)), dict) and not is_guarded:
             yield strict_guard(Label("ABSENT_KEY", source.name), source, stack, _require_same_keys)
+
+
+def _require_same_view(view: GuardCursor) -> None:
+    values.require_exact(view.step("lambda", f"list({view.text})", list(view.value), list))
 
 
 def _require_same_keys(cursor: GuardCursor) -> None:

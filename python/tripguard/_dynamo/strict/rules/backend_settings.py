@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch._inductor import config as inductor_config
 from torch.utils._pytree import tree_leaves
 
-from tripguard._dynamo import names
+from tripguard._dynamo import inductor, names
 
 from ..framework import GuardCursor, Label, Patches, Trace, assumed, backend_key, manifest, strict_guard
 from . import values
@@ -105,12 +104,8 @@ def _meaning(value: object) -> object:
 def _is_idle(setting: _Setting, backend: Any) -> bool:
     if setting is _FILLING:
         return not torch.are_deterministic_algorithms_enabled()
-    if (
-        setting is _CPU_MATMUL_PRECISION
-    ):  # Only freezing reads it while compiling, to choose how to pack weights.
-        options = backend.get_compiler_config() if hasattr(backend, "get_compiler_config") else None
-        return not (inductor_config.freezing or (options or {}).get("freezing"))
-    return False
+    # Only freezing reads this one while compiling, to choose how to pack weights.
+    return setting is _CPU_MATMUL_PRECISION and not inductor.freezes(backend)
 
 
 def rely_on(operators: set[str], module: Any, backend: Any) -> None:

@@ -1,7 +1,5 @@
 """`typing.cast` of a dict of constants. Stock folds it to a copy, whose later use no guard would see."""
 
-import dataclasses
-import functools
 import typing
 from collections.abc import Iterator
 from typing import Any
@@ -25,9 +23,6 @@ def _cast(original: Any, polyfill: Any, tx: Any, args: Any, kwargs: Any) -> Any:
 
 def make_guards(trace: Trace) -> Iterator[Any]:
     """Dynamo has guarded the keys that the code asked for. Stock would not have, so that is strict."""
-    for index, guard in enumerate(trace.guards if trace.assumed.cast_dicts else ()):
-        if guard.name in trace.assumed.cast_dicts and guard.create_fn_name() in _ON_KEYS:
-            create: Any = functools.partial(guard.create_fn)
-            create.is_strict = True
-            trace.guards[index] = dataclasses.replace(guard, create_fn=create)
+    if cast := trace.assumed.cast_dicts:
+        trace.mark_strict(lambda it: it.name in cast and it.create_fn_name() in _ON_KEYS)
     yield from ()

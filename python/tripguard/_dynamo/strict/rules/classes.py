@@ -5,12 +5,16 @@ all of its instances. Other modules say which lookups the trace made, through `r
 """
 
 import enum
+import functools
 import types
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from tripguard._engine import guards, steps
-from tripguard._objects.lookups import ABSENT, is_importable, is_mutable, lookup, members, mro
+from tripguard._objects import owners
+from tripguard._objects.lookups import ABSENT, instance_dict, is_importable, is_mutable, lookup, members, mro
 
 from ..framework import GuardCursor, Label, Trace, assumed, strict_guard
 from . import values
@@ -23,6 +27,7 @@ _C_CALLABLES = (
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
 )
+_BOUND = {types.MethodType: ("__func__", "__self__"), functools.partial: ("func", "args", "keywords")}
 
 
 class Use(enum.IntEnum):
@@ -31,6 +36,7 @@ class Use(enum.IntEnum):
     TRACED = 0  # Read through a source, so stock guards plain values, defaults and closures.
     OPAQUE = 1  # Run while the graph was made; its state may well change as it runs.
     FOLDED = 2  # Read with no source, so stock guards nothing.
+    CONSTANT = 3  # Part of a constant, so even the attributes of objects in it are compiled in.
 
 
 def rely_on(cls: type, *names: str, existing: bool, use: Use = Use.TRACED) -> None:
@@ -127,7 +133,7 @@ def _require_lookup(root: GuardCursor, cls: type, name: str, use: Use, folded: s
     for function in functions:
         _require_function(function, Use.FOLDED if id(function.value) in folded else use, set())
     if not functions and use is Use.FOLDED:
-        _require_contents(found, use, set())
+        require_contents(found, use, set())
     if not functions or any(_has_state(function.value) for function in functions):
         _require_owner(root, cls, name)
 
@@ -169,25 +175,57 @@ def _require_function(cursor: GuardCursor, use: Use, seen: set[int]) -> None:
         for index, cell in enumerate(function.__closure__):
             if cell != types.CellType():
                 place = cells.step("tuple_getitem", f"{cells.text}[{index}]", cell, index)
-                _require_contents(place.attribute("cell_contents"), use, seen)
+                require_contents(place.attribute("cell_contents"), use, seen)
     if defaults := function.__defaults__:
         place = cursor.step("func_defaults", f"{cursor.text}.__defaults__", defaults)
         place.require_length()
         for index, value in enumerate(defaults):
-            _require_contents(place.step("tuple_getitem", f"{place.text}[{index}]", value, index), use, seen)
+            require_contents(place.step("tuple_getitem", f"{place.text}[{index}]", value, index), use, seen)
     if keywords := function.__kwdefaults__:
         place = cursor.step("func_kwdefaults", f"{cursor.text}.__kwdefaults__", keywords)
         for key, value in keywords.items():
-            _require_contents(place.step("dict_getitem", f"{place.text}[{key!r}]", value, key), use, seen)
+            require_contents(place.step("dict_getitem", f"{place.text}[{key!r}]", value, key), use, seen)
 
 
-def _require_contents(cursor: GuardCursor, use: Use, seen: set[int]) -> None:
+def require_contents(cursor: GuardCursor, use: Use, seen: set[int]) -> None:
     kind = type(cursor.value)
     if kind is types.FunctionType:
         _require_function(cursor, use, seen)
     elif issubclass(kind, (type, enum.Enum, types.ModuleType, *_C_CALLABLES)):
         cursor.require_same()
-    elif use is Use.FOLDED and values.is_plain(cursor.value):
+    elif use >= Use.FOLDED and values.is_plain(cursor.value):
         values.require_exact(cursor)
     else:
         cursor.require_type()
+        if use >= Use.FOLDED and id(cursor.value) not in seen:
+            seen.add(id(cursor.value))
+            for part in _inside(cursor, use):
+                require_contents(part, use, seen)
+
+
+def _inside(cursor: GuardCursor, use: Use) -> Iterator[GuardCursor]:
+    """The parts of a container, a bound function or a plain object. A container may gain no others."""
+    value, kind = cursor.value, type(cursor.value)
+    if issubclass(kind, list | tuple):
+        cursor.require_length()
+        accessor = "list_getitem" if issubclass(kind, list) else "tuple_getitem"
+        yield from (cursor.step(accessor, f"{cursor.text}[{at}]", it, at) for at, it in enumerate(value))
+    elif issubclass(kind, dict):
+        cursor.add("mapping_keys", f"list({cursor.text}) is unchanged", value)
+        yield from (
+            cursor.step("dict_getitem", f"{cursor.text}[{at!r}]", it, at) for at, it in dict.items(value)
+        )
+    elif kind in (set, frozenset):
+        cursor.add("equals_match", f"{cursor.text} is unchanged", kind(value))
+    elif kind in _BOUND:
+        yield from map(cursor.attribute, _BOUND[kind])
+    elif use is Use.CONSTANT and _is_record(kind) and type(attributes := instance_dict(value)) is dict:
+        table = cursor.instance_dict(attributes)
+        yield from (
+            table.step("dict_getitem", f"{cursor.text}.{at}", it, at) for at, it in attributes.items()
+        )
+
+
+def _is_record(kind: type) -> bool:
+    is_users = kind is types.SimpleNamespace or owners.is_users(kind.__module__)
+    return is_users and not issubclass(kind, torch.nn.Module | torch.Tensor)

@@ -26,6 +26,8 @@ class WatchedItems(dict[Any, Any]):
 
     stored: dict[Any, Any]
     listener: Listener
+    on_get: Callable[[Any, Any], None]
+    """Hears of the key that `get` was given, and of what it found."""
     is_current: bool
     """False once a write has outdated that copy."""
 
@@ -33,15 +35,16 @@ class WatchedItems(dict[Any, Any]):
         return {}  # Dynamo makes an empty table with `type(items)()`
 
     @classmethod
-    def over(cls, stored: dict[Any, Any], listener: Listener) -> "WatchedItems":
+    def over(cls, stored: dict[Any, Any], listener: Listener, on_get: Any) -> "WatchedItems":
         watched = dict.__new__(cls)
         dict.update(watched, stored)
         watched.stored, watched.listener, watched.is_current = stored, listener, True
+        watched.on_get = on_get
         return watched
 
     __class__ = property(lambda self: type(self.stored))
 
-    __getitem__, __contains__, get = map(_forwarded, ("__getitem__", "__contains__", "get"))
+    __getitem__, __contains__ = map(_forwarded, ("__getitem__", "__contains__"))
     __setitem__, __delitem__, pop, setdefault, clear, move_to_end = (
         _forwarded(it, writes=True)
         for it in ("__setitem__", "__delitem__", "pop", "setdefault", "clear", "move_to_end")
@@ -52,6 +55,10 @@ class WatchedItems(dict[Any, Any]):
     popitem = _forwarded("popitem", in_order=True, writes=True)
     # The order of a copy matters only once the copy is walked.
     __len__, copy = (_forwarded(it, in_order=False) for it in ("__len__", "copy"))
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        self.on_get(key, found := self.stored.get(key))
+        return default if found is None else found
 
     def update(self, other: Any = (), /, **more: Any) -> None:
         self.is_current = False

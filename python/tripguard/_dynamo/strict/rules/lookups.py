@@ -91,12 +91,17 @@ def _class_attribute_read(variable: Any, tx: Any, name: str, *args: Any, **kwarg
 
 
 def _class_attribute_found(found: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
-    """PyTorch 2.10 gives a class's literals and enum members no source."""
-    if type(found).__name__ not in ("ConstantVariable", "EnumVariable") or found.source is not None:
+    """PyTorch 2.10 gives a class's literals and enum members no source, and 2.11 its `__match_args__`."""
+    if (
+        type(found).__name__ not in ("ConstantVariable", "EnumVariable", "TupleVariable")
+        or found.source is not None
+    ):
         return
     cls = variable.value
     written = tx.output.side_effects.has_pending_mutation_of_attr(variable, name)
-    if isinstance(cls, type) and not written and lookup(cls, name) is found.value:
+    if not isinstance(cls, type) or written:
+        return
+    if (value := lookup(cls, name)) is getattr(found, "value", found) or type(value) is tuple:
         rely_on(cls, name, existing=variable.source is not None, use=Use.FOLDED)
 
 

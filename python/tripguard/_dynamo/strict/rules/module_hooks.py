@@ -3,16 +3,43 @@
 from collections.abc import Iterator
 from typing import Any
 
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.variables.misc import DelayGraphBreakVariable
 from torch.nn.modules import module as module_globals
 
-from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
+from ..framework import (
+    PASS,
+    GuardCursor,
+    Label,
+    Patches,
+    Trace,
+    assumed,
+    manifest,
+    strict_guard,
+    traces_strictly,
+)
 
 _EMPTY = "EMPTY_NN_MODULE_HOOKS_DICT"
-_GLOBAL_HOOKS = [f"_global_{way}{when}_hooks" for way in ("forward", "backward") for when in ("_pre", "")]
+_HOOKS = [f"_{way}{when}_hooks" for way in ("forward", "backward") for when in ("_pre", "")]
+_GLOBAL_HOOKS = [f"_global{it}" for it in _HOOKS]
 
 
 def install(patches: Patches) -> None:
     patches.before(manifest.MODULE_CALL, lambda *_, **__: assumed().module_calls.add(None))
+    patches.instead(manifest.VALUE_WRAPPED, _compiled_module)
+
+
+def _compiled_module(original: Any, builder: Any, value: object) -> Any:
+    """Dynamo traces the module inside `torch.compile`'s wrapper, and drops the wrapper's hooks."""
+    if type(value) is not OptimizedModule or not traces_strictly(builder.tx):
+        return PASS
+    assumed().compiled_modules.add(builder.source)
+    if not any(vars(value).get(it) for it in _HOOKS):
+        return PASS
+    builder.install_guards(GuardBuilder.TYPE_MATCH)
+    assumed().unseen.add("it calls a compiled module whose wrapper has hooks, which stock does not run")
+    return DelayGraphBreakVariable(source=builder.source, msg="This compiled module's wrapper has hooks")
 
 
 def covers(trace: Trace, source: Any) -> bool:
@@ -36,6 +63,10 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         label = Label(_EMPTY, f"{owner.__name__}.{source.member}", owner)
         yield strict_guard(label, source, guard.user_stack, _require_empty)
 
+    for source, stack in trace.assumed.compiled_modules.items():
+        if type(trace.value(source)) is OptimizedModule:
+            label = Label(_EMPTY, "OptimizedModule.hooks", OptimizedModule)
+            yield strict_guard(label, source, stack, _require_wrapper_hooks)
     for stack in trace.assumed.module_calls.values():
         for name in _GLOBAL_HOOKS:
             yield strict_guard(Label("GLOBAL_MODULE_HOOKS", name), None, stack, _require_global_hooks, name)
@@ -43,6 +74,14 @@ def make_guards(trace: Trace) -> Iterator[Any]:
 
 def _require_global_hooks(root: GuardCursor, name: str) -> None:
     root.held(module_globals, module_globals.__name__).attribute(name).require_length()
+
+
+def _require_wrapper_hooks(wrapper: GuardCursor) -> None:
+    attributes = wrapper.instance_dict(vars(wrapper.value))
+    for name in _HOOKS:
+        attributes.step(
+            "dict_getitem", f"{wrapper.text}.{name}", attributes.value[name], name
+        ).require_length()
 
 
 def _require_empty(hooks: GuardCursor) -> None:

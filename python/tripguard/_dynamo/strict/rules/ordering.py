@@ -46,7 +46,9 @@ def _may_be_copied(table: object, keys: frozenset[object]) -> bool:
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    by_stock = {id(trace.value(source)) for source in trace.output.guard_on_key_order}
+    # Stock's guard on the order has no effect on an object's `__dict__`.
+    ordered = (it for it in trace.output.guard_on_key_order if getattr(it, "member", None) != "__dict__")
+    by_stock = {id(trace.value(source)) for source in ordered}
     walked_dicts = trace.assumed.walked_dicts
     for keys, stack in trace.assumed.walked_keys.items():
         walked_dicts |= {it: stack for it in _taken_whole(trace) if _may_be_copied(trace.value(it), keys)}
@@ -59,4 +61,5 @@ def make_guards(trace: Trace) -> Iterator[Any]:
 
 
 def _require_keys(cursor: GuardCursor) -> None:
-    cursor.add("mapping_keys", f"list({cursor.text}) == {list(cursor.value)}", cursor.value)
+    if table := cursor.unordered(cursor.guard.originating_source):
+        table.add("mapping_keys", f"list({table.text}) == {list(table.value)}", table.value)

@@ -30,7 +30,7 @@ def class_printed(variable: Any, *_: Any) -> None:
 def _class_folded(variable: Any) -> None:
     """Dynamo formats a constant itself."""
     if (root := tracer()) and root.output.current_tx.current_instruction.opname.startswith(
-        ("FORMAT", "CONVERT")
+        ("FORMAT", "CONVERT", "BINARY_OP")
     ):
         class_printed(variable)
 

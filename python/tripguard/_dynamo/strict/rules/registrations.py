@@ -1,17 +1,30 @@
-"""Kernels that are registered for a custom operator after it has been compiled in.
+"""Kernels that are registered for an operator after it has been compiled in.
 
-The dispatcher holds them, where no guard can look. So each registration is counted.
+The dispatcher holds them, where no guard can look. So each registration is counted. A backend breaks
+PyTorch's own operators into others that Dynamo's graph does not show, so all of those share one guard.
 """
 
+import traceback
+import uuid
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from tripguard._dynamo.operators import name_of, registrations
+import torch
 
-from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
+from tripguard._dynamo import names
+from tripguard._dynamo.operators import registrations
+from tripguard._objects import owners
+
+from ..framework import GuardCursor, Label, Patches, Trace, assumed, backend_key, manifest, strict_guard
 
 # These kernels are called while the compiled code runs.
 _LIVE_KEYS = ("CPU", "CUDA", "XPU", "MPS", "XLA", "HPU", "PrivateUse1")
+_REGISTRARS = (torch.library.__file__, torch._library.__path__[0])
+
+_overrides: dict[int, list[str]] = {}
+"""By library, the program's kernels for PyTorch's operators that a backend may compile in."""
+_table = {"__name__": "overrides", "aten": ""}
 
 
 def rely_on(name: str) -> None:
@@ -24,32 +37,80 @@ def install(patches: Patches) -> None:
         registrations[name] += 1
     patches.after(manifest.KERNEL_REGISTERED, _registered)
     patches.before(manifest.LIBRARY_DESTROYED, _destroyed)
+    patches.around(manifest.BACKEND_CALLED, _compiling)
+    names.tables[_table["__name__"]] = _table
 
 
-def _count(library: Any, operator: Any) -> None:
-    name = operator if isinstance(operator, str) else name_of(operator)
-    name = name.partition(".")[0] if "::" in name else f"{library.ns}::{name.partition('.')[0]}"
-    if name in registrations:
+def _name(library: Any, operator: Any) -> str:
+    """With the namespace and the overload."""
+    name = operator if isinstance(operator, str) else operator.name()
+    return name if "::" in name else f"{library.ns}::{name}"
+
+
+def _count(name: str) -> None:
+    if (name := name.partition(".")[0]) in registrations:
         registrations[name] += 1
 
 
 def _registered(_result: None, library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **_: Any) -> None:
-    if (dispatch_key or library.dispatch_key) not in _LIVE_KEYS:
-        _count(library, op_name)
+    name, key = _name(library, op_name), dispatch_key or library.dispatch_key
+    if key not in _LIVE_KEYS:
+        _count(name)
+    if not name.startswith("aten::") or not _is_called_by_user():
+        return
+    # A kernel for a device takes the place of a composite one, which the backend has traced through.
+    if key not in _LIVE_KEYS or torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, "CompositeImplicitAutograd"
+    ):
+        weakref.finalize(library, _set_overrides, id(library), []).atexit = False
+        # Nothing tells two kernels apart in a cache's key, so each that is compiled in gets a random word.
+        word = f"{name} for {key}" if key in _LIVE_KEYS else f"{name} for {key} #{uuid.uuid4().hex}"
+        _set_overrides(id(library), [*_overrides.get(id(library), ()), word])
+
+
+def _is_called_by_user() -> bool:
+    """PyTorch registers some kernels of its own on first use, as `vmap` does."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    callers = (it for it in files if not it.startswith(_REGISTRARS))
+    return (
+        next((it for it in map(owners.of_file, callers) if it is not owners.Owner.TRIPGUARD), None)
+        in owners.USERS
+    )
+
+
+def _set_overrides(library: int, words: list[str]) -> None:
+    for word in (*_overrides.get(library, ()), *words):
+        # While it traces, PyTorch remembers which kernel it has chosen for each operator.
+        name, _, overload = word.split()[0].removeprefix("aten::").partition(".")
+        getattr(getattr(torch.ops.aten, name), overload or "default")._dispatch_cache.clear()
+    _overrides[library] = words
+    _table["aten"] = ", ".join(sorted(word for it in list(_overrides.values()) for word in it))
 
 
 def _destroyed(library: Any) -> None:
+    if id(library) in _overrides:
+        _set_overrides(id(library), [])
     for kernel in library._op_impls:
-        _count(library, kernel.split("/")[1])
+        _count(_name(library, kernel.split("/")[1]))
+
+
+def _compiling(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    if _table["aten"]:
+        backend_key.add(_table["aten"])
+    compiled = original(output, module, *args, **kwargs)
+    if compiled is not module and getattr(compiled, "__self__", None) is not module:
+        assumed().overrides.add(None)
+        if "#" in _table["aten"]:
+            assumed().of_this_process.add("the program has its own kernel for one of PyTorch's operators")
+    return compiled
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
     for name, stack in trace.assumed.operator_rules.items():
-        yield strict_guard(Label("OPERATOR_RULES", name), None, stack, _require_count, name)
-
-
-def _require_count(root: GuardCursor, name: str) -> None:
-    count = root.held(registrations, "registrations").step(
-        "dict_getitem", f"registrations[{name!r}]", registrations[name], name
-    )
-    count.add("equals_match", f"no kernel has been registered for {name}", count.value)
+        text = f"registrations[{name!r}]"
+        yield strict_guard(
+            Label("OPERATOR_RULES", name), None, stack, GuardCursor.require_item, registrations, name, text
+        )
+    for stack in trace.assumed.overrides.values():
+        label = Label("OPERATOR_RULES", "aten")
+        yield strict_guard(label, None, stack, GuardCursor.require_item, _table, "aten", "overrides['aten']")

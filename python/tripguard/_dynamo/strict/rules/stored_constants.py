@@ -10,7 +10,7 @@ from torch.utils import _pytree
 from tripguard._objects.lookups import instance_dict
 
 from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
-from . import values
+from . import classes
 
 _AUTOCAST = ("device", "fast_dtype", "_enabled", "_cache_enabled")
 
@@ -37,7 +37,7 @@ def _is_value_type(cls: type) -> bool:
 def make_guards(trace: Trace) -> Iterator[Any]:
     for (source, names), stack in trace.assumed.stored_constants.items():
         if (value := trace.value(source)) is not UNREACHABLE:
-            fields = [it for it in names if values.is_plain(instance_dict(value).get(it, UNREACHABLE))]
+            fields = [it for it in names if it in instance_dict(value)]
             yield strict_guard(
                 Label("EXACT_VALUE", source.name, type(value)), source, stack, _require_fields, fields
             )
@@ -45,4 +45,4 @@ def make_guards(trace: Trace) -> Iterator[Any]:
 
 def _require_fields(cursor: GuardCursor, names: list[str]) -> None:
     for name in names:
-        values.require_exact(cursor.attribute(name))
+        classes.require_contents(cursor.attribute(name), classes.Use.CONSTANT, {id(cursor.value)})

@@ -1,12 +1,13 @@
-"""Which module an `import` in the traced code finds, and which globals the compiled function has."""
+"""What an `import` finds, which globals the compiled function has, and the standard library's globals."""
 
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from torch._dynamo import symbolic_convert
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.source import DictGetItemSource, GlobalSource
+from torch._dynamo.source import DictGetItemSource, GlobalSource, SkipGuardSource
 from torch._dynamo.variables.builder import VariableBuilder
 
 from tripguard import _core
@@ -30,6 +31,27 @@ from ..framework import (
 def install(patches: Patches) -> None:
     patches.instead(manifest.MODULE_IMPORTED, _module_source)
     patches.instead(manifest.INLINED_GLOBAL, _global_source)
+    patches.around(manifest.INLINED_GLOBAL, _guarded_global)
+    patches.after(manifest.VALUE_WRAPPED, _guarded_signature)
+
+
+def _guarded(source: Any, tx: Any) -> Any:
+    if type(source) is not SkipGuardSource or not traces_strictly(tx):
+        return source
+    assumed().unskipped.add(source.base.name)
+    return source.base
+
+
+def _guarded_global(original: Any, tx: Any, name: str) -> Any:
+    """Stock drops all guards on the globals of a module that has a name from the standard library."""
+    namespace, variable, source = original(tx, name)
+    return namespace, variable, _guarded(source, tx)
+
+
+def _guarded_signature(variable: Any, builder: Any, value: object) -> None:
+    """It also drops those on the parts of these objects."""
+    if type(value) in (inspect.Signature, inspect.Parameter):
+        variable.source = _guarded(variable.source, builder.tx)
 
 
 def _is_outdated(name: str) -> bool:
@@ -70,6 +92,8 @@ def make_guards(trace: Trace) -> Iterator[Any]:
     yield strict_guard(
         Label("OWN_GLOBALS", "__globals__"), None, None, _require_globals, trace.output.global_scope
     )
+    if skipped := trace.assumed.unskipped:
+        trace.mark_strict(lambda it: any(name in it.name for name in skipped))
     for name, stack in trace.assumed.imports.items():
         if name in sys.modules:
             yield strict_guard(Label("IMPORTED_MODULE", name), None, stack, _require_module, name)

@@ -1,4 +1,4 @@
-"""Constants that `==` cannot tell apart: 0.0 and -0.0, (1,) and (1.0,), a list changed inside a tuple."""
+"""Constants that stock cannot tell apart: 0.0 and -0.0, two NaNs, (1,) and (1.0,), a list inside a tuple."""
 
 import copy
 import math
@@ -42,7 +42,9 @@ def is_plain(value: object, depth: int = 16) -> bool:
 
 
 def require_exact(cursor: GuardCursor) -> None:
-    exact = guards.Exact(_snapshot(cursor.value))
+    exact = (guards.SameBits if type(cursor.value) in (float, complex) else guards.Exact)(
+        _snapshot(cursor.value)
+    )
     cursor.require(exact, f"{cursor.text} is exactly {reprlib.repr(cursor.value)}")
 
 
@@ -67,7 +69,7 @@ def _is_ambiguous(value: Any) -> bool:
     """Whether a different value could pass stock's guard, which checks the outermost type and `==`."""
     kind = type(value)
     if kind is float:
-        return bool(value == 0)
+        return bool(value == 0 or value != value)
     if kind is complex:
         return bool(value != value or value.real == 0 or value.imag == 0)
     return kind in _CONTAINERS and kind is not torch.Size and any(map(_is_ambiguous_item, _items(value)))

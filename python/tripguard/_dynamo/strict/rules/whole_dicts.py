@@ -19,7 +19,7 @@ from torch._dynamo.source import AttrSource
 from tripguard._dynamo.hooks.patches import Function, report_failure
 
 from ..framework import Patches, assumed, manifest, tracer
-from . import ordering
+from . import absent_keys, ordering
 from .dict_reads import WatchedItems
 
 
@@ -114,7 +114,8 @@ def _read_items(variable: Any) -> Any:
     known = assumed().scratch.watched_items
     watched = known.get(id(variable))
     if watched is None or watched.stored is not stored or not watched.is_current:
-        watched = known[id(variable)] = WatchedItems.over(stored, functools.partial(_read_whole, variable))
+        listeners = functools.partial(_read_whole, variable), functools.partial(absent_keys.got, variable)
+        watched = known[id(variable)] = WatchedItems.over(stored, *listeners)
     return watched
 
 
@@ -161,5 +162,10 @@ def _is_bound_by_name(keywords: Any, translator: Any) -> bool:
 def _attributes_walked(attributes: Any) -> None:
     """This stands for an object's `__dict__`, whose keys stock leaves unguarded even in a copy."""
     source = attributes.item.source
-    if source is not None and _shown_now(_translator()) not in (Shows.NOTHING, Shows.NEW_DICTS):
+    if source is not None and (shown := _shown_now(translator := _translator())) not in (
+        Shows.NOTHING,
+        Shows.NEW_DICTS,
+    ):
         assumed().key_sets.add(AttrSource(source, "__dict__"))
+        if shown is None and translator and translator.current_instruction.opname not in _BLIND_TO_ORDER:
+            assumed().walked_dicts.add(AttrSource(source, "__dict__"))

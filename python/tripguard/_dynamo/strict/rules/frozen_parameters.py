@@ -1,0 +1,42 @@
+"""Parameters and buffers whose values Inductor's freezing has compiled in."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tripguard._torch.tensors import pointer_guard
+
+from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
+
+
+def install(patches: Patches) -> None:
+    patches.around(manifest.BACKEND_CALLED, _compiling)
+
+
+def _compiling(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """AOTAutograd lists the graph's tensors in this order, and Inductor blanks those that it freezes."""
+    held = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    sources = dict(output.param_name_to_source or {})
+    compiled = original(output, module, *args, **kwargs)
+    for (name, tensor), kept in zip(held, output.tracing_context.params_flat or (), strict=False):
+        if kept is None and name in sources:
+            assumed().frozen_tensors.add((sources[name], id(tensor)))
+            if tensor.is_inference():
+                assumed().unseen.add(
+                    "Inductor's freezing has compiled in a tensor that has no version counter"
+                )
+    return compiled
+
+
+def make_guards(trace: Trace) -> Iterator[Any]:
+    for (source, address), stack in trace.assumed.frozen_tensors.items():
+        if id(trace.value(source)) == address:  # `freezing_discard_parameters` replaces it
+            yield strict_guard(Label("FROZEN_VALUE", source.name), source, stack, _require_unwritten)
+
+
+def _require_unwritten(tensor: GuardCursor) -> None:
+    tensor.require_same()
+    if pointer := pointer_guard(tensor.value):  # an assignment to `data` leaves the version as it was
+        tensor.require(pointer, f"{tensor.text} keeps its memory")
+    if not tensor.value.is_inference():
+        version = tensor.attribute("_version")
+        version.add("equals_match", f"{version.text} == {version.value}", version.value)
