@@ -42,7 +42,11 @@ def key_exchanged_under_a_stored_view():
 @case
 def attributes_reordered_under_vars():
     state = types.SimpleNamespace(a=1, b=2)
-    return lambda x: x * [*vars(state).values()][0], call, lambda: vars(state).update(a=vars(state).pop("a"))  # noqa: RUF015
+    return (
+        lambda x: (x + 1, [*vars(state).values()]),
+        call,
+        lambda: vars(state).update(a=vars(state).pop("a")),
+    )
 
 
 @case
