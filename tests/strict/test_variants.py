@@ -126,6 +126,44 @@ def test_pieces_do_not_serve_another_model(backend, fullgraph):
         assert len(backend.running(torch.compile(other, backend=backend, fullgraph=fullgraph), X)) == 1
 
 
+def in_pieces(x, text):
+    x = x.sin()
+    torch._dynamo.graph_break()
+    x = x * len(text)
+    torch._dynamo.graph_break()
+    return x.cos()
+
+
+@pytest.mark.parametrize("function", [lambda x, text: x * len(text), in_pieces])
+def test_a_helper_that_is_first_reached_below_a_variant_compiles_once(backend, function):
+    model, helper, texts = Stack(), torch.compile(function, backend=backend), []
+    outside = torch.compiler.disable(lambda x: [helper(x, it) for it in texts])
+    step = torch.compile(lambda x: outside(model(x)), backend=backend)
+    step(X)
+    with model.layers[0].register_forward_hook(halving):
+        texts += "ab"
+        step(X)
+    graphs = len(backend.graphs)
+    step(X)
+    assert len(backend.graphs) == graphs
+
+
+def test_a_helper_that_a_hook_calls_compiles_once_and_keeps_its_limit(backend):
+    def hook(*_):
+        helper(X), helper(X[:1])
+
+    model, helper = Stack(), torch.compile(lambda x: x * 2, backend=backend)
+    step = torch.compile(model, backend=backend)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        step(X)
+        with model.layers[0].register_forward_hook(torch.compiler.disable(hook, recursive=False)):
+            step(X)
+        graphs = len(backend.graphs)
+        assert backend.running(helper, X) and backend.running(helper, X[:1])
+        assert len(backend.graphs) == graphs
+        assert backend.running(helper, X.double())
+
+
 def test_a_hook_that_compiles_is_not_shut_out_by_one_that_did_not(backend):
     model = Stack()
     step = torch.compile(model, backend=backend)

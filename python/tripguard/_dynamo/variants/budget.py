@@ -14,7 +14,7 @@ from torch._dynamo import cache_size, config, pgo
 from torch._dynamo.types import ConvertFrameReturn
 
 from tripguard._dynamo.hooks import manifest
-from tripguard._dynamo.hooks.patches import Patches, first_line, report_failure
+from tripguard._dynamo.hooks.patches import Patches, first_line, report_failure, target_of
 from tripguard._dynamo.runtime import entries
 from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
 from tripguard._dynamo.variants import strict_misses
@@ -87,6 +87,8 @@ class Attempt:
     """None for a miss that stock would have had too."""
     cause: StrictMiss | None
     """None if the function has no original."""
+    is_unrelated: bool = False
+    """Its entry is the one that stock would compile for this call, so it serves when no variant runs too."""
     reached_tracing: bool = False
     conditions: list[Callable[[dict[str, Any]], bool]] = dataclasses.field(default_factory=list)
     runs_eagerly: bool = False
@@ -119,12 +121,18 @@ def _count_alike(frame: Any, among: Iterable[Any]) -> int:
     return sum(cache_size._has_same_id_matched_objs(frame, it) for it in among)
 
 
-def is_below_a_variant(_variables: object = None) -> bool:
-    addresses = entries.variant_codes.values
+def _codes_up_to_a_variant() -> list[types.CodeType]:
+    """Those on the stack, from here up to the nearest variant. Empty if none is running."""
+    addresses, codes = entries.variant_codes.values, []
     frame: types.FrameType | None = sys._getframe() if addresses else None
     while frame and id(frame.f_code) not in addresses:
+        codes.append(frame.f_code)
         frame = frame.f_back
-    return frame is not None
+    return codes if frame else []
+
+
+def is_below_a_variant(_variables: object = None) -> bool:
+    return bool(_codes_up_to_a_variant())
 
 
 def classify(frame: Any, frame_state: dict[str, Any], backend: object) -> Attempt:
@@ -138,7 +146,9 @@ def classify(frame: Any, frame_state: dict[str, Any], backend: object) -> Attemp
         group = cause.original.variants = cause.original.variants or VariantGroup()
         group.labels |= cause.labels
         return Attempt(frame, state, group, cause)
-    return Attempt(frame, state, state.without_original if is_below_a_variant() else None, None)
+    # The original cannot have inlined what is called from inside a disabled function.
+    is_unrelated = target_of(manifest.DISABLE_WRAPPER) in (between := _codes_up_to_a_variant())
+    return Attempt(frame, state, state.without_original if between else None, None, is_unrelated)
 
 
 def must_run_eagerly(attempt: Attempt) -> bool:
@@ -172,7 +182,8 @@ def end(attempt: Attempt, outcome: Any, error: BaseException | None) -> Any:
         return outcome
     if guarded:
         group.compile_ids.add(guarded.compile_id)
-        entries.variant_codes[guarded.code] = True
+        if not attempt.is_unrelated:
+            entries.variant_codes[guarded.code] = True
         _evict_oldest(attempt, group)
     elif attempt.reached_tracing or attempt.cause:
         group.failed_compiles += attempt.reached_tracing

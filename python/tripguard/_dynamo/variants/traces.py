@@ -8,7 +8,7 @@ gets the function's own bytecode instead, with the guards that were gathered up 
 from collections.abc import Callable
 from typing import Any
 
-from torch._dynamo import exc
+from torch._dynamo import eval_frame, exc
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import Guard
 
@@ -46,8 +46,24 @@ def _as_variant(original: Any, translator: Any) -> None:
         raise
     except Exception as error:
         _run_eagerly(translator, attempt, error)
-    attempt.conditions = attempt.cause.conditions() if attempt.cause else [budget.is_below_a_variant]
-    translator.output.guards.add(_guard_for(attempt.conditions))
+    attempt.is_unrelated = not (attempt.cause or attempt.runs_eagerly) and (
+        attempt.is_unrelated or _is_whole(translator)
+    )
+    if not attempt.is_unrelated:
+        attempt.conditions = attempt.cause.conditions() if attempt.cause else [budget.is_below_a_variant]
+        translator.output.guards.add(_guard_for(attempt.conditions))
+
+
+def _is_whole(translator: Any) -> bool:
+    """Whether the trace has guarded all that it met, and so may serve any caller.
+
+    A piece of the variant's own function must also have static shapes, or it would take calls from stock's.
+    """
+    output = translator.output
+    is_compiled_itself = translator.f_code in eval_frame.always_optimize_code_objects
+    return not output.compile_subgraph_reason.graph_break and (
+        is_compiled_itself or not output.shape_env.var_to_range
+    )
 
 
 def install(patches: Patches) -> None:
