@@ -15,7 +15,6 @@ import tripguard
 
 SHORTCUTS = (
     "skip_nnmodule_hook_guards",
-    "skip_no_tensor_aliasing_guards_on_parameters",
     "skip_tensor_guards_with_matching_dict_tags",
     "assume_dunder_attributes_remain_unchanged",
 )
@@ -59,12 +58,12 @@ def test_disable_puts_everything_back(stock):
 
 def test_shortcuts_are_off_in_every_thread(stock):
     tripguard.enable()
-    assert shortcuts() == in_thread(shortcuts) == [False] * 4
+    assert shortcuts() == in_thread(shortcuts) == [False] * len(SHORTCUTS)
     tripguard.enable(strict=False)
-    assert shortcuts() == in_thread(shortcuts) == [True] * 4
+    assert shortcuts() == in_thread(shortcuts) == [True] * len(SHORTCUTS)
     tripguard.enable()
     tripguard.disable()
-    assert shortcuts() == in_thread(shortcuts) == [True] * 4
+    assert shortcuts() == in_thread(shortcuts) == [True] * len(SHORTCUTS)
 
 
 def test_code_compiled_in_another_thread_sees_a_first_hook(enabled):

@@ -143,6 +143,11 @@ class Block(nn.Module):
         return x.sin()
 
 
+@torch.compiler.nested_compile_region(**({"reuse_hash_fn": lambda x: 0} if survey.release() >= 12 else {}))
+def hashed(x):
+    return x.cos()
+
+
 class Passing(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         return operator(*args, **(kwargs or {}))
@@ -177,6 +182,8 @@ def objects():
 def modules_and_tensors():
     model = nn.Sequential(nn.Linear(2, 2), Block(), Block())
     run(model, X)
+    run(lambda x, y: x + y, X, X.clone())
+    run(lambda x: hashed(hashed(x)) + len({x}) + model[1](x) + model[1](x[:1]), X)
     run(lambda x: x + len(list(model.parameters())) + model[0].forward(x) + len(model), X)
     run(lambda x: Double.apply(x) + x.is_leaf + x.untyped_storage().size() + torch.sin(x).sum(), X)
     run(lambda x: x + hasattr(x, "absent") + getattr(x, "other", 1) + (x.grad is None), X)

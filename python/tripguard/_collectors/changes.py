@@ -155,10 +155,12 @@ class Describer:
         if isinstance(relation, relations.Apart):
             first: dict[int, int] = {}
             for operand, value in enumerate(values):
-                if (other := first.setdefault(value if relation.by_value else id(value), operand)) != operand:
+                other = first.setdefault(value if relation.by_value else id(value), operand)
+                if relation.labels[other] != relation.labels[operand]:
                     verb = "shares storage with" if relation.by_value else "is"
-                    strict = note.strict or bool(note.strict_operands & {operand, other})
-                    yield Change(f"{name(other)} {verb} {name(operand)}", "False", "True", "aliasing", strict)
+                    yield Change(
+                        f"{name(other)} {verb} {name(operand)}", "False", "True", "aliasing", note.strict
+                    )
         elif values and all(type(value) in (int, float, bool) for value in values):
             now = ", ".join(dict.fromkeys(f"{name(i)} = {summary(it)}" for i, it in enumerate(values[:6])))
             cause = "shape" if re.search(r"\.(size|stride|storage_offset)\(", now) else "number"

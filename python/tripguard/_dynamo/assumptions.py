@@ -71,7 +71,7 @@ class Scratch:
         self.slot_tables: dict[tuple[object, Address], tuple[type, object]] = {}
         self.first_sources: dict[Any, Any] = {}
         self.tracked_objects: dict[Source, tuple[type, bool]] = {}
-        """The class of each, and whether the traced code has written to it."""
+        """The class of each, and whether the traced code has written to it or can see its identity."""
         self.tensor_inputs: dict[Address, tuple[Source, Address, int]] = {}
         """The source, the fake storage and the first version of each."""
         self.seeded_generators: set[Source] = set()
@@ -81,6 +81,12 @@ class Scratch:
         self.blind_builtins: dict[Address, int] = {}
         """For each translator, how many calls it is in whose result cannot show a set's order."""
         self.recorder: Any = None
+        self.told_apart: set[Address] = set()
+        """The fake tensors whose identity the traced code can see."""
+        self.open_regions: list[Any] = []
+        self.region_traces: dict[Address, Any] = {}
+        self.refusals = 0
+        """How often stock would have reused the trace of a region, and that was refused."""
 
 
 class Assumptions:

@@ -78,7 +78,7 @@ BUILDER_METHODS = (
     _leaf(_DICT, "add_no_hasattr_guard", {10: 1}),
     _leaf(_DICT, "add_ordered_dict_order_guard", {16: 1}),
     _leaf(".guards", "install_object_aliasing_guard", {10: 2}, "guard_kinds identity"),
-    _leaf(".guards", "install_no_tensor_aliasing_guard", {10: 2}, "guard_kinds identity"),
+    _leaf(".guards", "install_no_tensor_aliasing_guard", {10: 2}, "guard_kinds"),
     _leaf(".guards", "install_storage_overlapping_guard", {10: 2}),
     _leaf(".guards", "install_symbolic_shape_guard", {10: 5}),
     _accessor("framelocals", "key"),

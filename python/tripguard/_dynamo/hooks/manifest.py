@@ -94,10 +94,30 @@ STORAGE_METHOD = Hook(
 DESCRIBE_TENSOR = Hook(
     "torch._subclasses.meta_utils:MetaTensorDescriber", "describe_tensor(self, t, ...)", "former_views"
 )
-REGION_REUSE = Hook(
-    ".variables.invoke_subgraph",
-    {12: "is_reuse_eligible(tx, body_r, fingerprint, tracing_info, traced_sources, has_reuse_hash_fn)"},
-    "nested_regions blind_spots",
+TENSOR_HASH = Hook(_TENSOR, _HASH, "identity")
+
+
+def _region(form: str, inside: str = "") -> Hook:
+    return Hook(f".variables.invoke_subgraph{inside}", {12: form}, "nested_regions")
+
+
+REGION_CALL = _region("_call_function(self, tx, args, kwargs)", ":InvokeSubgraphHigherOrderVariable")
+REGION_REUSE = _region("is_reuse_eligible(tx, body_r, fingerprint, tracing_info, ...)")
+REGION_SAVED = _region(
+    "save_reuse_entry(tx, fn_var, fingerprint, body_name, body_gmod, config, p_args, body_r, example_value, "
+    "max_reuse_entries, condition, hash_key)"
+)
+REGION_MATCHED = _region("is_reusable(tx, condition, fingerprint, cached_entry)")
+REGION_FOUND_BY_HASH = _region("find_reuse_entry_by_key(tx, fn_var, hash_key)")
+REGION_STAMPED = _region("stamp_out_subgraph(tx, fingerprint, cached)")
+REGIONS_MERGED = Hook(
+    ".variables.higher_order_ops",
+    "are_same_graph_modules(fn_name, a_mod, b_mod, fake_mode)",
+    "nested_regions",
+)
+VALUE_PUSHED = Hook(".symbolic_convert:InstructionTranslatorBase", {12: "push(self, val)"}, "nested_regions")
+WRITE_SOUGHT = Hook(
+    ".side_effects:SideEffects", {12: "has_pending_mutation_of_attr(self, item, name, ...)"}, "nested_regions"
 )
 
 # Tracing: functions, Python modules and builtins.
@@ -127,7 +147,9 @@ INLINED_GLOBAL = Hook(
     "surroundings",
 )
 CONSTANT_RESULT = Hook(
-    ".variables.functions", "invoke_and_store_as_constant(tx, fn, name, args, kwargs)", "untraced_code saving"
+    ".variables.functions",
+    "invoke_and_store_as_constant(tx, fn, name, args, kwargs)",
+    "untraced_code saving nested_regions",
 )
 SKIPPED_FUNCTION_CALL = Hook(".variables.functions:SkipFunctionVariable", {14: _CALL}, "saving")
 ORDERINGS = tuple(
@@ -187,7 +209,9 @@ VALUE_WRAPPED = Hook(
 )
 FLOAT_WRAPPED = Hook(_VARIABLE_BUILDER, "wrap_symfloat(self, value)", "values")
 NODE_MADE = Hook(
-    ".output_graph:SubgraphTracer", "create_proxy(self, kind, target, ...)", "tensor_methods untraced_code"
+    ".output_graph:SubgraphTracer",
+    "create_proxy(self, kind, target, ...)",
+    "tensor_methods untraced_code identity",
 )
 NODE_RUN = Hook(".utils", "run_node(tracer, node, args, kwargs, nnmodule)", "untraced_code audit")
 GRAPH_FINISHED = Hook(".output_graph:OutputGraph", "compile_subgraph(self, ...)", "identity whole_dicts")
@@ -224,7 +248,6 @@ def _setting(name: str, until: int | None = None) -> Hook:
 
 SKIPPED_GUARDS = (
     _setting("skip_nnmodule_hook_guards"),
-    _setting("skip_no_tensor_aliasing_guards_on_parameters"),
     _setting("skip_tensor_guards_with_matching_dict_tags"),
     _setting("assume_dunder_attributes_remain_unchanged"),
     _setting("skip_guards_on_constant_func_defaults", until=12),  # it is off by default from then on

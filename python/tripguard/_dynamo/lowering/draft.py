@@ -16,8 +16,6 @@ class Note(NamedTuple):
     user_stack: Any
     strict: bool
     """Only strictness adds this guard."""
-    strict_operands: frozenset[int] = frozenset()
-    """For a relation: the indices of the operands that only strictness adds."""
     label: str | None = None
     """The strict guard's name, where `relax` can waive it by itself."""
 
@@ -39,8 +37,6 @@ class Draft:
         self.source_text: tuple[list[str], Mapping[str, object]] | None = None
         self.tensors: list[Spot] = []
         """Values whose layout is guarded."""
-        self.parameters: set[Spot] = set()
-        """Tensors whose aliasing stock leaves unguarded by default."""
         self.kept_alive: list[object] = []
         """Objects that guards know by address, and that nothing else pins."""
         # Holding a manager keeps its Python object, and so its identity.

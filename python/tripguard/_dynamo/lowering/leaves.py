@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo.guards import dict_version
-from torch._dynamo.source import is_from_unspecialized_builtin_nn_module_source
 
 from tripguard import _core
 from tripguard._dynamo.hooks import survey
@@ -76,11 +75,6 @@ def _tensor(leaf: Leaf, value: Any, sizes: Any, strides: Any, _name: str, *rest:
         current.require(leaf.note, guards.Equals(value.device.index))
     leaf.require(tensors.tensor_guard(value, kind, keys.raw_repr(), sizes, strides))
     leaf.draft.tensors.append(leaf.place)
-    guard = leaf.draft.guard
-    if type(value) is torch.nn.Parameter or (
-        guard is not None and is_from_unspecialized_builtin_nn_module_source(guard.originating_source)
-    ):
-        leaf.draft.parameters.add(leaf.place)
 
 
 def _markings_fit(

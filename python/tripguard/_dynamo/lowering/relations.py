@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._C._dynamo.guards import compute_overlapping_tensors
-from torch._dynamo import config
 
 from tripguard._dynamo.lowering import shapes
 from tripguard._dynamo.lowering.draft import Draft, Note
@@ -35,9 +34,6 @@ def _aliased(draft: Draft, note: Note, first: Any, second: Any) -> None:
 
 def _not_aliased(draft: Draft, note: Note, managers: list[Any], _names: list[str]) -> None:
     places = [draft.place(manager) for manager in managers]
-    if not note.strict and not config.skip_no_tensor_aliasing_guards_on_parameters:
-        added = frozenset(index for index, place in enumerate(places) if place in draft.parameters)
-        note = note._replace(strict=len(places) - len(added) < 2, strict_operands=added)
     draft.tree.relate(note, places, relations.Apart(list(range(len(places))), False))
 
 

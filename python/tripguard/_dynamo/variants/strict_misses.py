@@ -55,12 +55,7 @@ def _identity(value: object) -> object:
 def _strict_notes(managed: ManagedEntry, failure: Failure) -> list[Note]:
     """The notes of the guards that fail, or none if stock has one of them too."""
     notes = managed.built.notes_of(failure)
-    if failure.what != "relation":
-        return notes if all(note.strict for note in notes) else []
-    note, operands = notes[0], enumerate(failure.values)
-    stock_operands = collections.Counter(id(it) for i, it in operands if i not in note.strict_operands)
-    is_strict = note.strict or (note.strict_operands and max(stock_operands.values(), default=0) < 2)
-    return [note] if is_strict else []
+    return notes if all(note.strict for note in notes) else []
 
 
 def _originals(code: types.CodeType, backend: object) -> Iterable[ManagedEntry]:

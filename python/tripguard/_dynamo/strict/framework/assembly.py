@@ -16,7 +16,7 @@ import torch
 from torch._dynamo.resume_execution import ContinueExecutionCache
 
 from tripguard._dynamo import assumptions
-from tripguard._dynamo.hooks import manifest, survey
+from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches, report_failure
 from tripguard._dynamo.lowering.draft import MARK
 from tripguard._dynamo.strict import waivers
@@ -31,7 +31,7 @@ def install(patches: Patches, makers: dict[str, GuardMaker]) -> None:
 
 def _with_strict_guards(makers: dict[str, GuardMaker], original: Any, *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
-    manager, f_code, output_graph = list(given.values())[:3]
+    f_code, output_graph = list(given.values())[1:3]
     relaxed, saving = is_relaxed(f_code), given.get("save_guards", False)
     build = functools.partial(original, *args, **kwargs)
     with skipped_guards.in_this_thread(strict=not relaxed):
@@ -40,7 +40,6 @@ def _with_strict_guards(makers: dict[str, GuardMaker], original: Any, *args: Any
             build()
         else:
             _build_strictly(build, output_graph, makers, written_code(f_code))
-        _name_distinct_objects(manager)
 
 
 def _strict_guards_last(original: Any, manager: Any, guards: list[Any], *args: Any, **kwargs: Any) -> Any:
@@ -122,10 +121,3 @@ def written_code(code: CodeType) -> CodeType:
     while code in resumed:
         code = resumed[code].code
     return code
-
-
-def _name_distinct_objects(manager: Any) -> None:
-    """Dynamo explains a failed no-aliasing guard by searching this list for duplicates."""
-    if sources := vars(manager).pop("_tripguard_distinct", None):
-        added = list(sources) if survey.release() >= 15 else [source.name for source in sources]
-        manager.guard_manager.no_tensor_aliasing_sources += added

@@ -12,14 +12,8 @@ _FROM_A_FAKE = ("_version", "retains_grad", "output_nr", "_backward_hooks", "_po
 
 def install(patches: Patches) -> None:
     patches.before(manifest.TENSOR_GETATTR, _attribute_read)
-    patches.after(manifest.REGION_REUSE, _region_reused)
 
 
 def _attribute_read(variable: Any, tx: Any, name: str) -> None:
     if name in _FROM_A_FAKE and variable.source is not None:
         assumed().unseen.add(f"it reads a tensor's {name}, which Dynamo takes from a stand-in")
-
-
-def _region_reused(is_reused: bool, *args: Any, **kwargs: Any) -> None:
-    if is_reused:
-        assumed().unseen.add("a reuse_hash_fn makes layers share the first one's guards")

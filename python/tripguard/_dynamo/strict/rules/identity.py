@@ -1,9 +1,9 @@
 """Two sources that led to one object and now lead to two, or the reverse.
 
-Stock guards the reverse for tensors only, and the former only if both are locals or both globals.
+Stock guards the reverse only for tensors that are not parameters, and the former only if both are
+locals or both globals.
 """
 
-import collections
 import enum
 import functools
 import operator
@@ -14,13 +14,18 @@ from typing import Any
 import torch
 from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.source import is_from_local_source, is_from_optimizer_source
+from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables.lazy import LazyVariableTracker
+
+from tripguard._objects import owners
 
 from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 from ..framework.trace import takes_guards
-from . import values
+from . import storage, values
 
-_PINNED = type | torch.Tensor | types.ModuleType  # stock guards which objects these are
+_PINNED = type | types.ModuleType  # stock guards which objects these are
+_RUN_PYTHON = ("flat_apply", "flat_apply_capture", "invoke_leaf_function")
+_SEE_THE_OBJECT = ("data_ptr", "const_data_ptr", "untyped_storage", "is_set_to", "requires_grad_", "backward")
 _MODULE_TABLES = ("._parameters", "._buffers", "._modules", "_hooks", "_with_kwargs", "_always_called")
 
 
@@ -32,12 +37,38 @@ def install(patches: Patches) -> None:
     patches.before(manifest.GRAPH_FINISHED, _finishing)
     patches.before([manifest.OBJECT_HASH, manifest.OBJECT_COMPARE], _searched_for)
     patches.before(manifest.OBJECT_COMPARING_METHOD, _method_called)
+    patches.before(manifest.TENSOR_HASH, lambda variable, *_: _tell_apart([variable.as_proxy()]))
+    patches.before(manifest.NODE_MADE, _node_made)
 
 
 def _compared(by_identity: bool, result: Any, tx: Any, args: Any, kwargs: Any) -> None:
     left, right = args
+    if by_identity and all(isinstance(it, TensorVariable) for it in args):
+        _tell_apart([left.as_proxy(), right.as_proxy()])
     if left.source is not None and right.source is not None:
         assumed().comparisons.add((left.source, right.source, by_identity))
+
+
+def _tell_apart(arguments: Any) -> None:
+    proxies: list[Any] = []
+    torch.fx.node.map_aggregate(arguments, proxies.append)
+    fakes = (it.node.meta.get("example_value") for it in proxies if isinstance(it, torch.fx.Proxy))
+    assumed().scratch.told_apart.update(map(id, fakes))
+
+
+def _node_made(
+    tracer: Any, kind: str, target: Any, args: Any = (), kwargs: Any = None, *_: Any, **__: Any
+) -> None:
+    """An operator sees only values. Untraced Python, autograd and a few methods see which tensor it is."""
+    if kind == "call_function":
+        module = getattr(target, "__module__", None) or "torch"
+        is_operator = isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+        runs_python = owners.is_users(module) or module.startswith(("torch._dynamo", "torch.autograd"))
+        if is_operator or not (runs_python or getattr(target, "__name__", "") in _RUN_PYTHON):
+            return
+    elif target not in _SEE_THE_OBJECT:
+        return
+    _tell_apart([args, kwargs])
 
 
 def _builtin_called(result: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
@@ -76,7 +107,16 @@ def _finishing(output: Any, *args: Any, **kwargs: Any) -> None:
     kinds = {id(value): type(value) for value in tracked.keepalive}
     for address, variable in tracked.id_to_variable.items():
         if type(variable) is not LazyVariableTracker and variable.source is not None and address in kinds:
-            noted[variable.source] = kinds[address], tracked.is_modified(variable)
+            kind, matters = kinds[address], tracked.is_modified(variable)
+            if issubclass(kind, torch.Tensor) and isinstance(variable, TensorVariable):
+                fake = variable.as_proxy().node.meta.get("example_value")
+                # `storage.py` keeps apart the ordinary tensors that the graph writes to.
+                is_ordinary = kind in (torch.Tensor, torch.nn.Parameter) and variable.layout is torch.strided
+                kind, matters = (
+                    torch.Tensor,
+                    matters or not is_ordinary or id(fake) in assumed().scratch.told_apart,
+                )
+            noted[variable.source] = kind, matters
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
@@ -90,10 +130,10 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         if first is second:
             same[left, right] = stack
         else:
-            yield _distinct(type(first), [left, right], stack)
+            yield _distinct(trace, type(first), {left: 0, right: 1}, stack)
     for (left, right), stack in same.items():
         yield strict_guard(Label("SAME_OBJECT", right.name), left, stack, _require_same, right)
-    yield from _groups(trace, _written_objects(trace) | dict(trace.assumed.searched_for.keys()))
+    yield from _groups(trace)
 
 
 def _matters(trace: Trace, first: Any, second: Any) -> bool:
@@ -109,7 +149,7 @@ def _is_open(first: object, second: object, by_identity: bool) -> bool:
     kind = type(first)
     if first is UNREACHABLE or kind is not type(second):
         return False
-    if issubclass(kind, _PINNED | types.BuiltinFunctionType | types.MethodType):
+    if issubclass(kind, _PINNED | torch.Tensor | types.BuiltinFunctionType | types.MethodType):
         return False
     if isinstance(first, types.FunctionType) and isinstance(second, types.FunctionType):
         return first.__code__ is second.__code__
@@ -118,43 +158,34 @@ def _is_open(first: object, second: object, by_identity: bool) -> bool:
     return by_identity or kind.__eq__ is object.__eq__
 
 
-def _written_objects(trace: Trace) -> dict[Any, type]:
-    """Writes are replayed after the graph, so no object that is read may turn out to be a written one."""
-    tracked = trace.assumed.scratch.tracked_objects
-    written = {id(kind) for kind, modified in tracked.values() if modified}
-    return {source: kind for source, (kind, _) in tracked.items() if id(kind) in written}
+def _groups(trace: Trace) -> Iterator[Any]:
+    """An object that is written to or searched for stays apart from all others of its class.
 
-
-def _groups(trace: Trace, kinds: dict[Any, type]) -> Iterator[Any]:
-    """Guards that keep objects of one class apart."""
-    groups: dict[int, dict[int, Any]] = collections.defaultdict(dict)
-    for source, kind in kinds.items():
-        if issubclass(kind, _PINNED) or not takes_guards(source):
+    Writes are replayed after the graph, so a read of the same object would miss them. Objects that are only
+    read may repeat as they like, so they all have the label 0.
+    """
+    searched = {source: (kind, True) for source, kind in trace.assumed.searched_for}
+    objects = trace.assumed.scratch.tracked_objects | searched
+    groups: dict[int, dict[Any, int]] = {id(kind): {} for kind, matters in objects.values() if matters}
+    apart = dict.fromkeys(id(trace.value(source)) for source, (_, matters) in objects.items() if matters)
+    labels = {address: number for number, address in enumerate(apart, start=1)}
+    for source, (kind, _) in objects.items():
+        if id(kind) not in groups or issubclass(kind, _PINNED) or not takes_guards(source):
             continue
         is_internal = is_from_optimizer_source(source) or source.name.endswith(_MODULE_TABLES)
-        if not is_internal and type(value := trace.value(source)) is kind:
-            groups[id(kind)].setdefault(id(value), source)
+        if not is_internal and issubclass(type(value := trace.value(source)), kind):
+            groups[id(kind)][source] = labels.get(id(value), 0)
     for group in groups.values():
-        if len(sources := list(group.values())) > 1:
-            yield _distinct(kinds[sources[0]], sources, None)
+        if len(set(group.values())) > 1:
+            yield _distinct(trace, objects[next(iter(group))][0], group, None)
 
 
-def _distinct(kind: type, sources: list[Any], stack: Any) -> Any:
-    label = Label("DISTINCT_OBJECTS", kind.__name__, kind)
-    return strict_guard(label, sources[0], stack, _require_distinct, sources)
+def _distinct(trace: Trace, kind: type, labels: dict[Any, int], stack: Any) -> Any:
+    label, sources = Label("DISTINCT_OBJECTS", kind.__name__, kind), list(labels)
+    text = f"no two are one object: {', '.join(it.name for it in sources):.200}"
+    return strict_guard(label, None, stack, storage.require_apart, labels, trace.reader(sources), text)
 
 
 def _require_same(cursor: GuardCursor, other: Any) -> None:
     explanation = cursor.explain(f"{cursor.text} is {other.name}")
     dynamo_guards.install_object_aliasing_guard(cursor.manager, cursor.at(other).manager, *explanation)
-
-
-def _require_distinct(cursor: GuardCursor, sources: list[Any]) -> None:
-    # Despite its name, this guard of PyTorch's compares the addresses of any objects.
-    places = [place for source in sources if (place := cursor.unordered(source))]
-    if len(places) < 2:
-        return
-    names, managers = [place.text for place in places], [place.manager for place in places]
-    explanation = cursor.explain(f"check_no_aliasing({', '.join(names)})")
-    dynamo_guards.install_no_tensor_aliasing_guard(managers, names, *explanation)
-    vars(cursor.builder.check_fn_manager).setdefault("_tripguard_distinct", {}).update(dict.fromkeys(sources))

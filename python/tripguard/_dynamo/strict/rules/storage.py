@@ -81,15 +81,17 @@ def make_guards(trace: Trace) -> Iterator[Any]:
             if fake_storage in written:
                 changed.add(torch._C._storage_id(tensor))
     # Inputs that are only read may share as they like, so they all have the label 0.
-    sources, labels = [], []
+    labels: dict[Any, int] = {}
     for number, (storage, group) in enumerate(sharing.items(), start=1):
-        sources += group
-        labels += [number if storage in changed else 0] * len(group)
+        labels |= dict.fromkeys(group, number if storage in changed else 0)
         if storage in changed and len(group) > 1:
             yield _same_overlap(trace, group)
-    if len(set(labels)) > 1:
-        label = Label("SEPARATE_STORAGE", "inputs")
-        yield strict_guard(label, None, None, _require_separate, sources, labels, trace.reader(sources))
+    if len(set(labels.values())) > 1:
+        label, text = (
+            Label("SEPARATE_STORAGE", "inputs"),
+            "no other input shares storage with one that is written to",
+        )
+        yield strict_guard(label, None, None, require_apart, labels, trace.reader(list(labels)), text, True)
 
 
 def _same_overlap(trace: Trace, group: list[Any]) -> Any:
@@ -117,17 +119,19 @@ def _do_not_overlap(*tensors: Any) -> bool:
     return not any(len(group) > 1 and overlapping(group, symbolic=False) for group in sharing.values())
 
 
-def _require_separate(root: GuardCursor, sources: list[Any], labels: list[int], read: Reader) -> None:
-    """Two of the tensors may have the same storage only if their labels are equal."""
+def require_apart(
+    root: GuardCursor, labels: dict[Any, int], read: Reader, text: str, by_storage: bool = False
+) -> None:
+    """Two sources may lead to one object, or one storage, only if their labels are equal."""
+    numbers, address = list(labels.values()), torch._C._storage_id if by_storage else id
 
     def test(variables: dict[str, Any]) -> bool:
         seen: dict[int, int] = {}
-        pairs = zip(map(torch._C._storage_id, read(variables)), labels, strict=True)
-        return all(seen.setdefault(storage, label) == label for storage, label in pairs)
+        pairs = zip(read(variables), numbers, strict=True)
+        return all(seen.setdefault(address(value), label) == label for value, label in pairs)
 
-    managers = [root.at(source).manager for source in sources]
-    separate = Related(test, relations.Apart(labels, True), managers, (steps.Storage(),))
-    root.require_last(separate, "no other input shares storage with one that is written to")
+    managers, path = [root.at(source).manager for source in labels], (steps.Storage(),) * by_storage
+    root.require_last(Related(test, relations.Apart(numbers, by_storage), managers, path), text)
 
 
 def _require_layout(

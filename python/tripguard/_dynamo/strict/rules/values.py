@@ -14,7 +14,7 @@ from torch._dynamo.variables.constant import ConstantVariable
 from tripguard._dynamo.hooks import survey
 from tripguard._engine import guards
 
-from ..framework import PASS, GuardCursor, Label, Patches, Trace, manifest, strict_guard
+from ..framework import PASS, GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 from ..framework.trace import takes_guards
 
 _CONTAINERS = (tuple, list, set, frozenset, dict, slice, torch.Size)
@@ -23,12 +23,16 @@ _SCALARS = (bool, int, float, complex, bytes, *_UNAMBIGUOUS)
 
 
 def install(patches: Patches) -> None:
-    patches.instead(manifest.FLOAT_WRAPPED, _keeping_the_sign)
+    patches.instead(manifest.FLOAT_WRAPPED, _keeping_constant)
 
 
-def _keeping_the_sign(original: Any, builder: Any, value: float) -> Any:
-    """A symbol has no negative zero, and would turn into 0.0 when it is specialized."""
-    if value == 0 and math.copysign(1, value) < 0 and takes_guards(builder.source):
+def _keeping_constant(original: Any, builder: Any, value: float) -> Any:
+    """A symbol has no negative zero, and would turn into 0.0 when it is specialized.
+
+    Nor can a nested region capture a float that is a symbol: Dynamo raises an error.
+    """
+    is_captured = any(builder.source not in it.sources for it in assumed().scratch.open_regions)
+    if (is_captured or (value == 0 and math.copysign(1, value) < 0)) and takes_guards(builder.source):
         builder.install_guards(GuardBuilder.CONSTANT_MATCH)
         return ConstantVariable.create(value, source=builder.source)
     return PASS
