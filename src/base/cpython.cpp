@@ -260,9 +260,13 @@ std::vector<PyObject*> parameters_of(_PyInterpreterFrame* frame) {
   const auto& code = *reinterpret_cast<PyCodeObject*>(code_of(frame));
   const int count = code.co_argcount + code.co_kwonlyargcount + ((code.co_flags & CO_VARARGS) != 0 ? 1 : 0) +
                     ((code.co_flags & CO_VARKEYWORDS) != 0 ? 1 : 0);
-  std::vector<PyObject*> parameters(static_cast<size_t>(count));
-  for (size_t i = 0; i < parameters.size(); ++i) parameters[i] = frame_word(frame, kFrameHeader + i);
-  return parameters;
+  return slots_of(frame, 0, static_cast<size_t>(count));
+}
+
+std::vector<PyObject*> slots_of(_PyInterpreterFrame* frame, size_t begin, size_t end) {
+  std::vector<PyObject*> slots(end - begin);
+  for (size_t i = begin; i < end; ++i) slots[i - begin] = frame_word(frame, kFrameHeader + i);
+  return slots;
 }
 
 #if PY_VERSION_HEX >= 0x030C0000

@@ -128,6 +128,29 @@ uint64_t globals_of_pushed_frame(uint64_t code, size_t size);
 PyObject* code_of(_PyInterpreterFrame* frame);
 PyObject* function_of(_PyInterpreterFrame* frame);
 std::vector<PyObject*> parameters_of(_PyInterpreterFrame* frame);
+// Its variables, and after them its value stack. The caller must know how deep that is. Null for an empty
+// slot.
+std::vector<PyObject*> slots_of(_PyInterpreterFrame* frame, size_t begin, size_t end);
+
+inline _PyInterpreterFrame* current_frame(const PyThreadState* thread) {
+#if PY_VERSION_HEX >= 0x030D0000
+  return thread->current_frame;
+#else
+  return thread->cframe->current_frame;
+#endif
+}
+
+inline constexpr bool kHasMonitoring = PY_VERSION_HEX >= 0x030C0000;
+
+// For 3.11. Unlike PyEval_SetTrace, this leaves the tracer's argument alone, and so what `sys.gettrace`
+// gives.
+inline void set_tracer([[maybe_unused]] PyThreadState* thread, [[maybe_unused]] Py_tracefunc tracer) {
+#if PY_VERSION_HEX < 0x030C0000
+  thread->c_tracefunc = tracer;
+  PyThreadState_EnterTracing(thread);
+  PyThreadState_LeaveTracing(thread);  // this works out anew whether the interpreter traces
+#endif
+}
 
 // Tells the Python stacks apart: each thread has one, and so has each greenlet.
 inline const void* current_stack() {

@@ -49,7 +49,9 @@ struct NodeTable;
 struct Routines;
 struct LastBlame;
 struct Host;
+struct Evaluator;
 struct EagerCalls;
+class FrameWatch;
 class Watcher;
 class Journal;
 class Wrapper;
@@ -96,7 +98,9 @@ struct State {
   Lazy<Journal> journal;
   Lazy<LastBlame> last_blame;
   Lazy<Host> host;
+  Lazy<Evaluator> evaluator;
   Lazy<EagerCalls> eager_calls;
+  FrameWatch* frame_watch = nullptr;  // the innermost
   std::tuple<Lazy<NotedValues<MissedFrame>>, Lazy<NotedValues<Wrapper*>>, Lazy<NotedValues<CheckpointPass*>>>
       in_progress;
   std::tuple<Lazy<Pool<OwnedRefs>>, Lazy<Pool<Outputs>>, Lazy<Pool<Walk>>, Lazy<Pool<EntryList>>,

@@ -1,8 +1,7 @@
 // Counts the calls of code that Dynamo has given up on, which PyTorch runs with no word to Python.
 //
-// Dynamo replaces CPython's frame evaluator, and passes each frame on to the evaluator that it found there.
-// We put ours in that place. A call that hits an entry arrives with the entry's code, so one that arrives
-// with the function's own code is running eagerly.
+// Our frame evaluator sees each one. A call that hits an entry arrives there with the entry's code, so one
+// that arrives with the function's own code is running eagerly.
 #pragma once
 
 #include "base/native_type.h"
@@ -23,41 +22,18 @@ struct EagerCount final : RefCounted {
   uint64_t since_listened = 0;
 };
 
-// The functions of Dynamo's that the count uses.
-struct FrameHooks {
-  Ref set_callback;
-  Ref get_callback;
-  Ref get_region;
-};
-
 namespace eager_calls {
 
-// Nothing is counted before this, or after it is called with no hooks.
-void connect(std::optional<FrameHooks> hooks);
+// Nothing is counted without this function of Dynamo's, which gives the thread's region.
+void connect(Ref get_region);
+bool is_counting();
 void start(PyObject* code, const Rc<EagerCount>& count);
 void stop(PyObject* code, EagerCount& count);
 // The frame that this stack runs next is one that Python has been told of, and has counted.
 void leave_out_next(PyObject* code);
 
-// Puts our evaluator behind Dynamo's, if there is anything to count. Call it before Dynamo is turned on.
-void watch();
-
-// Watches for as long as it lives.
-class Watching : NonMovable {
- public:
-  Watching();
-  ~Watching();
-};
+// The frame is about to run. False, with an error set, if it must not. `kept` must outlive it.
+bool note(_PyInterpreterFrame* frame, Ref& kept);
 
 }  // namespace eager_calls
-
-// Stands in for the function with which PyTorch's wrappers choose the callback that they are about to set.
-struct WatchingCallbacks {
-  static constexpr const char* kName = "tripguard._core.WatchingCallbacks";
-  Ref original;
-
-  [[nodiscard]] Ref call(Call call) const;
-  [[nodiscard]] std::array<PyObject*, 1> references() const { return {original.get()}; }
-};
-
 }  // namespace tripguard

@@ -19,7 +19,7 @@ class FrameEntry final : public Entry {
 
   void retire() override {
     // These can run Python as they die, so that waits until the end.
-    const auto dying = std::pair(std::move(code), take_spare_function());
+    const auto dying = std::tuple(std::move(code), std::move(suits_stock), take_spare_function());
     Entry::retire();
   }
 
@@ -39,6 +39,7 @@ class FrameEntry final : public Entry {
   bool ends_the_call = false;  // the code has no graph break, so it needs nothing of the compiler
   Ref feed;                    // the Feed through which the code takes this entry's outputs, if there is one
   Conversion conversion;
+  Ref suits_stock;  // (locals) -> whether they fail none but strict guards
 
  private:
   Ref spare_function_;  // see EntryFunction

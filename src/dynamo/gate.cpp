@@ -27,6 +27,10 @@ bool Gate::passes(PyObject* locals) {
   Check check(scope);
   Prefilter prefilter(scope);
   const Rc<FrameCache> cache(static_cast<FrameCache*>(entry_->cache));
+  if (const Rc<FrameEntry> owed = owed_despite_strict_guards(check, prefilter)) {
+    if (owed == entry_) CheckpointPass::note_run(entry_->frame_code, entry_.get());
+    return owed == entry_;
+  }
   const bool passes = !is_outranked(check, prefilter) && entry_->passes(check, prefilter);
   count(check);
   stopwatch.stop(entry_->meter, check, passes);
@@ -36,6 +40,16 @@ bool Gate::passes(PyObject* locals) {
   CheckpointPass::note_run(entry_->frame_code, entry_.get());
   if (host().lookup_is_plain && !host().is_profiling()) Feed::offer(*entry_, check, false);
   return true;
+}
+
+// A recomputation repeats its forward pass, even after a change that only strict guards see. Null otherwise.
+Rc<FrameEntry> Gate::owed_despite_strict_guards(Check& check, Prefilter& prefilter) const {
+  const auto expected = CheckpointPass::expected(entry_->frame_code);
+  if (!expected || !*expected || (*expected)->passes(check, prefilter)) return {};
+  const Ref suits_stock = (*expected)->suits_stock;
+  check.scope().set_torch_function_off(false);
+  const bool is_owed = suits_stock && invoke(suits_stock, check.scope().locals()).get() == Py_True;
+  return is_owed ? *expected : Rc<FrameEntry>();
 }
 
 // Whether another entry should have the call. Then this one declines, and PyTorch gets to the other later.

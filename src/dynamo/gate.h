@@ -18,6 +18,7 @@ class Gate {
 
  private:
   bool passes(PyObject* locals);
+  Rc<FrameEntry> owed_despite_strict_guards(Check& check, Prefilter& prefilter) const;
   bool is_outranked(Check& check, Prefilter& prefilter) const;
   bool passes_while_disabled(PyObject* locals) const;
 

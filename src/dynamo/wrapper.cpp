@@ -2,8 +2,8 @@
 
 #include "base/cpython.h"
 #include "cache/parameters.h"
-#include "dynamo/eager_calls.h"
 #include "dynamo/entry_function.h"
+#include "dynamo/evaluator.h"
 #include "dynamo/feed.h"
 #include "dynamo/host.h"
 #include "dynamo/module_call.h"
@@ -83,7 +83,8 @@ void count_generation() {
 Rc<FrameEntry> choose(FrameCache& cache, uint64_t frame_code, Check& check) {
   if (const auto expected = CheckpointPass::expected(frame_code)) {
     if (!*expected || (*expected)->cache != &cache) return {};
-    if (Prefilter prefilter(check.scope()); (*expected)->passes(check, prefilter)) return *expected;
+    Prefilter prefilter(check.scope());
+    return (*expected)->passes(check, prefilter) ? *expected : Rc<FrameEntry>();
   }
   return cache.look_up(check);
 }
@@ -129,7 +130,7 @@ Ref Wrapper::call(Call call) {
     }
   }
   const InProgress<Wrapper*> not_ours(nullptr);
-  const eager_calls::Watching watching;
+  const evaluator::InPlace counting;
   return finish(call.forward(settings_.stock.get()));
 }
 
@@ -223,7 +224,7 @@ Ref Wrapper::call_with_compiler(PyObject* function, Call call) {
   const Setting skip_guards(dynamo.set_skip_guards, Py_False);
   const Setting region(dynamo.set_region, settings_.region.get());
   const InProgress<Wrapper*> running(this);
-  const eager_calls::Watching watching;
+  const evaluator::InPlace counting;
   const Setting compiler_on(dynamo.set_eval_frame, settings_.callback.get());
   return call.forward(function);
 }

@@ -28,6 +28,7 @@ nb::class_<Rc<T>> bind_shared(nb::module_& module, const char* name) {
 
 void bind_trees(nb::module_& module);
 void bind_dynamo(nb::module_& module);
+void bind_frames(nb::module_& module);
 void bind_plans(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_reports(nb::module_& module);

@@ -1,5 +1,4 @@
 // The call path, and the engine's places inside Dynamo.
-#include "dynamo/eager_calls.h"
 #include "dynamo/feed.h"
 #include "dynamo/functions.h"
 #include "dynamo/gate.h"
@@ -24,7 +23,7 @@ void set_feed(const Rc<Entry>& held, nb::handle feed, const nb::callable& conver
   entry.feed = to_ref(feed);
 }
 
-void bind_frames(nb::module_& module) {
+void bind_entries(nb::module_& module) {
   module.def("frame_entry", [](const Rc<const Tree>& tree) { return Rc<Entry>(make<FrameEntry>(tree)); });
   module.def("frame_cache", [] { return Rc<Cache>(make<FrameCache>()); });
   module.def("set_code", [](const Rc<Entry>& entry, nb::handle code, bool ends_the_call) {
@@ -34,8 +33,9 @@ void bind_frames(nb::module_& module) {
   });
   module.def("set_feed", &set_feed);
   // For the entry that the miss in progress is about to run.
-  module.def("gate", [](const Rc<Entry>& held) {
+  module.def("gate", [](const Rc<Entry>& held, const nb::callable& suits_stock) {
     FrameEntry& entry = FrameEntry::from(*held);
+    entry.suits_stock = to_ref(suits_stock);
     if (const auto missed = InProgress<MissedFrame>::innermost()) {
       entry.frame_code = address_of(missed->code);
       CheckpointPass::note_run(entry.frame_code, &entry);
@@ -55,40 +55,6 @@ void bind_replays(nb::module_& module) {
   module.def("is_replaying_eager_run", [](nb::handle code) {
     const auto expected = CheckpointPass::expected(address_of(code.ptr()));
     return expected && !*expected;
-  });
-}
-
-void bind_eager_calls(nb::module_& module) {
-  using Held = Rc<EagerCount>;
-  bind_shared<EagerCount>(module, "EagerCount")
-      .def(
-          "__init__",
-          [](Held* self, nb::handle code, std::optional<long> region, bool skips_callees) {
-            if (!PyCode_Check(code.ptr())) raise(PyExc_TypeError, "expected a code object");
-            const Held count = make<EagerCount>();
-            count->region = region;
-            count->skips_callees = skips_callees;
-            eager_calls::start(code.ptr(), count);
-            new (self) Held(count);
-          },
-          nb::arg(), nb::arg().none(), nb::arg())
-      .def(
-          "stop", [](const Held& self, nb::handle code) { eager_calls::stop(code.ptr(), *self); },
-          nb::arg().none())
-      .def("listen",
-           [](const Held& self, const nb::callable& listener, uint64_t period) {
-             self->period = period;
-             self->listener = to_ref(listener);
-           })
-      .def_prop_ro("calls", [](const Held& self) { return self->calls; });
-  module.def("connect_eager_calls",
-             [](const nb::callable& set, const nb::callable& get, const nb::callable& region) {
-               eager_calls::connect(FrameHooks{to_ref(set), to_ref(get), to_ref(region)});
-             });
-  module.def("disconnect_eager_calls", [] { eager_calls::connect(std::nullopt); });
-  module.def("leave_out_eager_call", [](nb::handle code) { eager_calls::leave_out_next(code.ptr()); });
-  module.def("watching_callbacks", [](const nb::callable& original) {
-    return to_python(Native<WatchingCallbacks>::make(WatchingCallbacks{to_ref(original)}));
   });
 }
 
@@ -161,10 +127,9 @@ void bind_host(nb::module_& module) {
 }  // namespace
 
 void bind_dynamo(nb::module_& module) {
-  bind_frames(module);
+  bind_entries(module);
   bind_host(module);
   bind_replays(module);
-  bind_eager_calls(module);
 
   host().unwrap_cache = [](PyObject* cache) {
     return cache == Py_None ? nullptr

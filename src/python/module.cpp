@@ -21,6 +21,7 @@ NB_MODULE(_core, module) {
   bind_trees(module);
   bind_cache(module);
   bind_dynamo(module);
+  bind_frames(module);
   bind_plans(module);
   bind_runtime(module);
   bind_reports(module);

@@ -90,3 +90,24 @@ def test_a_forward_pass_past_the_budget_for_variants_is_recomputed_eagerly():
         (gradient,) = torch.autograd.grad(total, layer.weight)
     (once,) = torch.autograd.grad(layer(sample()).sin().cos().sum(), layer.weight)
     torch.testing.assert_close(gradient, 20 * once)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("sizes", [(2, 3), (2, 2, 2, 2)])
+def test_a_change_that_only_strict_guards_see_waits_for_the_next_forward_pass(sizes, fullgraph):
+    layer = nn.Linear(4, 4)
+    step = torch.compile(lambda x: layer(x).sin(), backend="aot_eager", fullgraph=fullgraph)
+    expected = torch.autograd.grad(sum(layer(sample(it)).sin().sum() for it in sizes), layer.weight)
+    total = sum(checkpoint(step, sample(it)).sum() for it in sizes)
+    layer.register_forward_hook(lambda _module, _inputs, output: output * 2)
+    torch.testing.assert_close(torch.autograd.grad(total, layer.weight), expected)
+    torch.testing.assert_close(step(sample()), layer(sample()).sin())
+
+
+def test_a_forward_pass_is_not_repeated_where_stocks_guards_fail(backend):
+    gains = ["a"]
+    step = torch.compile(lambda x: expert(x, len(gains[0])), backend=backend)
+    total = checkpoint(step, sample()).sum()
+    gains[0] = "bb"
+    torch.autograd.grad(total, WEIGHT)
+    assert backend.ran == [0, 1]

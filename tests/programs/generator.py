@@ -5,6 +5,8 @@ import re
 import textwrap
 from typing import NamedTuple
 
+from . import untraced_code
+
 PRELUDE = """
 import collections, contextlib, os, sys, types, typing
 from unittest import mock
@@ -82,6 +84,7 @@ def with_item(table, key, value):
     yield
     table.update({key: old}) if had else table.pop(key)
 """
+PRELUDE += untraced_code.PRELUDE
 
 # Each is an expression in `x`, with the real changes that bear on it. A lone `N` is a random number.
 _HOOKS = [
@@ -159,12 +162,16 @@ class Program(NamedTuple):
 
     @property
     def is_traced_again(self) -> bool:
-        return any(it in self.source for it in ("F.", "softened", "attended"))
+        return any(it in self.source for it in ("F.", "softened", "attended", "hidden"))
 
 
 def generate(seed: int, length: int) -> Program:
     generator = random.Random(seed)
     chosen = generator.sample(list(EXPRESSIONS), generator.randint(2, 4))
+    changes, harmless = [change for it in chosen for change in EXPRESSIONS[it]], HARMLESS
+    if hidden := untraced_code.write(generator) if generator.random() < 0.5 else None:
+        changes = [change for it in chosen[1:] for change in EXPRESSIONS[it]] + hidden.changes * 2
+        chosen[0], harmless = "hidden(x)", harmless + hidden.harmless
     body = "\n".join(generator.choice(STATEMENTS).format(it) for it in chosen) + "\nreturn x.tanh()"
     if generator.random() < 0.5:
         source = f"def target(x):\n{textwrap.indent(body, '    ')}"
@@ -173,7 +180,6 @@ def generate(seed: int, length: int) -> Program:
         source += "\ntarget = Model()"
     fullgraph = "graph_break" not in body and generator.random() < 0.3
     overlaps = generator.random() < 0.3
-    changes = [change for it in chosen for change in EXPRESSIONS[it]]
     calls = [Step("call", it) for it in ("plain", generator.choice(CALLS[: 3 if fullgraph else 4]))]
     calls += [Step("call", "plain", 3)] * generator.randrange(2)
 
@@ -191,8 +197,8 @@ def generate(seed: int, length: int) -> Program:
             steps.append(Step("undo"))
             depth -= 1
         elif luck < 0.45 and not depth:
-            steps.append(Step("harmless", numbered(HARMLESS)))
+            steps.append(Step("harmless", numbered(harmless)))
         else:
             steps.append(generator.choice(calls))
     steps += [*[Step("undo")] * depth, *calls, *[Step("call", "plain", 7)] * 2]
-    return Program(source, fullgraph, steps, overlaps)
+    return Program((hidden.source if hidden else "") + source, fullgraph, steps, overlaps)

@@ -80,13 +80,14 @@ class Scratch:
         self.whole_dicts: list[Source] | None = None
         self.blind_builtins: dict[Address, int] = {}
         """For each translator, how many calls it is in whose result cannot show a set's order."""
-        self.recorder: Any = None
         self.told_apart: set[Address] = set()
         """The fake tensors whose identity the traced code can see."""
         self.open_regions: list[Any] = []
         self.region_traces: dict[Address, Any] = {}
         self.refusals = 0
         """How often stock would have reused the trace of a region, and that was refused."""
+        self.watch: Any = None
+        """Of untraced code."""
 
 
 class Assumptions:
@@ -141,6 +142,8 @@ class Assumptions:
         self.overrides = Guarded[None]()
         self.inductor_config = Guarded[str]()
         self.backend_settings = Guarded[Any]()
+        self.graph_functions = Guarded[tuple[Source, Address]]()
+        """The user's functions that have become nodes of the graph."""
         self.untraced = Guarded[Any]()
         """The facts that untraced code has read."""
 

@@ -1,5 +1,6 @@
 """Finds the objects that a module gives a name to, such as `torch.relu`, in this process and in the next."""
 
+import contextlib
 import importlib
 import inspect
 import sys
@@ -11,6 +12,7 @@ import torch
 from torch._library import custom_ops, simple_registry
 
 from tripguard._dynamo import inductor, operators
+from tripguard._objects import bytecode
 
 Name = tuple[Any, ...]
 """A function of this module, and the arguments with which it gives the object."""
@@ -33,15 +35,8 @@ def member(module_name: str, path: str) -> Any:
 
 def nested_code(module_name: str, qualified_name: str, line: int) -> types.CodeType | None:
     outer = inspect.unwrap(member(module_name, qualified_name.partition(".<locals>.")[0]))
-    codes = codes_in(outer.__code__)
+    codes = bytecode.nested_codes(outer.__code__)
     return next((it for it in codes if (it.co_qualname, it.co_firstlineno) == (qualified_name, line)), None)
-
-
-def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield constant
-            yield from codes_in(constant)
 
 
 def definition(operator: str) -> Any:
@@ -92,14 +87,16 @@ def _searched(value: object, module_name: Any) -> Iterator[Name]:
     return ((member, module_name, name) for name, it in members if it is value)
 
 
+def find(function: Any, *arguments: Any) -> Any:
+    """Follows a `Name`, but raises LookupError where that would take an import."""
+    if function in (module, namespace, member) and arguments[0] not in sys.modules:
+        raise LookupError(arguments[0])
+    return function(*arguments)
+
+
 def name_of(value: object) -> Name | None:
-    """It imports nothing."""
-    for function, *arguments in _guesses(value):
-        if function in (module, namespace, member) and arguments[0] not in sys.modules:
-            continue
-        try:
-            if function(*arguments) is value:
-                return function, *arguments
-        except (AttributeError, LookupError):
-            continue
+    for name in _guesses(value):
+        with contextlib.suppress(AttributeError, LookupError):
+            if find(*name) is value:
+                return name
     return None

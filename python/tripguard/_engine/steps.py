@@ -1,5 +1,6 @@
 """Every kind of step. `src/source/*_steps.cpp` has the C++ type of each, and `kinds` explains the form."""
 
+import functools
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -75,6 +76,12 @@ class Call(StepKind):
 
 class Apply(StepKind):
     function: Function
+
+
+class Spelled(functools.partial[Any]):
+    """A function for `Apply` that says how a program writes its step."""
+
+    spelling = ""
 
 
 class Combine(StepKind):

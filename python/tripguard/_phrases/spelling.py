@@ -54,6 +54,8 @@ class SourceText(NamedTuple):
                 return self._attribute(name)
             case steps.Item(key):
                 return self._item(key)
+            case steps.Apply(steps.Spelled(spelling=part)):
+                return self._plus(part)
             case steps.Referent() if self.role == "class":
                 return self._replace(role="")
         further = self._plus(spell(" ", step, summary)[1:])

@@ -173,8 +173,8 @@ READS_SHOWING_NOTHING = (
     Hook(_DICT, {14: "is_python_constant(self)"}, "whole_dicts"),
     Hook(".variables.torch_function", "_flatten_vts(vts)", "whole_dicts"),  # a search for tensor subclasses
     Hook(_CLOSURE, {11: "is_python_constant(self)"}, "whole_dicts"),
-    Hook(_CLOSURE, "get_function(self, ...)", "whole_dicts"),  # to learn its name and file
 )
+CLOSURE_MADE = Hook(_CLOSURE, "get_function(self, ...)", "whole_dicts untraced_code")
 READS_SHOWING_KEYS = (
     Hook(_DICT, "len(self)", "whole_dicts"),
     Hook(_DICT, "keys_as_python_constant(self)", "whole_dicts"),  # for `f(**d)`
@@ -205,13 +205,11 @@ VALUE_REACHED = Hook(_VARIABLE_BUILDER, "__call__(self, value)", "identity stora
 VALUE_WRAPPED = Hook(
     _VARIABLE_BUILDER,
     "_wrap(self, value)",
-    "functions operators stored_constants absent_keys module_hooks surroundings",
+    "functions operators stored_constants absent_keys module_hooks surroundings untraced_code",
 )
 FLOAT_WRAPPED = Hook(_VARIABLE_BUILDER, "wrap_symfloat(self, value)", "values")
 NODE_MADE = Hook(
-    ".output_graph:SubgraphTracer",
-    "create_proxy(self, kind, target, ...)",
-    "tensor_methods untraced_code identity",
+    ".output_graph:SubgraphTracer", "create_proxy(self, kind, target, ...)", "tensor_methods identity"
 )
 NODE_RUN = Hook(".utils", "run_node(tracer, node, args, kwargs, nnmodule)", "untraced_code audit")
 GRAPH_FINISHED = Hook(".output_graph:OutputGraph", "compile_subgraph(self, ...)", "identity whole_dicts")
@@ -221,11 +219,13 @@ BACKEND_CALLED = Hook(
     "storage untraced_code torch_state registrations inductor_config frozen_parameters saving audit",
 )
 _AOT_CACHE = "torch._functorch._aot_autograd.autograd_cache"
-RECORD_CACHED = Hook(f"{_AOT_CACHE}:AOTAutogradCache", {14: "save(key, entry, remote)"}, "saving")
+RECORD_CACHED = Hook(f"{_AOT_CACHE}:AOTAutogradCache", "save(key, entry, remote)", "untraced_code")
 RECORD_GUARDED = Hook(
-    f"{_AOT_CACHE}:AOTAutogradCache", "generate_guards_expression(cache_info)", "cached_floats"
+    f"{_AOT_CACHE}:AOTAutogradCache", "generate_guards_expression(cache_info)", "untraced_code cached_floats"
 )
-RECORD_TESTED = Hook(f"{_AOT_CACHE}:AOTAutogradCache", "evaluate_guards(guard_expr, hints)", "cached_floats")
+RECORD_TESTED = Hook(
+    f"{_AOT_CACHE}:AOTAutogradCache", "evaluate_guards(guard_expr, hints)", "untraced_code cached_floats"
+)
 BACKEND_KEY = Hook(_AOT_CACHE, Name("autograd_cache_key"), "untraced_code cached_floats")
 INDUCTOR_KEY = Hook(
     "torch._inductor.codecache:FxGraphHashDetails",

@@ -1,9 +1,9 @@
 """Listens to Dynamo's guard builder, and builds the engine's tree beside the stock one."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,25 +27,21 @@ class Recording:
     draft: Draft | None = None
 
 
-class _Current(threading.local):
-    recording: Recording | None = None
-
-
-_current = _Current()
+_current = contextvars.ContextVar[Recording | None]("recording", default=None)
 
 
 @contextlib.contextmanager
 def record(is_strict: Callable[[Guard], bool]) -> Iterator[Recording]:
-    outer, _current.recording = _current.recording, Recording(is_strict)
+    token = _current.set(recording := Recording(is_strict))
     try:
-        yield _current.recording
+        yield recording
     finally:
-        _current.recording = outer
+        _current.reset(token)
 
 
 def _draft() -> Draft | None:
     """The draft to write to: none outside a recording, or once the draft has been given up."""
-    recording = _current.recording
+    recording = _current.get()
     draft = recording and recording.draft
     return draft if draft and draft.problem is None else None
 
@@ -113,13 +109,13 @@ def _on_relation(name: str) -> Callable[..., None]:
 
 
 def _start_draft(is_on: Callable[[str], bool], _: None, builder: Any, *__: Any, **___: Any) -> None:
-    if recording := _current.recording:
+    if recording := _current.get():
         recording.draft = Draft(builder, is_on)
 
 
 def _track_guard(original: Method) -> Method:
     def create(guard: Guard, builder: Any) -> Any:
-        recording, draft = _current.recording, _draft()
+        recording, draft = _current.get(), _draft()
         if recording is None or draft is None or draft.guard is not None:
             return original(guard, builder)
         draft.guard, draft.strict = guard, recording.is_strict(guard)

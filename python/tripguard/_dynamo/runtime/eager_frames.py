@@ -101,8 +101,8 @@ def install(patches: Patches) -> None:
     patches.wrap(manifest.STANCE_APPLIED, _core.watching_callbacks)
     for row in manifest.STRATEGY_SET:
         patches.around(row, _marked_by_the_program)
-    hooks = frame_hooks.set_eval_frame, frame_hooks.get_eval_frame_callback, entries.current_region
-    _core.connect_eager_calls(*hooks)
-    patches.on_undo(_core.disconnect_eager_calls)
+    _core.connect_evaluator(frame_hooks.set_eval_frame, frame_hooks.get_eval_frame_callback)
+    _core.count_eager_calls(entries.current_region)
+    patches.on_undo(functools.partial(_core.count_eager_calls, None))
     _installed.append(patches)
     patches.on_undo(_installed.clear)

@@ -22,7 +22,7 @@ from tripguard._dynamo.hooks import manifest, survey
 from tripguard._dynamo.hooks.patches import Patches, name_of
 from tripguard._dynamo.lowering.draft import MARK, Note
 from tripguard._dynamo.runtime.trampolines import never_compile
-from tripguard._engine.builder import Built
+from tripguard._engine.builder import Built, Failure
 
 innermost_backend = getattr(eval_frame, "innermost_backend", None) or functools.partial(
     eval_frame.innermost_fn, unaltered_fn_attr="_torchdynamo_orig_backend"
@@ -164,10 +164,22 @@ def passes_stock_tree(root: Any, variables: dict[str, Any]) -> bool:
         return False
 
 
+def strict_notes(managed: ManagedEntry, failure: Failure) -> list[Note]:
+    """The notes of the guards that fail, or none if stock has one of them too."""
+    notes = managed.built.notes_of(failure)
+    return notes if all(note.strict for note in notes) else []
+
+
+def _suits_stock(reference: "weakref.ref[ManagedEntry]", variables: dict[str, Any]) -> bool:
+    managed = reference()
+    return managed is not None and all(strict_notes(managed, it) for it in managed.built.failures(variables))
+
+
 def put_engine_in_charge(managed: ManagedEntry, manager: Any) -> None:
     """Call this just before PyTorch makes its cache entry."""
     root = RootGuardManager()
-    root.add_lambda_guard(_core.gate(managed.entry), *survey.explanation(["tripguard"], None))
+    gate = _core.gate(managed.entry, functools.partial(_suits_stock, weakref.ref(managed)))
+    root.add_lambda_guard(gate, *survey.explanation(["tripguard"], None))
     manager.__class__ = _manager_class(name_of(manifest.ENTRY_MADE))
     # From PyTorch 2.16 a lookup holds the manager, and counts on that to keep the root alive.
     managed.thin_root = manager._tripguard_root = manager.root = root

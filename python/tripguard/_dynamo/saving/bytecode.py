@@ -1,6 +1,5 @@
 """Saves the bytecode that Dynamo has made, and the functions in which it resumes after a graph break."""
 
-import dis
 import itertools
 import marshal
 import types
@@ -13,6 +12,7 @@ from tripguard._dynamo.saving import descriptions
 from tripguard._dynamo.saving.errors import Rejected
 from tripguard._dynamo.saving.writing import READER, Call, Writer
 from tripguard._dynamo.strict.framework.assembly import written_code
+from tripguard._objects.bytecode import instructions
 from tripguard._objects.fingerprints import code_digest, digest
 
 Lines = list[int | None]
@@ -87,14 +87,7 @@ def saved(code: types.CodeType, of: types.CodeType) -> Call:
 
 
 def globals_loaded(code: types.CodeType) -> set[str]:
-    names = code.co_code[::2], code.co_code[1::2]
-    found, extension = set(), 0
-    for operation, argument in zip(*names, strict=True):
-        argument |= extension
-        extension = argument << 8 if operation == dis.EXTENDED_ARG else 0
-        if operation == dis.opmap["LOAD_GLOBAL"]:
-            found.add(code.co_names[argument >> 1])
-    return found
+    return {it.value for it in instructions(code) if it.name == "LOAD_GLOBAL"}
 
 
 def _assembled(shell: bytes, constants: tuple[object, ...], names: tuple[str, ...]) -> Any:

@@ -43,12 +43,6 @@ def wrapper_made(_wrapper: Any, _compiled_fn: Any, *, runtime_metadata: Any, **_
         runtime_metadata.bw_donated_idxs = []
 
 
-def keeping_record(original: Any, key: str, *args: Any, **kwargs: Any) -> None:
-    """A record under a key that nothing will ask for stays out of AOTAutograd's own cache."""
-    if not backend_key.is_unique(key):
-        original(key, *args, **kwargs)
-
-
 class _RecordPickler(pickle.Pickler):
     """It sets aside what needs more than pickle can do: graphs, and classes that may be local."""
 

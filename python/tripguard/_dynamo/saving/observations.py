@@ -1,9 +1,9 @@
 """What a compile relied on that holds for as long as its process lives, and so has no guard."""
 
+import contextvars
 import dataclasses
 import operator
 import os
-import threading
 import types
 from typing import Any
 
@@ -50,27 +50,24 @@ class Observations:
     outer: "Observations | None" = None
 
     def __enter__(self) -> None:
-        self.outer, _current.observations = _current.observations, self
+        self.outer = _current.get()
+        _current.set(self)
 
     def __exit__(self, *_: object) -> None:
-        _current.observations = self.outer
+        _current.set(self.outer)
 
 
-class _Current(threading.local):
-    observations: Observations | None = None
-
-
-_current = _Current()
+_current = contextvars.ContextVar[Observations | None]("observations", default=None)
 
 
 def _inlined(variable: Any, *_: Any, **__: Any) -> None:
-    if (seen := _current.observations) and type(variable.fn) is types.FunctionType:
+    if (seen := _current.get()) and type(variable.fn) is types.FunctionType:
         seen.inlined[id(variable.fn)] = variable.fn
 
 
 def _builtin_called(result: Any, builtin: Any, tx: Any, args: Any, _kwargs: Any) -> None:
     """An id or a hash may be a key, or be compared. Nothing may be computed from it."""
-    if (seen := _current.observations) is None:
+    if (seen := _current.get()) is None:
         return
     if builtin.fn is id or builtin.fn is hash:
         if builtin.fn is id or args[0].python_type() not in (int, bool):
@@ -80,7 +77,7 @@ def _builtin_called(result: Any, builtin: Any, tx: Any, args: Any, _kwargs: Any)
 
 
 def _computed_with(tx: Any, args: Any, _kwargs: Any = None) -> None:
-    if (seen := _current.observations) and seen.addresses:
+    if (seen := _current.get()) and seen.addresses:
         values = (vars(it).get("value") for arg in args for it in (arg, *_items(arg)))
         if any(type(it) is int and it in seen.addresses for it in values):
             place = f"{os.path.basename(tx.f_code.co_filename)}:{tx.lineno}"
@@ -102,7 +99,7 @@ def _constant_result(result: Any, _tx: Any, function: Any, name: str, args: Any,
         is_object = "value" in vars(variable := variable.realize()) and variable.source is not None
         return variable.value if is_object else variable.as_python_constant()
 
-    if seen := _current.observations:
+    if seen := _current.get():
         try:
             keywords = {key: plain(it) for key, it in kwargs.items()}
             seen.constant_calls.append(
@@ -113,12 +110,12 @@ def _constant_result(result: Any, _tx: Any, function: Any, name: str, args: Any,
 
 
 def _resume_installed(_output: Any, name: str, code: types.CodeType, f_globals: dict[str, Any]) -> None:
-    if seen := _current.observations:
+    if seen := _current.get():
         seen.resumes[name] = code, f_globals
 
 
 def _calling_backend(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-    seen = _current.observations
+    seen = _current.get()
     if seen and seen.addresses and _has_an_address(module, seen.addresses):
         seen.obstacles.append(_COMPUTES_WITH_AN_ADDRESS)
     if seen is None or seen.obstacles or seen.backend == "eager":
@@ -133,7 +130,7 @@ def _calling_backend(original: Any, output: Any, module: Any, *args: Any, **kwar
 
 
 def _building_guards(_owner: Any, _code: Any, output: Any, *_: Any, **__: Any) -> None:
-    if (seen := _current.observations) is None or not _core.is_serving_miss():
+    if (seen := _current.get()) is None or not _core.is_serving_miss():
         return
     seen.generated = {*output.installed_globals, *output.import_sources}
     seen.order = feeding.order_of(output)
@@ -150,6 +147,5 @@ def install(patches: Patches) -> None:
     patches.before(manifest.RESUME_INSTALLED, _resume_installed)
     patches.around(manifest.BACKEND_CALLED, _calling_backend)
     patches.after(manifest.RUNTIME_WRAPPER_MADE, graphs.wrapper_made)
-    patches.around(manifest.RECORD_CACHED, graphs.keeping_record)
     patches.before(manifest.GUARDS_BUILT, _building_guards)
     folded.install(patches)

@@ -18,6 +18,7 @@ from tripguard._dynamo.hooks import closures
 from tripguard._dynamo.saving import descriptions, reading, secrets
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.locations import Location, Locations
+from tripguard._objects.bytecode import nested_codes
 from tripguard._objects.fingerprints import digest
 
 _CONTAINERS = (tuple, list, set, frozenset, dict)
@@ -220,7 +221,7 @@ class Writer(pickle.Pickler):
             name = module, code.co_qualname, code.co_firstlineno
             written = Call(names.nested_code, *name) if _is_nested_code(code, name) else code
         else:
-            used = {name for it in (code, *names.codes_in(code)) for name in it.co_names}
+            used = {name for it in (code, *nested_codes(code)) for name in it.co_names}
             scope = {name: it for name, it in scope.items() if name in used}
         cells = closures.variables(function) | replaced
         return Call(reading.function, written, scope, cells, function.__defaults__, function.__kwdefaults__)

@@ -1,10 +1,10 @@
 """Keeps variants out of Dynamo's counts, and gives them a budget of their own."""
 
 import collections
+import contextvars
 import copy
 import dataclasses
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -99,16 +99,13 @@ class Attempt:
     outer: "Attempt | None" = None
 
 
-class _Current(threading.local):
-    attempt: Attempt | None = None
-
-
-_current = _Current()
+_attempt = contextvars.ContextVar[Attempt | None]("attempt", default=None)
+"""Greenlets can take turns to compile on one thread, and each has a context of its own."""
 
 
 def current_variant() -> Attempt | None:
     """The variant that this thread is compiling."""
-    return attempt if (attempt := _current.attempt) and attempt.group else None
+    return attempt if (attempt := _attempt.get()) and attempt.group else None
 
 
 def _entries_among(code: types.CodeType, compile_ids: set[Any]) -> list[Any]:
@@ -171,13 +168,14 @@ def eager_call() -> Any:
 
 
 def begin(attempt: Attempt) -> None:
-    attempt.outer, _current.attempt = _current.attempt, attempt
+    attempt.outer = _attempt.get()
+    _attempt.set(attempt)
 
 
 def end(attempt: Attempt, outcome: Any, error: BaseException | None) -> Any:
     """Gives the outcome that Dynamo is to act on, or None to let the error through."""
-    _current.attempt, group = attempt.outer, attempt.group
-    guarded = outcome and outcome.guarded_code
+    _attempt.set(attempt.outer)
+    group, guarded = attempt.group, outcome and outcome.guarded_code
     if group is None or (error and not (attempt.reached_tracing and isinstance(error, Exception))):
         return outcome
     if guarded:
@@ -216,7 +214,7 @@ def _age(variant: ManagedEntry) -> int:
 
 
 def _within_limits(original: Any, size: Any, compile_id: Any) -> Any:
-    if (attempt := _current.attempt) is None or attempt.reached_tracing:
+    if (attempt := _attempt.get()) is None or attempt.reached_tracing:
         return original(size, compile_id)
     attempt.reached_tracing, variant_ids = True, attempt.state.compile_ids
     if attempt.group:
@@ -235,7 +233,7 @@ def _within_limits(original: Any, size: Any, compile_id: Any) -> Any:
 
 
 def _shapes_seen(original: Any) -> Any:
-    if _current.attempt is None or (group := _current.attempt.group) is None:
+    if (attempt := _attempt.get()) is None or (group := attempt.group) is None:
         return original()
     if group.shapes is None:
         group.shapes = _Shapes(original())

@@ -9,7 +9,6 @@ from typing import Any
 from torch._C._dynamo import eval_frame as frame_hooks
 
 from tripguard import _core
-from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.runtime import entries
 from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._engine.builder import Failure
@@ -40,7 +39,7 @@ class StrictMiss:
         seen: collections.Counter[object] = collections.Counter()
 
         def rank(failure: Failure) -> int:
-            seen[label := _strict_notes(self.original, failure)[0].label] += 1
+            seen[label := entries.strict_notes(self.original, failure)[0].label] += 1
             return seen[label]
 
         chosen = sorted(self.failures, key=rank)[:_MOST_CONDITIONS]
@@ -50,12 +49,6 @@ class StrictMiss:
 def _identity(value: object) -> object:
     is_hashable = type(value) in (str, bytes, int, float)
     return value if is_hashable else id(value.__code__ if type(value) is types.FunctionType else value)
-
-
-def _strict_notes(managed: ManagedEntry, failure: Failure) -> list[Note]:
-    """The notes of the guards that fail, or none if stock has one of them too."""
-    notes = managed.built.notes_of(failure)
-    return notes if all(note.strict for note in notes) else []
 
 
 def _originals(code: types.CodeType, backend: object) -> Iterable[ManagedEntry]:
@@ -70,7 +63,7 @@ def _originals(code: types.CodeType, backend: object) -> Iterable[ManagedEntry]:
 def find(frame: Any, backend: object) -> StrictMiss | None:
     for original in list(_originals(frame.f_code, backend)):
         failures = original.built.failures(frame.f_locals)
-        notes = [_strict_notes(original, it) for it in failures]
+        notes = [entries.strict_notes(original, it) for it in failures]
         if all(notes) and (failures or original.code_watch is None):
             labels = {it.label for group in notes for it in group}
             return StrictMiss(original, failures, labels)

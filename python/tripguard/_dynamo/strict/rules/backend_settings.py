@@ -137,22 +137,6 @@ def getters() -> dict[str, Any]:
     return table
 
 
-def is_group_of_switches(value: object) -> bool:
-    """Whether it is an object such as `cudnn.conv` or `cuda.matmul`. The other groups are modules."""
-    return type(value) in (type(torch.backends.cudnn.conv), type(torch.backends.cuda.matmul))
-
-
-def refused_precisions() -> str:
-    """The older getters that now raise, because the program has mixed two ways to set a precision."""
-    refused = []
-    for name in ("_get_cublas_allow_tf32", "_get_cudnn_allow_tf32", "_get_float32_matmul_precision"):
-        try:
-            getattr(torch._C, name)()
-        except RuntimeError:
-            refused.append(name.removeprefix("_get_"))
-    return " ".join(refused)
-
-
 def _require(root: GuardCursor, setting: _Setting) -> None:
     name = setting.name
     getter = getters()[name]

@@ -28,7 +28,7 @@ def make_guards(trace: Trace) -> Iterator[Any]:
                 continue
             seen.add(id(tensor))
         label = Label("TENSOR_METADATA", name)
-        yield strict_guard(label, guard.originating_source, guard.user_stack, _require_metadata)
+        yield strict_guard(label, guard.originating_source, guard.user_stack, require_layout)
 
 
 def _has_strides(tensor: Any) -> bool:
@@ -36,7 +36,7 @@ def _has_strides(tensor: Any) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not is_fake
 
 
-def _require_metadata(cursor: GuardCursor) -> None:
+def require_layout(cursor: GuardCursor) -> None:
     tensor, output = cursor.value, cursor.builder.check_fn_manager.output_graph
     concrete = {"size": tensor.size(), "stride": tensor.stride()}
     traced = output.input_source_to_sizes_strides.get(cursor.guard.originating_source, concrete)

@@ -1,23 +1,27 @@
 """Python that runs when the backend traces a node of the graph: Dynamo only notes that it is called.
 
 That is PyTorch's own Python, such as `F.relu`, and the user's: `allow_in_graph` and `nonstrict_trace`
-functions, the rules of custom operators, `__torch_dispatch__`. What it can read is found from Dynamo's graph,
-and not from the backend's run, so the guards are the same when the backend's cache hits.
+functions, the rules of custom operators, `__torch_dispatch__`. This rule has `_dynamo/untraced` watch it run,
+and guards what it has read.
 """
 
-import collections
-import os
+import contextlib
+import dataclasses
 import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._library import custom_ops, simple_registry
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch._C._dynamo import eval_frame as frame_hooks
 
+from tripguard import _core
 from tripguard._dynamo import operators
-from tripguard._dynamo.assumptions import Guarded
+from tripguard._dynamo.assumptions import Assumptions
+from tripguard._dynamo.untraced import cache_checks
+from tripguard._dynamo.untraced.facts import ENVIRONMENT, Fact
+from tripguard._dynamo.untraced.frames import Recorder, is_watched
 from tripguard._objects import owners
+from tripguard._objects.fingerprints import digest
 
 from ..framework import (
     GuardCursor,
@@ -28,194 +32,253 @@ from ..framework import (
     backend_key,
     manifest,
     strict_guard,
+    tracer,
     traces_strictly,
 )
-from . import backend_settings, classes, registrations
-from .reach import running
-from .reach.paths import Fact
-from .reach.walk import Walk
+from . import backend_settings, classes, fact_guards, registrations
 
-_RULES = ("_abstract_fn", "_vmap_fn", "_torch_dispatch_fns")
-_GRADIENT_RULES = ("_backward_fn", "_setup_context_fn")
+_SEPARATOR = " #reads "
+_NEVER = "never"
+
+
+@dataclasses.dataclass
+class _Watch:
+    """Of one compile."""
+
+    graph: Recorder = dataclasses.field(default_factory=Recorder)
+    constants: Recorder = dataclasses.field(default_factory=Recorder)
+    """Of the functions under `assume_constant_result`. Dynamo itself runs those, whatever the backend."""
+    sources: dict[tuple[int, Any], None] = dataclasses.field(default_factory=dict)
+    """Where Dynamo found some of the roots, each with the root's address."""
+    module: Any = None
+    is_live: bool = True
+    """Whether the compiled code may call the graph's functions themselves."""
 
 
 def install(patches: Patches) -> None:
-    patches.before(manifest.NODE_MADE, _node_made)
+    _core.connect_evaluator(frame_hooks.set_eval_frame, frame_hooks.get_eval_frame_callback)
     patches.before(manifest.TORCH_FUNCTION_CALL, _function_called)
-    patches.before(manifest.CONSTANT_RESULT, _constant_result)
+    patches.before(manifest.VALUE_WRAPPED, _wrapped)
+    patches.after(manifest.CLOSURE_MADE, _closure_made)
+    patches.around(manifest.CONSTANT_RESULT, _constant_result)
     patches.around(manifest.NODE_RUN, _run_node)
-    patches.before(manifest.BACKEND_CALLED, _compiling)
-    patches.after(manifest.BACKEND_CALLED, _compiled)
+    patches.around(manifest.BACKEND_CALLED, _compile)
+    patches.around(manifest.RECORD_GUARDED, _record_guards)
+    patches.around(manifest.RECORD_TESTED, _record_fits)
+    patches.around(manifest.RECORD_CACHED, _cache_record)
     backend_key.install(patches)
 
 
-def start_at(value: object, *names: str, topic: str = "untraced") -> None:
-    """Note that `value`, or this attribute of it, runs unseen by Dynamo."""
-    if (key := (id(value), names)) not in _topic(topic):
-        _topic("untraced values")[id(value)] = value
-        _topic(topic).add(key)
+def _watch() -> _Watch:
+    scratch = assumed().scratch
+    scratch.watch = scratch.watch or _Watch()
+    return scratch.watch  # type: ignore[no-any-return]
 
 
-def _node_made(tracer: Any, kind: str, target: Any, *args: Any, **kwargs: Any) -> None:
-    if kind == "call_function":
-        start_at(target)
+def _is_on() -> bool:
+    return bool(tx := tracer()) and traces_strictly(tx)
 
 
 def _function_called(variable: Any, *args: Any, **kwargs: Any) -> None:
-    start_at(function := variable.value)
-    if variable.source and type(function) is types.FunctionType and owners.is_users(function.__module__):
-        _topic("graph functions").add((variable.source, id(function)))
+    # A wrapper of PyTorch's counts too, since it takes the `__module__` of what it wraps.
+    if type(function := variable.value) is types.FunctionType and owners.is_users(function.__module__):
+        _start_at(_watch().graph, function)
+        if variable.source:
+            assumed().graph_functions.add((variable.source, id(function)))
 
 
-def _constant_result(tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> None:
-    """Dynamo itself runs this one, whatever the backend."""
-    objects = [vars(it).get("value") for it in (*args, *kwargs.values()) if it.source is not None]
-    for value in (function, *(it for it in objects if owners.is_users(type(it).__module__))):
-        start_at(value, topic="run by Dynamo")
+def _start_at(seen: Recorder, function: object) -> None:
+    if id(function) not in seen.made:
+        seen.start_at(function)
 
 
-def _ran() -> running.Ran:
-    ran: running.Ran = _topic("untraced state").setdefault("ran", running.Ran())
-    return ran
+def _wrapped(builder: Any, value: object) -> None:
+    if type(value) is types.FunctionType and "_dynamo_marked_constant" in vars(value):
+        _watch().sources[id(value), builder.source] = None
 
 
-def _is_nonstrict(target: object) -> bool:
-    """The function that it runs is its first argument."""
-    return "flat_apply" in getattr(target, "__name__", "")
+def _closure_made(function: object, *_: Any, **__: Any) -> None:
+    """Dynamo makes a real function of one that the traced code defines. It is gone after the compile."""
+    _watch().graph.note_made(function)
+    _watch().constants.note_made(function)
 
 
-def _has_hidden_kernels(target: object) -> bool:
-    if isinstance(target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
-        return not operators.is_builtin(target) and operators.name_of(target) not in custom_ops.OPDEFS
-    module = getattr(target, "__globals__", {}).get("__name__") or getattr(target, "__module__", None)
-    # Dynamo puts `nonstrict_trace` functions, and autograd functions that it does not trace, behind its own.
-    is_wrapper = str(module).startswith("torch._dynamo.") or _is_nonstrict(target)
-    return is_wrapper or owners.is_users(module or "torch")
+def _constant_result(original: Any, tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+    watch, tracked = _watch(), tx.output.side_effects.id_to_variable
+    given = (vars(it.realize()).get("value") for it in (*args, *kwargs.values()))
+    for value in (getattr(function, "__self__", None), *given):
+        if (variable := tracked.get(id(value))) is not None and variable.source is not None:
+            watch.constants.start_at(value)
+            watch.sources[id(value), variable.source] = None
+    _start_at(watch.constants, getattr(function, "__func__", function))
+    with watch.constants.watching(is_in_a_node=True):
+        return original(tx, function, name, args, kwargs)
 
 
-def _run_node(original: Any, tracer: Any, node: Any, args: Any, *rest: Any) -> Any:
-    """Dynamo runs each node on fake tensors. Where that may reach code of the user's, it is watched once."""
-    subclasses = tuple(
-        type(it) for it in args if is_traceable_wrapper_subclass(it) and owners.is_users(type(it).__module__)
-    )
-    watched, key = (
-        _topic("watched nodes"),
-        (id(node.target), subclasses, node.args[:1] * _is_nonstrict(node.target)),
-    )
-    if key in watched or not (subclasses or _has_hidden_kernels(node.target)):
-        return original(tracer, node, args, *rest)
-    watched[key] = node.target
-    with _ran().watching():
-        return original(tracer, node, args, *rest)
+def _start_at_target(seen: Recorder, target: Any) -> None:
+    if isinstance(target, operators.KINDS):
+        seen.use_operator(target)
+    elif type(target) is types.BuiltinFunctionType:
+        seen.functions.add(target.__name__)
+    elif type(target) is types.FunctionType and is_watched(target):
+        _start_at(seen, target)
 
 
-def _start_at_rules(walk: Walk, operator: Any) -> None:
-    name = operators.name_of(operator)
-    registrations.rely_on(name)
-    if definition := custom_ops.OPDEFS.get(name):
-        autocast = [it for it in vars(definition) if it.startswith("_autocast")]
-        fields = [*_RULES, *autocast, *(_GRADIENT_RULES if torch.is_grad_enabled() else ())]
-        walk.start_at_fields(definition, *fields)
-    entry = simple_registry.singleton.find(name)
-    walk.start_at_fields(entry.torch_dispatch_rules, "_data")
-    walk.start_at_fields(entry.fake_impl, "kernels")
+def _run_node(original: Any, root: Any, node: Any, args: Any, *rest: Any) -> Any:
+    """Dynamo runs each node on fake tensors, and compiles in the sizes that come out."""
+    if not _is_on():
+        return original(root, node, args, *rest)
+    seen = _watch().graph
+    if node.op == "call_function":
+        _start_at_target(seen, node.target)
+    elif node.op == "call_method":
+        seen.attribute(args[0], node.target)
+    with seen.watching(is_in_a_node=True):
+        return original(root, node, args, *rest)
 
 
-def _follow_operators(walk: Walk) -> None:
-    """An operator's rules may call further operators."""
-    while operator := next((it for it, is_done in walk.operators.items() if not is_done), None):
-        walk.operators[operator] = True
-        if not operators.is_builtin(operator):
-            _start_at_rules(walk, operator)
-
-
-def _walk(ran: running.Ran, stacks: dict[Fact, Any]) -> Walk:
-    walk, values = Walk(ran.codes), _topic("untraced values")
-    for (address, names), stack in list(_topic("untraced").items()):
-        walk.start_at(values[address], *(("attribute", it) for it in names))
-        stacks |= dict.fromkeys(walk.new_facts(), stack)
-    return walk
-
-
-def _follow_dispatchers(walk: Walk, ran: running.Ran) -> None:
-    for rule in ran.rules:
-        if isinstance(rule, torch.dtype):
-            backend_key.add(f"autocast to {rule}")
-        elif not isinstance(rule, torch.library.CustomOpDef):
-            walk.start_at_fields(rule, *_GRADIENT_RULES)
-    for cls in ran.functions:
-        walk.start_at(cls)
-    for update in ran.updates:
-        walk.note_update(*update)
-    _follow_operators(walk)
-    for function in ran.functions_with([it for it in ran.codes if not walk.has_reached(it)]):
-        walk.start_at(function)
-    _follow_operators(walk)
-    if any(name in code.co_names for code in ran.codes for name in ("open", "read_text", "read_bytes")):
-        assumed().unseen.add("its untraced code reads a file")
-        _bypass()
-    if not ran.is_complete:
-        assumed().unseen.add("a profiler kept Tripguard from watching its custom operators")
-        _bypass()
-
-
-def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-    for (address, name), use in list(assumed().scratch.class_uses.items()):
-        cls = assumed().scratch.tensor_classes.get(address)
+def _compile(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _is_on():
+        return original(output, module, *args, **kwargs)
+    record, watch = assumed(), _watch()
+    seen, watch.module = watch.graph, module
+    for (address, name), use in list(record.scratch.class_uses.items()):
+        cls = record.scratch.tensor_classes.get(address)
         if cls and use is classes.Use.OPAQUE and name != "__torch_function__":
-            start_at(cls, name)
-    stacks: dict[Fact, Any] = {}
-    with torch._C.DisableTorchFunction():
-        walk = _walk(_ran(), stacks)
-        _follow_dispatchers(walk, _ran())
-        facts = {it: stacks.get(it) for it in walk.facts()}
-        # Two closures of one function have paths that read the same, so their order tells them apart.
-        seen = collections.Counter[str]()
-        for fact in facts:
-            seen[place := f"{fact.path} {fact.claim}"] += 1
-            backend_key.add(f"{text} #{seen[place]}") if (text := fact.text()) else _bypass()
-    for name in sorted(walk.environment):
-        assumed().environment.add(os.environ.encodekey(name))
-        backend_key.add(f"{name}={os.environ.get(name)}")
-    names = {operators.name_of(it).partition("::")[2] for it in walk.operators} | walk.builtins
-    backend_settings.rely_on(names, module, output.compiler_fn)
-    if walk.is_cut_short:
-        assumed().unseen.add("its untraced code reaches too many objects to guard them all")
-        _bypass()
-    assumed().untraced.update(facts)
-    if not traces_strictly(output.root_tx):
-        assumed().backend_key.texts.clear()
-
-
-def _compiled(compiled: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+            seen.start_at(cls)
+            seen.look_up(cls, name)
+    for node in (
+        it for part in module.modules() if isinstance(part, torch.fx.GraphModule) for it in part.graph.nodes
+    ):
+        if node.op == "call_function":  # Dynamo adds some without running them
+            _start_at_target(seen, node.target)
+    backend_key.add("with the reads of untraced code")
+    for dtype in seen.autocast_dtypes:
+        backend_key.add(f"autocast to {dtype}")
+    _rely_on_operators(watch)
+    seen.names_roots = False
+    # The shape environment lasts until a backward graph has been compiled, and only then is that cached.
+    kept = vars(output.shape_env)
+    kept["_tripguard_reads"] = watch
+    try:
+        with seen.watching(is_in_a_node=False):
+            compiled = original(output, module, *args, **kwargs)
+    finally:
+        del kept["_tripguard_reads"]
     if compiled is module or getattr(compiled, "__self__", None) is module:  # the graph runs as it is, live
-        for topic in ("untraced facts", "backend settings", "registrations"):
-            _topic(topic).clear()
+        record.backend_settings.clear()
+        record.operator_rules.clear()
+        return compiled
+    watch.is_live &= getattr(output.tracing_context, "fw_metadata", None) is None  # AOTAutograd sets this
+    facts = _facts_of(seen)
+    kept["_tripguard_reads"] = _written(watch, facts)
+    _note(record, facts, seen)
+    return compiled
+
+
+def _rely_on_operators(watch: _Watch) -> None:
+    for name in watch.graph.operators:
+        registrations.rely_on(name)
+    backend_settings.rely_on(watch.graph.functions, watch.module, tracer().output.compiler_fn)
+
+
+def _facts_of(seen: Recorder) -> list[Fact]:
+    with torch._C.DisableTorchFunction():
+        return list(seen.facts())
+
+
+def _note(record: Assumptions, facts: list[Fact], seen: Recorder) -> None:
+    if not seen.is_complete:
+        record.unseen.add("another tool kept Tripguard from watching its untraced code")
+    for fact in facts:
+        path = fact.path
+        if path.parent and path.parent.value is ENVIRONMENT and path.key is not None:
+            record.environment.setdefault(path.key, fact.stack)  # that guard keeps the value out of logs
+        else:
+            record.untraced[fact._replace(stack=None)] = fact.stack
+        if fact.fingerprint() is None:
+            record.of_this_process.add(
+                f"its untraced code relies on {path}, which only its identity tells apart"
+            )
+
+
+# AOTAutograd's cache.
+
+
+def _written(watch: _Watch, facts: list[Fact]) -> str:
+    seen = watch.graph
+    _rely_on_operators(watch)
+    extra = sorted(seen.operators), sorted(seen.functions), digest(sorted(assumed().backend_key.texts))
+    with contextlib.suppress(cache_checks.OfThisProcess):
+        if seen.is_complete:
+            return cache_checks.written(facts, seen, extra)
+    return _NEVER
+
+
+def _reads_to_keep() -> _Watch | str | None:
+    context = torch._guards.TracingContext.try_get()
+    shape_env = context and context.fake_mode and context.fake_mode.shape_env
+    return vars(shape_env).get("_tripguard_reads") if shape_env else None
+
+
+def _record_guards(original: Any, cache_info: Any) -> str | None:
+    guards: str | None = original(cache_info)
+    if not (reads := _reads_to_keep()):
+        return guards
+    text = reads if isinstance(reads, str) else _written(reads, _facts_of(reads.graph))
+    return f"{guards or 'True'}{_SEPARATOR}{text}"
+
+
+def _record_fits(original: Any, guards: str, numbers: Any) -> bool:
+    guards, _, reads = guards.partition(_SEPARATOR)
+    watch = _reads_to_keep()
+    if not reads or not isinstance(watch, _Watch):
+        return bool(original(guards, numbers))
+    with torch._C.DisableTorchFunction():
+        found = cache_checks.checked(reads, watch.graph)
+    if found is None:
+        return False
+    facts, (operator_names, function_names, settings) = found
+    watch.graph.operators.update(operator_names)
+    watch.graph.functions.update(function_names)
+    _rely_on_operators(watch)
+    if digest(sorted(assumed().backend_key.texts)) != settings or not original(guards, numbers):
+        return False
+    watch.is_live = False
+    _note(assumed(), facts, watch.graph)
+    return True
+
+
+def _cache_record(original: Any, key: str, record: Any, *args: Any, **kwargs: Any) -> None:
+    """One that could never hit would only fill the disk."""
+    if not backend_key.is_unique(key) and f"{_SEPARATOR}{_NEVER}" not in (record.guards_expr or ""):
+        original(key, record, *args, **kwargs)
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    # The graph holds the function itself. Stock would take any other closure with the same code for it.
-    for (source, address), stack in _topic("graph functions", trace.assumed).items():
-        if id(trace.value(source)) == address:
-            yield strict_guard(Label("UNTRACED_CODE", source.name), source, stack, GuardCursor.require_same)
-    facts, walk, values = dict(trace.assumed.untraced), Walk(), _topic("untraced values", trace.assumed)
-    for (address, _), stack in _topic("run by Dynamo", trace.assumed).items():
-        walk.start_at(values[address])
-        facts = facts | dict.fromkeys(walk.new_facts(), stack)
-    own_state = set(walk.all_facts) - set(walk.facts())
-    trace.assumed.environment.update(dict.fromkeys(map(os.environ.encodekey, walk.environment)))
-    for fact, stack in facts.items():
-        # What changed while the backend ran the code is that code's own state.
-        if fact not in own_state and fact.holds():
-            yield strict_guard(Label("UNTRACED_CODE", str(fact.path)), None, stack, fact.require)
+    if (watch := trace.assumed.scratch.watch) is None:
+        return
+    record = trace.assumed
+    _note(record, _facts_of(watch.constants), watch.constants)
+    first: dict[int, Any] = {}
+    for address, source in (*watch.sources, *(it[::-1] for it in record.graph_functions)):
+        if id(trace.value(source)) != address:
+            continue
+        label, stack = Label("UNTRACED_CODE", source.name), record.graph_functions.get((source, address))
+        # Stock would take any other closure with the same code for the one that the graph holds.
+        if (source, address) in record.graph_functions and (watch.is_live or address not in watch.graph.ran):
+            yield strict_guard(label, source, stack, _require_same_function)
+        if first.setdefault(address, source).name != source.name:
+            yield strict_guard(label, source, stack, fact_guards.require_alias_of, first[address])
+    for fact in fact_guards.distinct(record.untraced):
+        label = Label("UNTRACED_CODE", fact.path.way())
+        yield strict_guard(label, None, record.untraced[fact], fact_guards.require, fact, first)
 
 
-def _bypass() -> None:
-    assumed().backend_key.may_be_shared = False
-    assumed().of_this_process.add("its untraced code reads an object that only its identity tells apart")
-
-
-def _topic(name: str, record: Any = None) -> Any:
-    scratch = (record or assumed()).scratch
-    scratch.recorder = scratch.recorder or collections.defaultdict(Guarded)
-    return scratch.recorder[name]
+def _require_same_function(cursor: GuardCursor) -> None:
+    function = cursor.value
+    if function.__closure__ or function.__defaults__ or function.__kwdefaults__ or vars(function):
+        cursor.require_same()
+    else:
+        cursor.require_code()
+        cursor.attribute("__globals__").require_same()

@@ -50,7 +50,8 @@ _BLIND_TO_ORDER = frozenset({"DICT_MERGE", "DICT_UPDATE", "SET_UPDATE", "COMPARE
 def install(patches: Patches) -> None:
     patches.set(manifest.DICT_ITEMS, property(_read_items, _write_items))
     patches.before(manifest.ATTRIBUTES_ITER, _attributes_walked)
-    for hook in manifest.READS_SHOWING_NOTHING:
+    # Dynamo also makes a closure just to learn its name and file.
+    for hook in (*manifest.READS_SHOWING_NOTHING, manifest.CLOSURE_MADE):
         patches.wrap(hook, _operation_that(lambda *_, **__: Shows.NOTHING))
     for hook in manifest.READS_SHOWING_KEYS:
         patches.wrap(hook, _operation_that(lambda *_, **__: Shows.KEYS))

@@ -1,0 +1,180 @@
+"""The reads of untraced code, as a graph of objects, and the facts that follow from it.
+
+A read counts only if its owner is *known*: a root, or the value of an earlier read. So the objects that the
+code makes, and the fake tensors that it is given, leave no trace.
+"""
+
+import collections
+import dataclasses
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+
+from tripguard import _core
+from tripguard._dynamo.untraced import facts, steps
+from tripguard._dynamo.untraced.facts import Claim, Fact, Path
+from tripguard._dynamo.untraced.steps import ANSWERS, Step
+
+# What a compile makes. Code may leave one in a cache of its own, where no later call can use it.
+_STAND_INS = (torch._subclasses.FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, torch.fx.Proxy)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Read:
+    owner: Any
+    step: Step
+    key: Any
+    value: Any
+    """From before the code first touched it."""
+    stack: Any
+    uses: int = 0
+    """With none, it counts only as the way to other reads."""
+    written_in: int | None = None
+    """The last run that stored to it."""
+    is_read_first: bool = False
+    is_first_use: bool = False
+    """The code found it empty. If it has a value in the end, that is a setting made on first use."""
+
+
+class Reads:
+    def __init__(self) -> None:
+        self.known: dict[int, Any] = {}
+        self.made: dict[int, Any] = {}
+        """The functions and classes that the code has made."""
+        self.ran: set[int] = set()
+        """The known functions that have run. Of those, only the code and what that has read matter."""
+        self.pinned: set[int] = set()
+        """The known objects whose identity the code has relied on."""
+        self.run = 0
+        self.stack: Any = None
+        """The user's, for this run."""
+        self.recent: list[Read] = []
+        """Each use, since whoever cares last emptied this."""
+        self._roots: dict[int, Any] = {}
+        self._namespaces: set[int] = set()
+        self._reads: dict[int, dict[object, Read]] = collections.defaultdict(dict)
+
+    def add_root(self, value: object, name: object = None, *, is_namespace: bool = False) -> None:
+        """`name` is for another process. Without one, a way from another root is preferred."""
+        self.known[id(value)] = value
+        self._roots[id(value)] = self._roots.get(id(value)) or name
+        if is_namespace:
+            self._namespaces.add(id(value))
+
+    def pin(self, value: object) -> None:
+        if issubclass(type(value), torch.Tensor):  # a guard on its identity would hold a weak reference to it
+            if id(value) in self.known:
+                self.read(value, "version", steps.storage_key(value))
+        elif id(value) in self.known:
+            self.pinned.add(id(value))
+
+    def learn(self, value: object) -> None:
+        if facts.claim_of(value) != "exact" and not issubclass(type(value), _STAND_INS):
+            self.known[id(value)] = value
+
+    def read(
+        self, owner: Any, step: Step, key: Any = None, *, is_used: bool = True, value: Any = None
+    ) -> Any:
+        """Gives the value. A read of what this run has itself written is no assumption."""
+        now = steps.take(step, key, owner) if value is None else value
+        if id(owner) not in self.known:
+            return now
+        read = self._at(owner, step, key, now)
+        if steps.is_same(step, read.value, now):  # some steps make a new object each time
+            now = read.value
+        if is_used and (read.written_in != self.run or read.is_first_use):
+            if not read.is_read_first and read.written_in is None:
+                read.is_read_first, read.is_first_use = True, steps.is_empty(read.value)
+            read.uses += 1
+            self.recent.append(read)
+        if step not in ANSWERS:
+            self.learn(now)
+        return now
+
+    def write(self, owner: Any, step: Step, key: Any, value: object) -> None:
+        if id(owner) in self.known:
+            self._at(owner, step, key, steps.take(step, key, owner)).written_in = self.run
+            self.learn(value)
+
+    def _at(self, owner: Any, step: Step, key: Any, value: Any) -> Read:
+        place = step, type(key), None if step == "version" else key
+        if (read := self._reads[id(owner)].get(place)) is None:
+            self.stack = self.stack or TracingContext.extract_stack()
+            read = self._reads[id(owner)][place] = Read(owner, step, key, value, self.stack)
+        return read
+
+    def _lasting(self) -> list[Read]:
+        """Without the code's own state: what it has changed for good, as it does a counter.
+
+        What it has filled in on first use stays, with its new value, and so does all else that the same run
+        has stored. In `if not loaded: gain, loaded = load(), True`, both are settings from then on.
+        """
+        reads = [it for by_place in list(self._reads.values()) for it in by_place.values()]
+        now = {it: steps.take(it.step, it.key, it.owner) for it in reads}
+        changed = {it for it in reads if not steps.is_same(it.step, it.value, now[it])}
+        first_runs = {it.written_in for it in changed if it.is_first_use} - {None}
+        lasting = [dataclasses.replace(it, is_first_use=False) for it in reads if it not in changed]
+        for it in (it for it in reads if it in changed):
+            if it.is_first_use or (it.written_in in first_runs and not it.is_read_first):
+                lasting.append(dataclasses.replace(it, value=now[it], uses=1))
+            elif it.step == "contents" and it.uses and type(it.value) is type(now[it]):
+                # A setting may lie beside a counter.
+                is_dict = type(it.value) is dict
+                for key, value in it.value.items() if is_dict else enumerate(it.value):
+                    item = Read(it.owner, "key" if is_dict else "index", key, value, it.stack, uses=1)
+                    lasting += [item] * steps.is_same("key", value, steps.take(item.step, key, it.owner))
+        return [it for it in lasting if not issubclass(type(it.value), _STAND_INS)]
+
+    def facts(self) -> Iterator[Fact]:
+        """Each comes after the fact about its parent."""
+        below, above = collections.defaultdict(list), collections.defaultdict(list)
+        for read in (lasting := self._lasting()):
+            below[id(read.owner)].append(read)
+            above[id(read.value)].append(id(read.owner))
+        pending, matter = [*self.ran, *(id(it.owner) for it in lasting if it.uses)], set()
+        while pending:
+            if (address := pending.pop()) not in matter:
+                matter.add(address)
+                pending += above[address]
+        first: dict[int, Path] = {}
+        named = [it for it, name in self._roots.items() if name is not None]
+        for roots in (named, *([it] for it in self._roots)):
+            queue = [
+                self._path(self.known[it], name=self._roots[it])
+                for it in roots
+                if it in matter and it not in first
+            ]
+            first |= {id(it.value): it for it in queue}
+            yield from (Fact(it, self._claim_of_root(it)) for it in queue)
+            for parent in queue:
+                for read in below[id(parent.value)]:
+                    leads_on = id(read.value) in matter and read.step not in ANSWERS
+                    if read.uses or leads_on:
+                        path = self._path(read.value, parent, read.step, read.key)
+                        other = first.setdefault(id(read.value), path) if leads_on else None
+                        queue += [path] * (other is path)
+                        yield self._fact(path, other)._replace(was_empty=read.is_first_use, stack=read.stack)
+
+    def _path(self, value: Any, *way: Any, name: object = None) -> Path:
+        is_held = facts.is_held_by_guards(value) or id(value) in self._namespaces
+        return Path(value, *way, name=name, is_held=is_held)  # type: ignore[misc]
+
+    def _claim_of_root(self, path: Path) -> Claim:
+        is_an_instance = not path.is_held and facts.claim_of(path.value) == "type"
+        return "code" if id(path.value) in self.ran else "type" if is_an_instance else "nothing"
+
+    def _fact(self, path: Path, first: Path | None) -> Fact:
+        value = path.value
+        if path.step in ANSWERS:
+            return Fact(path, "exact")
+        if path.is_held or (id(value) in self.pinned and not _core.is_constant(value)):
+            return Fact(path, "nothing" if path.step in ("type", "dict") else "same")
+        if first is not None and first is not path:
+            return Fact(path, "exact") if _core.is_constant(value) else Fact(path, "alias", first)
+        if path.step in ("dict", "copy") or type(value) is types.CellType:
+            return Fact(path, "nothing")
+        is_whole = path.step == "call" and _core.is_constant(value)
+        return Fact(path, "code" if id(value) in self.ran else "exact" if is_whole else facts.claim_of(value))

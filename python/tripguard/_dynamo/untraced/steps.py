@@ -1,0 +1,134 @@
+"""The ways from one object to another. None runs code of the user's, other than the hash of a key."""
+
+import collections
+import enum
+import sys
+import types
+import weakref
+from typing import Any, Literal
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tripguard import _core
+from tripguard._dynamo import operators
+from tripguard._objects.lookups import ABSENT, instance_dict, lookup
+
+Step = Literal[
+    "type", "lookup", "dict", "attribute", "key", "index", "item", "call",
+    "contains", "length", "keys", "contents", "members", "copy", "bytes", "version",
+]  # fmt: skip
+ANSWERS = frozenset({"contains", "length", "keys", "contents", "members", "bytes", "version"})
+"""These give plain data about an object, and not a part of it."""
+
+_SCALARS = (int, float, complex, str, bytes, bytearray)
+
+
+class WeakKey(weakref.ref):  # type: ignore[type-arg]
+    """Stands for a key that a guard must not keep alive."""
+
+
+def is_named(value: object) -> bool:
+    """Whether it is a constant, or the sort of object that lives as long as its module does."""
+    kind = type(value)
+    if kind is tuple:
+        return all(map(is_named, value))  # type: ignore[call-overload]
+    lasting = (type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
+    return _core.is_constant(value) or issubclass(kind, (*lasting, *operators.KINDS))
+
+
+def builtin_base(value: object) -> Any:
+    """The container class whose own methods give its real contents, or None."""
+    bases = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
+    return next((it for it in bases if issubclass(type(value), it)), None)
+
+
+def is_array(value: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return bool(numpy and issubclass(type(value), numpy.ndarray | numpy.generic))
+
+
+def is_data(value: object) -> bool:
+    """Whether all of its state is a string of bytes."""
+    return is_array(value) or issubclass(type(value), _SCALARS)
+
+
+def is_empty(value: object) -> bool:
+    """Whether this is how code marks a thing that it has yet to make."""
+    return value is ABSENT or value is None or value is False
+
+
+def is_absent(value: object) -> bool:
+    return value is ABSENT
+
+
+def take(step: Step, key: Any, owner: Any) -> Any:
+    """ABSENT where Python would raise an error."""
+    try:
+        return _take(step, key() if type(key) is WeakKey else key, owner)
+    except Exception:
+        return ABSENT
+
+
+def _take(step: Step, key: Any, owner: Any) -> Any:
+    match step:
+        case "type":
+            return type(owner)
+        case "lookup":
+            return lookup(owner, key)
+        case "dict":
+            return instance_dict(owner)
+        case "attribute":
+            return getattr(owner, key)
+        case "key":
+            return dict.get(owner, key, ABSENT)
+        case "item":
+            return owner[key]
+        case "call":
+            return owner(*key[0], **dict(key[1]))
+        case "bytes" if is_array(owner):
+            return str(owner.dtype), owner.shape, owner.tobytes()
+        case "bytes":
+            return next(it for it in _SCALARS if issubclass(type(owner), it)).__repr__(owner)
+        case "version" if storage_key(owner) != key:
+            return "that of another tensor"
+        case "version":
+            with torch._C.DisableTorchFunction():
+                return 0 if owner.is_inference() else owner._version
+    base = builtin_base(owner) or type(owner)
+    match step:
+        case "index":
+            return base.__getitem__(owner, key)
+        case "contains":
+            return base.__contains__(owner, key)
+        case "length":
+            return base.__len__(owner)
+        case "members":
+            return frozenset(base.__iter__(owner))
+        case "contents" | "copy" if hasattr(base, "items"):
+            return dict(base.items(owner))
+        case "contents" if base is tuple:
+            return owner
+    return tuple(base.__iter__(owner))
+
+
+def storage_key(tensor: torch.Tensor) -> tuple[StorageWeakRef, int]:
+    """It keeps the storage's address from being reused, but does not keep its memory."""
+    with torch._C.DisableTorchFunction():
+        return StorageWeakRef(tensor.untyped_storage()), int(tensor.storage_offset())
+
+
+def is_same(step: Step, old: Any, new: Any) -> bool:
+    """Whether a step has given the same twice. Some make a new object each time."""
+    if old is new or type(old) is not type(new):
+        return old is new
+    if step in ("contents", "copy", "keys"):
+        olds, news = ([*it, *it.values()] if type(it) is dict else it for it in (old, new))
+        return len(olds) == len(news) and all(
+            a is b or is_same("key", a, b) for a, b in zip(olds, news, strict=True)
+        )
+    if type(old) in (types.MethodType, types.BuiltinMethodType):
+        return old.__self__ is new.__self__ and old.__name__ == new.__name__
+    if is_array(old) and not old.shape:  # an element of an array
+        return bool(take("bytes", None, old) == take("bytes", None, new))
+    return _core.is_constant(old) and bool(_core.Guard("exact", old)(new))

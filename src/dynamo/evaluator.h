@@ -1,0 +1,46 @@
+// Our frame evaluator, through which eager calls are counted and untraced code is watched.
+//
+// Dynamo replaces CPython's evaluator, and passes each frame on to the one that it found there. We put ours
+// in that place, but only while there is something to count or to watch.
+#pragma once
+
+#include "base/native_type.h"
+#include "base/shared.h"
+
+namespace tripguard {
+
+struct Evaluator {
+  // Dynamo's functions for this thread's frame callback.
+  Ref set_callback;
+  Ref get_callback;
+  _PyFrameEvalFunction dynamos = nullptr;
+  bool has_rival = false;  // another tool has the place that ours would take
+  // Calls in progress, in all threads, inside which Dynamo may be turned off and on again.
+  size_t outer_calls = 0;
+};
+
+namespace evaluator {
+
+void connect(Ref set_callback, Ref get_callback);
+// Call this before Dynamo is turned on, or while it is. False if ours is not in place.
+bool put_in_place();
+
+// Keeps it in place for as long as this lives.
+class InPlace : NonMovable {
+ public:
+  InPlace();
+  ~InPlace();
+};
+
+}  // namespace evaluator
+
+// Stands in for the function with which PyTorch's wrappers choose the callback that they are about to set.
+struct WatchingCallbacks {
+  static constexpr const char* kName = "tripguard._core.WatchingCallbacks";
+  Ref original;
+
+  [[nodiscard]] Ref call(Call call) const;
+  [[nodiscard]] std::array<PyObject*, 1> references() const { return {original.get()}; }
+};
+
+}  // namespace tripguard
