@@ -19,6 +19,7 @@ import torch
 from tripguard._dynamo import operators
 from tripguard._dynamo.untraced import outside, steps
 from tripguard._dynamo.untraced.accesses import LAYOUT, Accesses
+from tripguard._dynamo.untraced.facts import is_held_by_guards
 from tripguard._objects import owners
 from tripguard._objects.lookups import ABSENT, lookup, mro
 
@@ -78,7 +79,7 @@ class Calls(Accesses):
         self._is_watched = is_watched
 
     def call(self, called: Any, given: Sequence[Any], keywords: Keywords) -> OnResult | None:
-        if type(called) is types.BuiltinMethodType and id(called) in self.known:
+        if type(called) is types.BuiltinMethodType and not is_held_by_guards(called.__self__):
             self.read(called, "attribute", "__self__", is_used=False)
         callee, arguments = unbound(called, given)
         kind, everything = type(callee), [*arguments, *keywords.values()]
