@@ -28,7 +28,7 @@ _PACKAGES = {
     "torch": Owner.PYTORCH,
     "numpy": Owner.NUMPY,
     "typing_extensions": Owner.STANDARD_LIBRARY,
-    **dict.fromkeys(("functorch", "torchgen", "triton", "sympy", "mpmath"), Owner.COMPILER_PART),
+    **dict.fromkeys(("functorch", "torchgen", "triton", "sympy", "mpmath", "tqdm"), Owner.COMPILER_PART),
 }
 
 

@@ -49,7 +49,7 @@ class Accesses(Reads):
         """The custom operators that have been called."""
         self.functions: set[str] = set()
         """The names of the C functions, tensor methods and operators that have been called."""
-        self.texts: set[object] = set()
+        self.texts: set[object] = {"__getattr__"}
         """Those that are part of the program, and so no secret."""
         self._counts: collections.Counter[str] = collections.Counter()
         self.add_root(ENVIRONMENT, ("environment",), is_namespace=True)
