@@ -506,3 +506,10 @@ def autograd_kernel_backward_setting():
 def autograd_kernel_other_setting():
     settings, function = autograd_kernel()
     return function, gradient, setter(settings, "step", 3)
+
+
+@case
+def composite_kernel_in_no_module():
+    namespace = {"GAIN": 2}
+    exec("def kernel(x): return x * GAIN", namespace)
+    return defined(namespace["kernel"], "CompositeImplicitAutograd"), call, item_setter(namespace, "GAIN", 3)

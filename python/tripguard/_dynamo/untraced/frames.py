@@ -97,6 +97,11 @@ def _interrupts(function: types.FunctionType, parameters: Sequence[Any]) -> bool
     return is_finaliser or any(weakref.ref.__call__(it) is None for it in references)
 
 
+def _is_called_by_an_operator() -> bool:
+    """Whether an operator calls the function that is about to start. The top three frames are ours."""
+    return sys._getframe(3).f_globals is vars(torch._ops)
+
+
 class Recorder(Calls):
     def __init__(self) -> None:
         super().__init__(is_watched)
@@ -131,6 +136,10 @@ class Recorder(Calls):
         is_users = owner in owners.USERS
         if is_users and issubclass(type(first), fx.GraphModule) and not is_known and not is_invited:
             return Treatment.OPEN if lookup(type(first), "forward") is function else Treatment.PASS
+        if is_users and not (
+            is_known or is_invited or "__name__" in namespace or _is_called_by_an_operator()
+        ):
+            return Treatment.PASS  # the compiler has generated it
         if not is_in_a_node and not (is_known and is_users):
             return Treatment.PASS
         if not is_known and _interrupts(function, parameters):
