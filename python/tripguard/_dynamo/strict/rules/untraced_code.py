@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame as frame_hooks
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tripguard import _core
 from tripguard._dynamo import operators
@@ -39,6 +40,9 @@ from . import backend_settings, classes, fact_guards, registrations
 
 _SEPARATOR = " #reads "
 _NEVER = "never"
+_reads = WeakIdKeyDictionary()
+"""By shape environment, which lasts until the backward graph has been compiled and cached. The value is a
+`_Watch` while the backend runs, and afterwards the text of its facts."""
 
 
 @dataclasses.dataclass
@@ -157,21 +161,19 @@ def _compile(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any)
         backend_key.add(f"autocast to {dtype}")
     _rely_on_operators(watch)
     seen.names_roots = False
-    # The shape environment lasts until a backward graph has been compiled, and only then is that cached.
-    kept = vars(output.shape_env)
-    kept["_tripguard_reads"] = watch
+    _reads[output.shape_env] = watch
     try:
         with seen.watching(is_in_a_node=False):
             compiled = original(output, module, *args, **kwargs)
     finally:
-        del kept["_tripguard_reads"]
+        del _reads[output.shape_env]
     if compiled is module or getattr(compiled, "__self__", None) is module:  # the graph runs as it is, live
         record.backend_settings.clear()
         record.operator_rules.clear()
         return compiled
     watch.is_live &= getattr(output.tracing_context, "fw_metadata", None) is None  # AOTAutograd sets this
     facts = _facts_of(seen)
-    kept["_tripguard_reads"] = _written(watch, facts)
+    _reads[output.shape_env] = _written(watch, facts)
     _note(record, facts, seen)
     return compiled
 
@@ -218,7 +220,7 @@ def _written(watch: _Watch, facts: list[Fact]) -> str:
 def _reads_to_keep() -> _Watch | str | None:
     context = torch._guards.TracingContext.try_get()
     shape_env = context and context.fake_mode and context.fake_mode.shape_env
-    return vars(shape_env).get("_tripguard_reads") if shape_env else None
+    return _reads.get(shape_env) if shape_env else None
 
 
 def _record_guards(original: Any, cache_info: Any) -> str | None:
