@@ -1,16 +1,16 @@
-"""The command line. Each command is a module with `register(commands)`, which sets a `run` default."""
+"""The command line. Each module's `register(commands)` adds its commands, each with a `run` default."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from tripguard._cli import audit, cache, demo, doctor, profile, program, run
+from tripguard._cli import cache, demo, doctor, launch, program
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tripguard", description="A C++ guard engine for torch.compile.")
     commands = parser.add_subparsers(title="commands", dest="command", required=True, metavar="COMMAND")
-    for command in (run, profile, audit, cache, doctor, demo):
+    for command in (launch, cache, doctor, demo):
         command.register(commands)
     options = parser.parse_args(arguments)
     try:

@@ -32,8 +32,7 @@ def check_paths(words: list[str], *paths: str | None) -> None:
             raise program.UsageError(f"cannot write {path!r}: it is {taken[real]}")
         taken[real], existed = "the other report", os.path.exists(path)
         try:
-            with open(path, "a"):
-                pass
+            open(path, "a").close()
         except OSError as error:
             raise program.UsageError(f"cannot write {path!r}: {error.strerror}") from None
         if not existed:

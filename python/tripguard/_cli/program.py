@@ -10,34 +10,12 @@ import signal
 import subprocess
 import sys
 import sysconfig
-from typing import Any
 
 from tripguard._cli.job import Job
 
 
 class UsageError(Exception):
     """Told in one line, before any work starts."""
-
-
-def add_parser(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
-        name,
-        help=summary,
-        description=summary,
-        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGUMENTS ...]",
-        allow_abbrev=False,
-    )
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    parser.add_argument(
-        "program", nargs=argparse.REMAINDER, help="all that follows the script is the script's"
-    )
-    return parser
-
-
-def add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--no-strict", action="store_true", help="keep exactly PyTorch's guards")
-    parser.add_argument("--trace-changes", action="store_true", help="name the line that made each change")
-    parser.add_argument("--cache", metavar="FOLDER", help="save compiled code there, and start from it")
 
 
 def _has_module(name: str) -> bool:

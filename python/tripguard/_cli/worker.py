@@ -11,6 +11,8 @@ import threading
 import time
 from typing import Any
 
+import torch
+
 import tripguard
 from tripguard._cli.job import Job, rank_from_environment
 from tripguard._dynamo.hooks import manifest
@@ -127,8 +129,6 @@ class _Reporter:
             self._rank = rank_from_environment()
 
     def _finish(self) -> None:
-        import torch
-
         from tripguard._collectors import observers
 
         if self._is_finished:
@@ -143,8 +143,6 @@ class _Reporter:
         observers.observers.remove(self._observer)
 
     def _save(self) -> None:
-        import torch
-
         process: dict[str, Any] = {"torch": str(torch.__version__), "rank": self._rank, "pid": os.getpid()}
         process |= {"began": self._began, "works_for": _owner_of_data_loader()}
         report = self._observer.report()

@@ -113,9 +113,8 @@ class Account:
     @property
     def is_idle(self) -> bool:
         was_called = self.unchecked_calls or self._eager_calls() or self._dropped.checks
-        return not (
-            was_called or any(self.phases.values()) or any(it.meter.calls for it in list(self.live.values()))
-        )
+        has_hits = any(it.meter.calls for it in list(self.live.values()))
+        return not (was_called or has_hits or any(self.phases.values()))
 
     def count_stock_hit(self, ends_at: Break | None, _variables: object) -> None:
         self.unchecked_calls += 1

@@ -94,7 +94,7 @@ class Auditor(Observer):
     def running_eagerly(self, frame: Any, skip: Skip, backend: object) -> None:
         if backend is None:
             return
-        miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, backend)
+        miss = Miss.of(frame, backend)
         if (cache := self._cache(miss, make=False)).entries:
             self._judge(cache, miss.function, miss.variables, None)
 
@@ -105,10 +105,8 @@ class Auditor(Observer):
         except Exception as error:  # `served` reports it
             self._compiling.problem = f"stock's guards could not be built: {summary(error)}"
         else:
-            differences = list(self._differences.assumptions.values())
-            self._compiling.stock_entry = _StockEntry(
-                managed, guards, differences, self._backend_cache.changes
-            )
+            assumed, wrong = list(self._differences.assumptions.values()), self._backend_cache.changes
+            self._compiling.stock_entry = _StockEntry(managed, guards, assumed, wrong)
         self._differences.clear()
 
     def served(self, miss: Miss, manager: Any, managed: ManagedEntry | None, clock: Clock) -> None:
@@ -116,15 +114,10 @@ class Auditor(Observer):
         function, uses_randomness = miss.function, bool(self._differences.assumptions)
         self._differences.clear()
         if manager is None:
-            if (
-                miss.skip
-                and miss.skip.cause != "limit"
-                and self._compiling.stock_would_compile
-                and clock.compile_id
-            ):
-                self._cache(
-                    miss, make=False
-                ).entries.clear()  # stock fails too, and skips the code from now on
+            has_failed = miss.skip and miss.skip.cause != "limit" and clock.compile_id
+            if has_failed and self._compiling.stock_would_compile:
+                # Stock would fail too, and skip this code from now on.
+                self._cache(miss, make=False).entries.clear()
             if uses_randomness:
                 self._give_up(function, "it runs eagerly, for a random generator that stock would replay")
             return
@@ -201,9 +194,7 @@ class Auditor(Observer):
         self, cache: _StockCache, function: Function, variables: dict[str, Any], running: _StockEntry | None
     ) -> bool:
         """Play one call on stock. False if stock would compile."""
-        if (
-            budget.is_below_a_variant()
-        ):  # stock is running the original instead, and that call has been judged
+        if budget.is_below_a_variant():  # stock would be running the original, whose call has been judged
             return True
         if cache.entries:
             self._calls[function] += 1

@@ -77,12 +77,8 @@ def _logged(_translator: Any, _code_options: Any, reason: str = "", *more: Any, 
     places = [(it.filename, it.lineno or 0, it.name) for it in reversed(stack)]
     at, hint = lines.own(places), re.search(r"^\s*Hint: (.+)", message, re.MULTILINE)
     inside = lines.line(*places[0]) if places else None
-    found = Break(
-        _summary(message),
-        clipped(hint[1], _LONGEST_REASON) if hint else "",
-        at,
-        None if inside == at else inside,
-    )
+    hint_text = clipped(hint[1], _LONGEST_REASON) if hint else ""
+    found = Break(_summary(message), hint_text, at, None if inside == at else inside)
     clock.breaks.setdefault(found, clock.traced_so_far())
 
 

@@ -43,7 +43,7 @@ def _loaded(miss: Miss, event: events.Event) -> None:
 
 
 def _hear(frame: Any, event: events.Event) -> None:
-    miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, None)
+    miss = Miss.of(frame)
     if event.kind == "loaded":
         _loaded(miss, event)
     elif event.kind in _TITLES:

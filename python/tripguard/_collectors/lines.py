@@ -6,8 +6,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterable
-from types import FrameType
+from collections.abc import Iterable, Iterator
 
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._objects import owners
@@ -17,8 +16,6 @@ from tripguard._reports.records import Line
 
 _IN_COMMENT = re.compile(r"# ([^#]+?):(\d+) in (\S+)")
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*?)(?:_at_\d+)+$")
-
-
 _MACHINERY = (Owner.PYTORCH, Owner.TRIPGUARD, Owner.STANDARD_LIBRARY)
 
 
@@ -37,11 +34,13 @@ def line(file: str, number: int, function: str) -> Line:
     return Line(file, number, _RESUMED.sub(r"\1", function), text)
 
 
+def _running() -> Iterator[tuple[str, int, str]]:
+    stack = traceback.walk_stack(sys._getframe(1))
+    return ((it.f_code.co_filename, number or 0, it.f_code.co_name) for it, number in stack)
+
+
 def caller() -> Line | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_machinery(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame and line(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+    return next((line(*it) for it in _running() if not is_machinery(it[0])), None)
 
 
 def is_own(file: str) -> bool:
@@ -54,11 +53,7 @@ def own(traced: Iterable[tuple[str, int, str]] = ()) -> Line | None:
 
     If the whole program is an installed package, it is the innermost line that is not PyTorch's.
     """
-    running = (
-        (it.f_code.co_filename, number or 0, it.f_code.co_name)
-        for it, number in traceback.walk_stack(sys._getframe())
-    )
-    places = [it for it in (*traced, *running) if not is_machinery(it[0])]
+    places = [it for it in (*traced, *_running()) if not is_machinery(it[0])]
     return line(*next((it for it in places if is_own(it[0])), places[0])) if places else None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch._dynamo import eval_frame
 
 from tripguard import _core
-from tripguard._collectors import breaks, disk_events, functions, lines, recompiles, warmth, writers
+from tripguard._collectors import breaks, disk_events, lines, recompiles, warmth, writers
 from tripguard._collectors.breaks import SharedLimit, Skip
 from tripguard._collectors.observers import Miss, notify, observers
 from tripguard._collectors.phases import Clock
@@ -19,15 +19,9 @@ from tripguard._dynamo import compiles
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import Patches
-from tripguard._dynamo.runtime import eager_frames
+from tripguard._dynamo.runtime import eager_frames, entries
 from tripguard._dynamo.runtime.eager_frames import EagerFrame, Mark
-from tripguard._dynamo.runtime.entries import (
-    ManagedEntry,
-    current_region,
-    live_entries,
-    managed_entry,
-    region_of,
-)
+from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._dynamo.variants import budget
 from tripguard._dynamo.variants.budget import Attempt
 from tripguard._reports import callbacks, history
@@ -41,10 +35,6 @@ _SAMPLE_PERIOD = 97  # a prime, so that it does not fall in step with the progra
 _NEW_FRAME = Change("this code", "not reached while warming up", "reached", "new_frame")
 
 
-def _eager_change(skip: Skip) -> Change:
-    return Change("the call", "compiled", f"eager, as {skip.reason}", "limit")
-
-
 def _ban_eager_calls() -> None:
     for mark in eager_frames.marks():
         if mark.note.cause == "limit":
@@ -53,9 +43,9 @@ def _ban_eager_calls() -> None:
 
 def _refuse_if_banned(frame: Any, skip: Skip, backend: object) -> None:
     if skip.cause == "limit" and history.bans_eager_calls():
-        miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, backend)
-        change = _eager_change(skip.of(miss.function.name))
-        history.refuse_if_banned(recompiles.refusal(miss, change), only_if_eager_is=True)
+        miss = Miss.of(frame, backend)
+        change = Change("the call", "compiled", f"eager, as {skip.of(miss.function.name).reason}", "limit")
+        history.refuse_if_banned(recompiles.refusal(miss, change), only_eager_bans=True)
 
 
 def pass_over(frame: Any, backend: object) -> Any:
@@ -90,7 +80,7 @@ def _run_eagerly(frame: Any, skip: Skip, backend: object = None) -> list[object]
 
 def begin(frame: Any, frame_state: dict[str, Any], backend: object) -> Callable[[Any, bool], Any]:
     """Raises RecompileError where recompiles are banned."""
-    miss = Miss(frame.f_code, frame.f_locals, frame.f_globals, backend)
+    miss = Miss.of(frame, backend)
     if not compiles.is_passed_over():
         miss.recompile = recompiles.explain(miss)
         notify(lambda observer: observer.missed(miss))
@@ -98,7 +88,7 @@ def begin(frame: Any, frame_state: dict[str, Any], backend: object) -> Callable[
             history.refuse_if_banned(miss.recompile)
             history.add(miss.recompile)
         elif history.bans_eager_calls() and warmth.is_late(frame):
-            history.refuse_if_banned(recompiles.refusal(miss, _NEW_FRAME), only_if_eager_is=True)
+            history.refuse_if_banned(recompiles.refusal(miss, _NEW_FRAME), only_eager_bans=True)
     return functools.partial(_end, frame, frame_state, miss, Clock())
 
 
@@ -106,7 +96,7 @@ def _shared_limit(miss: Miss) -> SharedLimit | None:
     """Dynamo's limit is for a code object, and a wrapper has one for all that it wraps."""
     if not miss.function.wrapped:
         return None
-    here = (it for it in live_entries(miss.code) if region_of(it) == current_region())
+    here = (it for it in entries.live_entries(miss.code) if entries.region_of(it) == entries.current_region())
     owners = (vars(it.guard_manager).get("_tripguard_function") for it in here)
     users = collections.Counter(it.name for it in owners if it)
     code = miss.code
@@ -133,7 +123,7 @@ def _end(
 ) -> Any:
     clock.stop()
     manager = outcome and outcome.guarded_code and outcome.guarded_code.guard_manager
-    managed = manager and managed_entry(manager)
+    managed = manager and entries.managed_entry(manager)
     miss.skip = skip = _why_eager(miss, clock, outcome, runs_eagerly)
     miss.cache_notes = disk_events.take_notes(miss.code)
     tally.compile_seconds += clock.seconds if clock.compile_id else 0.0
@@ -151,12 +141,8 @@ def _end(
         callbacks.announce(miss.recompile)
     if outcome is None or not miss.is_counted:
         return outcome
-    mark = (
-        None
-        if manager or not skip
-        else eager_frames.take(miss.code, frame_state, outcome, miss.backend, skip)
-    )
-    if mark:
+    has_no_code = skip is not None and not manager
+    if has_no_code and (mark := eager_frames.take(miss.code, frame_state, outcome, miss.backend, skip)):
         notify(lambda observer: observer.counting(frame, mark.count))
         _listen_as_needed(mark, frame)
         _core.leave_out_eager_call(miss.code)
@@ -197,7 +183,7 @@ def warn(attempt: Attempt) -> None:
     attempt.warning = None
     if not (why and miss and attempt.group):
         return
-    function = functions.of_frame(frame.f_code, frame.f_locals, frame.f_globals)
+    function = Miss.of(frame).function
     subject = f"what {', '.join(filter(None, miss.labels)) or 'a strict guard'} watches"
     with contextlib.suppress(Exception):  # an explanation must never cost the program its call
         changes = recompiles.changes_of(miss.original, miss.failures, function, frame.f_locals)

@@ -37,6 +37,10 @@ class Miss:
     cache_notes: tuple[str, ...] = ()
     """Why no saved entry fitted, and why the new one was not saved."""
 
+    @classmethod
+    def of(cls, frame: Any, backend: object = None) -> Miss:
+        return cls(frame.f_code, frame.f_locals, frame.f_globals, backend)
+
     @functools.cached_property
     def function(self) -> Function:
         """Most misses are of frames that Dynamo skips, and nobody asks for their names."""

@@ -30,6 +30,7 @@ class _EagerCode:
     """Code that Dynamo has given up on. Only a call itself tells which function a wrapper is serving."""
 
     code: types.CodeType
+    """Kept alive, since its address is the key of this record."""
     variable: str | None
     """The one that it wraps, if it is a wrapper."""
     accounts: dict[int, Account] = dataclasses.field(default_factory=dict)
@@ -92,9 +93,8 @@ class Profiler(Observer):
         if managed is not None and managed.thin_root is None:
             managed.call_on_stock_hit(functools.partial(account.count_stock_hit, ends_at))
         elif managed is not None:
-            account.live[managed.entry] = Watched(
-                managed, _core.Meter(managed.entry), ends_at, bool(miss.skip)
-            )
+            meter = _core.Meter(managed.entry)
+            account.live[managed.entry] = Watched(managed, meter, ends_at, bool(miss.skip))
         self._on_news()
 
     def _note_compile(self, account: Account, miss: Miss, manager: Any, clock: Clock) -> None:
@@ -130,9 +130,8 @@ class Profiler(Observer):
 
     def _note_frame_without_work(self, miss: Miss, skip: Skip, clock: Clock) -> None:
         """Dynamo also sees thousands of frames of installed packages, and passes over them at once."""
-        if not (
-            clock.compile_id or lines.is_own(miss.code.co_filename) or warmth.was_given_to_compile(miss.code)
-        ):
+        is_of_interest = clock.compile_id or lines.is_own(miss.code.co_filename)
+        if not (is_of_interest or warmth.was_given_to_compile(miss.code)):
             return
         self._charge(None, clock)
         function = miss.function
@@ -178,14 +177,12 @@ class Profiler(Observer):
 
     def _account_of(self, frame: Any) -> Account:
         known = self._eager_code(frame)
-        code, variable, accounts = known.code, known.variable, known.accounts
+        variable, accounts = known.variable, known.accounts
         address = id(frame.f_locals.get(variable)) if variable else 0
         if (account := accounts.get(address)) is None:
             if len(accounts) >= _MOST_KNOWN_OBJECTS:
                 accounts.clear()
-            account = accounts[address] = self._account(
-                functions.of_frame(code, frame.f_locals, frame.f_globals)
-            )
+            account = accounts[address] = self._account(Miss.of(frame).function)
         return account
 
     def dropped(self, managed: ManagedEntry) -> None:

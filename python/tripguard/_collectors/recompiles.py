@@ -1,6 +1,7 @@
 """Says why a call missed: it finds the nearest entry, and describes each of its guards that fails."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -136,19 +137,10 @@ def _against_nearest(miss: Miss, entries: list[Candidate]) -> list[Change]:
 
 def refusal(miss: Miss, change: Change) -> Recompile:
     """The record of a call that is no recompile, and that `no_recompiles(eager=False)` forbids too."""
-    known = None
-    with contextlib.suppress(Exception):  # the ban must hold even so
-        known = explain(miss)
-    changes = (*(known.changes if known else ()), *grouped([change])[0])
-    function = miss.function
-    return Recompile(
-        function.name,
-        function.defined_at,
-        lines.caller(),
-        known.entries if known else 0,
-        changes,
-        known.omitted if known else 0,
-    )
+    record = Recompile(miss.function.name, miss.function.defined_at, lines.caller(), 0, ())
+    with contextlib.suppress(Exception):  # the ban must hold even if the explanation fails
+        record = explain(miss) or record
+    return dataclasses.replace(record, changes=(*record.changes, *grouped([change])[0]))
 
 
 def explain(miss: Miss) -> Recompile | None:

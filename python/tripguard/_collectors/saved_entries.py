@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tripguard._collectors import functions, observers
+from tripguard._collectors import observers
 from tripguard._collectors.changes import Describer
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._engine.builder import Built, Failure
@@ -13,16 +13,12 @@ def is_auditing() -> bool:
     return any(it.feature == "audit" for it in observers.observers)
 
 
-def _function(frame: Any) -> functions.Function:
-    return functions.of_frame(frame.f_code, frame.f_locals, frame.f_globals)
-
-
 def speller(frame: Any, built: Built[Note]) -> Callable[[int], str]:
-    sources = _function(frame).speller(built.tree)
+    sources = observers.Miss.of(frame).function.speller(built.tree)
     return lambda position: str(sources.at(position))
 
 
 def differences(frame: Any, built: Built[Note], failures: list[Failure]) -> list[str]:
-    describer = Describer(built, _function(frame))
+    describer = Describer(built, observers.Miss.of(frame).function)
     changes = (it for failure in failures for it in describer.changes(failure))
     return list(dict.fromkeys(f"{it.source}: {it.before} -> {it.after}" for it in changes))

@@ -122,9 +122,8 @@ class TreeBuilder(Generic[Note]):
             if len(place.children) > 1:  # the light parts first: they are the arguments, and fail soonest
                 place.children = dict(sorted(place.children.items(), key=lambda item: item[1].node.weight))
             if place is self.root:
-                place.children = dict(
-                    sorted(place.children.items(), key=lambda it: not _is_surroundings(*it))
-                )
+                ambient_first = sorted(place.children.items(), key=lambda it: not _is_surroundings(*it))
+                place.children = dict(ambient_first)
             edges = [(step, child.node) for step, child in place.children.items()]
             place.node = _core.Node(list(place.guards), edges, place.kept)
 

@@ -5,7 +5,6 @@ Whatever is not known here becomes "stop", which matters only if the prover reac
 
 import dis
 import types
-from collections.abc import Iterator
 
 from tripguard import _core
 
@@ -113,10 +112,9 @@ def translate(code: types.CodeType) -> tuple[int, tuple[Instruction, ...]]:
     for instruction in dis.get_instructions(code):
         index_at[instruction.offset] = len(instructions)
         instructions += _expand(instruction, code)
-
-    def linked() -> Iterator[Instruction]:
-        for name, count, operand in instructions:
-            yield name, index_at[count] if name.startswith("jump") else count, operand
-
+    linked = (
+        (name, index_at[count] if name.startswith("jump") else count, operand)
+        for name, count, operand in instructions
+    )
     free = code.co_freevars
-    return free.index("__class__") if "__class__" in free else -1, tuple(linked())
+    return free.index("__class__") if "__class__" in free else -1, tuple(linked)

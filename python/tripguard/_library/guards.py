@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, final
 
 from tripguard import _core
 from tripguard._engine import guards, relations, steps
-from tripguard._engine.kinds import Described, RelationKind
+from tripguard._engine.kinds import Described, RelationKind, StepKind
 from tripguard._engine.objects import SameFields
 from tripguard._library import arrays, parser, pins, routes, shapes, values
 from tripguard._library.changes import Difference, Note, Spot
@@ -60,12 +60,11 @@ class Guards:
 
     def _start(self, slots: Mapping[str, int]) -> Self:
         self._needs = Requirements(self._globals, slots)
-        self._check = _Check(self._needs)
         return self
 
     def holds(self, locals: Scope) -> bool:
         """Whether each guard holds in this scope."""
-        entry = self._check.entry or self._check.renew()
+        entry = self._needs.own_entry or self._needs.renew_own_entry()
         return entry is not None and entry.check(checked_scope(locals, "locals"))
 
     def changes(self, locals: Scope) -> list[Difference]:
@@ -254,14 +253,15 @@ class Guards:
         values.Exact(self._needs).keys(place, path, hooks)
         for key, hook in hooks.items():
             at = spell(path, steps.Item(key))
-            values.require_identity(
-                self._needs, self._needs.follow(place, [steps.Item(key)], at, hook), at, hook
-            )
+            item = self._needs.follow(place, [steps.Item(key)], at, hook)
+            values.require_identity(self._needs, item, at, hook)
 
-    def _relate(self, name: str, sources: tuple[Where, ...], relation: RelationKind) -> None:
+    def _relate(self, name: str, sources: Iterable[Where], relation: RelationKind, *route: StepKind) -> None:
+        """The operands are reached from the sources by `route`."""
         found = [self._find(it) for it in sources]
         claim = f"{name}({', '.join(path for _, path, _ in found)})"
-        self._needs.builder.relate(Note(claim, True, _false), [place for place, _, _ in found], relation)
+        operands = [self._needs.follow(place, list(route), path) for place, path, _ in found]
+        self._needs.builder.relate(Note(claim, True, _false), operands, relation)
 
     def _addresses(self, sources: tuple[Where, ...]) -> set[int]:
         if len(sources) < 2:
@@ -285,12 +285,7 @@ class Guards:
             raise ValueError(f"{', '.join(map(str, sources))} are not distinct in the example")
         self._relate("distinct", sources, relations.Apart(labels, False))
         if storage:
-            found = [self._find(it) for it in sources]
-            self._needs.builder.relate(
-                Note(f"distinct storage({', '.join(path for _, path, _ in found)})", True, _false),
-                [self._needs.follow(place, [steps.Storage()], path) for place, path, _ in found],
-                relations.Apart(labels, True),
-            )
+            self._relate("distinct storage", sources, relations.Apart(labels, True), steps.Storage())
 
     def _storage(self, source: Source) -> int:
         tensor = self._fetch(source)
@@ -335,24 +330,6 @@ class Guards:
         if not isinstance(env, ShapeEnv):
             raise TypeError(f"expected a ShapeEnv, not {type(env).__qualname__}")
         shapes.Use(env, bindings, self._locals).start(env, self._needs, self._fetch)
-
-
-class _Check:
-    """The entry for the guards as they stand."""
-
-    def __init__(self, needs: Requirements) -> None:
-        self._needs = needs
-        self.entry: _core.Entry | None = None
-        needs.listeners.add(self)
-
-    def refresh(self) -> None:
-        stale, self.entry = self.entry, None
-        if stale is not None:
-            stale.retire()
-
-    def renew(self) -> _core.Entry | None:
-        self.entry = self._needs.entry()
-        return self.entry
 
 
 def _dimension(index: int, rank: int, path: str) -> int:

@@ -4,10 +4,11 @@ import enum
 import itertools
 import keyword
 import math
-import sys
 import types
 import unicodedata
 import weakref
+
+from tripguard._objects.lookups import is_importable
 
 _serials = itertools.count()
 _serial_of: "weakref.WeakKeyDictionary[type, int]" = weakref.WeakKeyDictionary()
@@ -37,14 +38,7 @@ def numbered_class(name: str, serial: int) -> type:
 
 
 def _spell_class(kind: type) -> str:
-    parts = kind.__qualname__.split(".")
-    try:
-        found: object = sys.modules[kind.__module__]
-        for part in parts:
-            found = loaded_member(found, part)
-    except KeyError:
-        found = None
-    if found is kind and all(map(is_plain_name, parts)):
+    if is_importable(kind) and all(map(is_plain_name, kind.__qualname__.split("."))):
         return f"__load_module({kind.__module__!r}).{kind.__qualname__}"
     # No module leads to a local class, and its name is not unique.
     if kind not in _serial_of:

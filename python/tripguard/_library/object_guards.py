@@ -314,11 +314,10 @@ class ObjectGuards:
         for name, value in self._names(namespace, self._ignore | _CLASS_BOOKKEEPING):
             member = walk.step(namespace, steps.DictItem(name), value, join(part.path, name))
             is_code = type(value) is types.FunctionType or type(value) in _WRAPPERS
-            if is_code and (name in _ENTRY_POINTS or not is_installed):
-                walk.visit(member)
-            elif is_code:
+            is_fixed = is_installed or _is_dunder(name) or type(value) is types.MemberDescriptorType
+            if is_code and is_installed and name not in _ENTRY_POINTS:
                 self._installed_method(member)
-            elif is_installed or _is_dunder(name) or type(value) is types.MemberDescriptorType:
+            elif is_fixed and not is_code:
                 walk.identify_only(member)
             else:
                 walk.visit(member)

@@ -19,14 +19,12 @@ Hop = Callable[[Source], Source]
 # Python's parser would reject these without a position, or pass them over.
 _UNREADABLE = re.compile("[\0\n\r\f\ud800-\udfff]")
 _KEY_MAKERS = ("float", "complex", "slice", "__load_module", "___class")
+_DEEPEST = 10_000
 
 
 def _error(text: str, column: int, problem: str) -> SyntaxError:
     column = max(1, min(column, len(text) + 1))
     return SyntaxError(f"{problem} at column {column}", ("<source>", 1, column, text))
-
-
-_DEEPEST = 10_000
 
 
 def syntax_tree(text: str) -> ast.expr:
@@ -84,27 +82,23 @@ class _Reader:
         return source
 
     def _root(self, node: ast.expr) -> Source | None:
-        found: Source | None = None
         match node:
             case ast.Subscript(ast.Name("L" | "G" as scope), key) if (
                 scope not in self._local_names or isinstance(getattr(key, "value", None), str)
             ):
-                found = self._attempt(
-                    key, self._kind.local if scope == "L" else self._kind.global_, self._key(key)
-                )
+                make = self._kind.local if scope == "L" else self._kind.global_
+                return self._attempt(key, make, self._key(key))
             case ast.Call(ast.Name("___are_deterministic_algorithms_enabled"), [], []):
-                found = self._kind.deterministic_algorithms()
-            case ast.Name(name) if name in self._local_names and not RANDOM_VALUE.fullmatch(name):
-                found = self._kind.local(name)
+                return self._kind.deterministic_algorithms()
             case ast.Name(name) if match := RANDOM_VALUE.fullmatch(name):
-                found = self._kind.random_value(int(match[1]))
+                return self._kind.random_value(int(match[1]))
+            case ast.Name(name) if name in self._local_names:
+                return self._kind.local(name)
             case ast.Name(name) if match := GENERATOR_STATE.fullmatch(name):
-                found = self._attempt(
-                    node, self._kind.generator_state, ":".join(filter(None, match.groups()))
-                )
+                return self._attempt(node, self._kind.generator_state, ":".join(filter(None, match.groups())))
             case ast.Name(name):
-                found = self._attempt(node, self._kind.constant, name)
-        return found
+                return self._attempt(node, self._kind.constant, name)
+        return None
 
     def _last_hop(self, node: ast.expr) -> tuple[ast.expr, ast.expr, Hop]:
         """The base, the part to blame if the step is refused, and the step."""
@@ -145,9 +139,7 @@ class _Reader:
         ):
             head = next(it for it in ast.iter_child_nodes(head) if isinstance(it, ast.expr))
         match head:
-            case ast.Name("Ellipsis"):
-                return self._key(node)
-            case ast.Name():
+            case ast.Name(name) if name != "Ellipsis":
                 return self.source(node)
             case ast.Call(ast.Name(name)) if name not in _KEY_MAKERS:
                 return self.source(node)

@@ -3,7 +3,7 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, final
 
 from tripguard import _core
@@ -34,13 +34,18 @@ def _on_death(
             needs.lose(change)
 
 
-def _roots(value: object, path: str = "") -> list[tuple[str, object]]:
-    """A tuple or a bound method is made for the occasion and cannot change, so its parts stand for it."""
+def _roots(value: object, path: str = "") -> dict[str, object]:
+    """The objects to pin, by path. A tuple or bound method is usually a temporary, so its parts are used."""
     if type(value) is types.MethodType:
-        return [(join(path, name), getattr(value, name)) for name in ("__self__", "__func__")]
+        return {join(path, name): getattr(value, name) for name in ("__self__", "__func__")}
     if type(value) is tuple and value and not path:
-        return [root for index, it in enumerate(value) for root in _roots(it, f"[{index}]")]
-    return [(path, value)]
+        return {at: root for index, it in enumerate(value) for at, root in _roots(it, f"[{index}]").items()}
+    return {path: value}
+
+
+def _numbered(values: Iterable[object]) -> dict[str, Any]:
+    """The locals of a `Stage`."""
+    return {str(index): it for index, it in enumerate(values)}
 
 
 @final
@@ -58,63 +63,51 @@ class Pin:
         self._users: weakref.WeakSet[Requirements] = weakref.WeakSet()
         roots = _roots(value)
         walk = Walk(functools.partial(_on_death, self._entries, self._lost, self._users))
-        self._stages = walk.run(roots, ObjectGuards(walk, names))
+        self._stages = walk.run(roots.items(), ObjectGuards(walk, names))
         self._held, self._paths = walk.held, walk.paths
         self._entries.extend(_core.Entry(stage.built.tree) for stage in self._stages)
-        self._roots: dict[str, Callable[[], object]] = {
-            str(index): changes.weakly(root) or functools.partial(_itself, root)
-            for index, (_, root) in enumerate(roots)
-        }
-
-    def _scope(self) -> dict[str, Any]:
-        return {name: root() for name, root in self._roots.items()}
+        self._roots = [changes.weakly(root) or (lambda root=root: root) for root in roots.values()]
 
     def holds(self) -> bool:
         """Whether all is as it was."""
-        return self._holds_in(self._scope())
+        return self._holds_in(root() for root in self._roots)
 
-    def _holds_in(self, scope: dict[str, Any]) -> bool:
+    def _holds_in(self, roots: Iterable[object]) -> bool:
+        scope = _numbered(roots)
         for entry in self._entries[:-1]:
             if (outputs := entry.outputs(scope)) is None:
                 return False
-            scope = {str(index): it for index, it in enumerate(outputs)}
+            scope = _numbered(outputs)
         return self._entries[-1].check(scope) and not self._lost
 
     def changes(self) -> list[Difference]:
         """What differs, each by its dotted path with the old and the new value. Empty if the pin holds."""
-        scope = self._scope()
-        freed = [name for name, it in scope.items() if it is None and type(self._roots[name]) is weakref.ref]
-        return self._changes_in(scope | dict.fromkeys(freed, _GONE))
+        pairs = ((root(), type(root) is weakref.ref) for root in self._roots)
+        return self._changes_in(_GONE if it is None and is_weak else it for it, is_weak in pairs)
 
-    def _changes_in(self, scope: dict[str, Any]) -> list[Difference]:
+    def _changes_in(self, roots: Iterable[object]) -> list[Difference]:
+        scope = _numbered(roots)
         found: list[Difference] = []
         for stage in self._stages:
             found = changes.distinct(changes.explain(stage.built, stage.subjects, scope))
             outputs = None if found else _core.Entry(stage.built.tree).outputs(scope)
             if outputs is None:
                 break
-            scope = {str(index): it for index, it in enumerate(outputs)}
+            scope = _numbered(outputs)
         return [it._replace(path=self._paths.spell_out(it.path)) for it in found or self._lost]
 
 
-def _outline(value: object) -> list[str]:
-    return [path for path, _ in _roots(value)]
-
-
-def _scope_of(value: object) -> dict[str, Any]:
-    return {str(index): root for index, (_, root) in enumerate(_roots(value))}
-
-
 def _fits(pinned: Pin, outline: list[str], value: object) -> bool:
-    return _outline(value) == outline and pinned._holds_in(_scope_of(value))
+    roots = _roots(value)
+    return list(roots) == outline and pinned._holds_in(roots.values())
 
 
 def _differences(pinned: Pin, outline: list[str], path: str, old: object, value: object) -> list[Difference]:
-    if _outline(value) != outline:
+    if list(roots := _roots(value)) != outline:
         return [Difference(path, old, value)]
     return [
         it._replace(path=path + it.path if it.path[:1] in ("", "[") else join(path, it.path))
-        for it in pinned._changes_in(_scope_of(value))
+        for it in pinned._changes_in(roots.values())
     ]
 
 
@@ -132,15 +125,11 @@ def require_unchanged(
     needs: Requirements, place: Spot, path: str, example: object, ignore: Iterable[str]
 ) -> None:
     """The guards need whatever is at this place to pass for a pin of the example."""
-    pinned, outline = Pin(example, ignore=ignore), _outline(example)
+    pinned, outline = Pin(example, ignore=ignore), list(_roots(example))
     pinned._roots.clear()  # each check brings its own, and a cache must not keep the example alive
     pinned._users.add(needs)
     note = Note(path, changes.WeakValue(example), functools.partial(_differences, pinned, outline))
     place.require(note, guards.Predicate(needs.callable(_fits, pinned, outline)))
-
-
-def _itself(value: object) -> object:
-    return value
 
 
 def pin(value: object, /, *, ignore: Iterable[str] = ()) -> Pin:

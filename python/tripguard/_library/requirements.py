@@ -43,6 +43,8 @@ class Requirements:
         self.builder: TreeBuilder[Note] = TreeBuilder()
         self.lost: list[Difference] = []
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+        self.own_entry: _core.Entry | None = None
+        """The entry that `Guards.holds` checks. Each cache has an entry of its own."""
         self._globals = globals
         self._slots = slots
         self._boxes: dict[int, _Box] = {}
@@ -94,6 +96,9 @@ class Requirements:
 
     def announce(self) -> None:
         self._built = None
+        stale, self.own_entry = self.own_entry, None
+        if stale is not None:
+            stale.retire()
         for listener in list(self.listeners):
             listener.refresh()
 
@@ -107,6 +112,10 @@ class Requirements:
         """None if nothing can pass."""
         entry = _core.Entry(self._build()[0].tree)
         return None if self.lost else entry
+
+    def renew_own_entry(self) -> _core.Entry | None:
+        self.own_entry = self.entry()
+        return self.own_entry
 
     def changes(self, locals: Scope) -> list[Difference]:
         return changes.distinct([*changes.explain(*self._build(), locals), *self.lost])

@@ -68,6 +68,10 @@ def _both(op: ast.operator, function: Any) -> "tuple[_Operator, _Operator]":
     return _binary(op, function), _binary(op, function, reflected=True)
 
 
+def _function(name: str, function: Callable[[Any], Any]) -> Callable[["Symbolic"], "Symbolic"]:
+    return lambda self: self._unary(ast.Call(parser.syntax_tree(name), [self._node], []), function)
+
+
 _Operator = Callable[["Symbolic", "Symbolic | Number"], "Symbolic"]
 
 
@@ -115,12 +119,14 @@ class Symbolic:
     __ge__: _Operator = _binary(ast.GtE(), operator.ge)
     __eq__: Any = _binary(ast.Eq(), operator.eq)
     __ne__: Any = _binary(ast.NotEq(), operator.ne)
+    __abs__ = _function("abs", abs)
+    __floor__ = _function("math.floor", math.floor)
+    __ceil__ = _function("math.ceil", math.ceil)
+    __trunc__ = _function("math.trunc", math.trunc)
+    __round__ = _function("round", round)
 
     def _unary(self, node: ast.expr, function: Callable[[Any], Any]) -> "Symbolic":
         return Symbolic._make(self._env, node, None if self.example is None else function(self.example))
-
-    def _call(self, name: str, function: Callable[[Any], Any]) -> "Symbolic":
-        return self._unary(ast.Call(parser.syntax_tree(name), [self._node], []), function)
 
     def __neg__(self) -> "Symbolic":
         return self._unary(ast.UnaryOp(ast.USub(), self._node), operator.neg)
@@ -128,30 +134,13 @@ class Symbolic:
     def __pos__(self) -> "Symbolic":
         return self
 
-    def __abs__(self) -> "Symbolic":
-        return self._call("abs", abs)
-
-    def __floor__(self) -> "Symbolic":
-        return self._call("math.floor", math.floor)
-
-    def __ceil__(self) -> "Symbolic":
-        return self._call("math.ceil", math.ceil)
-
-    def __trunc__(self) -> "Symbolic":
-        return self._call("math.trunc", math.trunc)
-
-    def __round__(self) -> "Symbolic":
-        return self._call("round", round)
-
     def __divmod__(self, other: "Symbolic | Number") -> tuple["Symbolic", "Symbolic"]:
         return self // other, self % other
 
     def _known(self) -> Number:
         if self.example is None:
-            unknown = ", ".join(
-                it for it in _symbols_in(self._node) if self._env._symbols[it].example is None
-            )
-            raise ValueError(f"{self} has no value to decide on, since {unknown} has no example")
+            unknown = (it for it in _symbols_in(self._node) if self._env._symbols[it].example is None)
+            raise ValueError(f"{self} has no value to decide on, since {', '.join(unknown)} has no example")
         return self.example
 
     def _fixed(self) -> Number:
@@ -170,7 +159,7 @@ class Symbolic:
         return int(value)
 
     def __int__(self) -> int:
-        return int((self._call("int", int) if type(self.example) is float else self)._fixed())
+        return int((_function("int", int)(self) if type(self.example) is float else self)._fixed())
 
     def __float__(self) -> float:
         return float(self._fixed())
@@ -249,11 +238,13 @@ class ShapeEnv:
         if text in self._guards:
             return
         _check_bound(node, self._symbols)
-        if not self._fits_examples(node, symbols):
+        _lower(node, symbols)  # raises for anything but arithmetic
+        examples = {name: self._symbols[name].example for name in symbols}
+        if None not in examples.values() and not holds(node, examples):
             raise ValueError(f"the guard {text} is false for the examples")
         uses = [(needs, use) for needs, its in self._users.items() for use in its]
         for _, use in uses:
-            _check_bound(node, use.sources(self))
+            _check_bound(node, use.sources())
         self._guards[text] = node
         for needs, use in uses:
             use.update(self, needs)
@@ -282,11 +273,6 @@ class ShapeEnv:
             raise ValueError(f"{expression} belongs to another shape environment")
         return expression._node
 
-    def _fits_examples(self, node: ast.expr, symbols: list[str]) -> bool:
-        _lower(node, symbols)
-        examples = {name: self._symbols[name].example for name in symbols}
-        return None in examples.values() or holds(node, examples)
-
 
 class Use:
     """One environment in one set of guards. It follows the environment as that grows."""
@@ -294,28 +280,23 @@ class Use:
     def __init__(self, env: ShapeEnv, given: Mapping[Any, Source | str] | None, names: Iterable[str]) -> None:
         """A bare name in a source is the local of that name, if it is among `names`."""
         self._names = frozenset(names)
-        self._given: dict[str, list[Source | str]] | None = None if given is None else {}
+        self._given: dict[str, list[Source | str]] = env._sources if given is None else {}
+        """The environment's own table, which may still grow, unless other bindings were given."""
         self._bound: Bound = {}
         self._guards_taken = 0
         for symbol, source in (given or {}).items():
             node = env._node(symbol)
             if not isinstance(node, ast.Name) or node.id not in env._symbols:
                 raise ValueError(f"{symbol} is not a symbol of this environment")
-            assert self._given is not None
             self._given.setdefault(node.id, []).append(source)
 
-    def sources(self, env: ShapeEnv) -> dict[str, list[Source]]:
-        chosen = env._sources if self._given is None else self._given
-        return {
-            name: [as_source(it, self._names) for it in sources]
-            for name, sources in chosen.items()
-            if sources
-        }
+    def sources(self) -> dict[str, list[Source]]:
+        return {name: [as_source(it, self._names) for it in its] for name, its in self._given.items() if its}
 
     def start(self, env: ShapeEnv, needs: Requirements, fetch: Callable[[Source], object]) -> None:
         """Raises ValueError unless each guard has its symbols, and holds for the values that they have."""
         examples: dict[str, Any] = {}
-        for name, sources in self.sources(env).items():
+        for name, sources in self.sources().items():
             for source in sources:
                 value = fetch(source)
                 if type(value) not in (int, float):
@@ -329,7 +310,7 @@ class Use:
         self.update(env, needs, examples)
 
     def update(self, env: ShapeEnv, needs: Requirements, examples: Mapping[str, object] = {}) -> None:
-        for name, sources in self.sources(env).items():
+        for name, sources in self.sources().items():
             if name not in self._bound:
                 self._bind(needs, name, sources, examples.get(name, env._symbols[name].example))
         for node in list(env._guards.values())[self._guards_taken :]:

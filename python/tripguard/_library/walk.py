@@ -114,7 +114,8 @@ class Walk:
     def visit(self, part: Part) -> None:
         """Guard the value and, in its turn, all inside it."""
         value = part.value
-        if self._is_constant(part):
+        if _core.is_constant(value):
+            self.identify_only(part)
             return
         first = self._first.setdefault(id(value), part)
         if first is not part:
@@ -134,14 +135,10 @@ class Walk:
 
     def identify_only(self, part: Part) -> None:
         """Guard which value it is, and nothing inside it."""
-        if not self._is_constant(part):
+        if _core.is_constant(part.value):
+            part.place.require(self.note(part), guards.Exact(part.value))
+        else:
             self.identify(part)
-
-    def _is_constant(self, part: Part) -> bool:
-        if not _core.is_constant(part.value):
-            return False
-        part.place.require(self.note(part), guards.Exact(part.value))
-        return True
 
     def identify(self, part: Part) -> None:
         self.rely_on(part.value, part.path)

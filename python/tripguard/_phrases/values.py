@@ -54,7 +54,8 @@ def _summary(value: Any, depth: int, detailed: bool) -> str:
     if (kind in _BRACKETS and value) or is_short_tuple:
         return _container(value, depth, detailed)
     if pytorch.is_tensor(value):  # its repr would wait for its device
-        dtype, shape = pytorch.required().dtype_and_shape(value)
+        fields = dict(pytorch.required().metadata(value))
+        dtype, shape = fields["dtype"], fields["shape"]
         brief = f"{class_name(kind)}({str(dtype).removeprefix('torch.')}, {list(shape)})"
         return f"<{describe(value)!s}: {dtype} {shape}>" if detailed else brief
     if detailed:  # the repr of a module runs to pages

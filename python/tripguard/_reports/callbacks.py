@@ -13,7 +13,7 @@ from tripguard._warnings import warn_once
 
 
 @final
-class RecompileHandle:
+class RecompileHandle(contextlib.AbstractContextManager["RecompileHandle"]):
     """What `on_recompile` gives. As a context manager, it removes the callback at the end of the block."""
 
     __module__ = "tripguard"
@@ -24,9 +24,6 @@ class RecompileHandle:
     def remove(self) -> None:
         """Stop calling the callback. Calling this again is harmless."""
         _handles.pop(self, None)
-
-    def __enter__(self) -> "RecompileHandle":
-        return self
 
     def __exit__(self, *_exception: object) -> None:
         self.remove()

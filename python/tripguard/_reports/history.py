@@ -57,8 +57,8 @@ def bans_eager_calls() -> bool:
     return bool(_bans) and not all(ban.allows_eager for ban in list(_bans))
 
 
-def refuse_if_banned(recompile: Recompile, *, only_if_eager_is: bool = False) -> None:
-    if bans := [ban for ban in list(_bans) if not (only_if_eager_is and ban.allows_eager)]:
+def refuse_if_banned(recompile: Recompile, *, only_eager_bans: bool = False) -> None:
+    if bans := [ban for ban in list(_bans) if not (only_eager_bans and ban.allows_eager)]:
         refused = dataclasses.replace(recompile, outcome="refused")
         add(refused)
         for ban in bans:

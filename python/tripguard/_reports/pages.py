@@ -1,14 +1,12 @@
 """Reports as HTML. Jinja escapes all of users' text, and none of it goes into a script."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable
-from typing import Any
 
 import jinja2
 
 from tripguard._reports import profile_wording, profiles, trimming, wording
-from tripguard._reports.records import Line, change_from
+from tripguard._reports.records import Data, Line, change_from
 
 _DEEPEST = 16
 _MOST_BYTES_OF_DATA = 6_000_000
@@ -19,12 +17,12 @@ class Branch:
     """One value in the guard tree."""
 
     source: str = ""
-    guards: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    guards: list[Data] = dataclasses.field(default_factory=list)
     children: dict[str, "Branch"] = dataclasses.field(default_factory=dict)
     total: int = 0
 
 
-def _tree(guards: list[dict[str, Any]]) -> Branch:
+def _tree(guards: list[Data]) -> Branch:
     root = Branch()
     for guard in guards:
         path, branch = guard["path"] or ["(whole call)"], root
@@ -38,11 +36,11 @@ def _tree(guards: list[dict[str, Any]]) -> Branch:
     return root
 
 
-def _dearest(modules: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
+def _dearest(modules: list[Data], count: int) -> list[Data]:
     return sorted(modules, key=lambda it: (-it["seconds"], -it["guards"]))[:count]
 
 
-def _marks(function: dict[str, Any]) -> list[dict[str, Any]]:
+def _marks(function: Data) -> list[Data]:
     """What the timeline shows of a function. `compile` counts from 1, or is 0 if it is no recompile."""
     marks = []
     for number, it in enumerate(function["compiles"], 1):
@@ -54,44 +52,37 @@ def _marks(function: dict[str, Any]) -> list[dict[str, Any]]:
     return marks
 
 
-@functools.cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: wording.printable(value) if type(value) is str else value,
-    )
-    environment.filters.update(
-        duration=wording.duration,
-        counted=wording.counted,
-        number="{:,}".format,
-        place=lambda line: wording.place(Line(**line)),
-        tree=_tree,
-        marks=_marks,
-        at_stake=profile_wording.at_stake,
-        findings=profile_wording.findings,
-        never_compiled=profile_wording.never_compiled,
-        dearest=_dearest,
-        change_rows=lambda it: wording.changes(map(change_from, it["changes"]), it["omitted"]),
-    )
-    return environment
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    finalize=lambda value: wording.printable(value) if type(value) is str else value,
+)
+_templates.filters.update(
+    duration=wording.duration,
+    counted=wording.counted,
+    number="{:,}".format,
+    place=lambda line: wording.place(Line(**line)),
+    tree=_tree,
+    marks=_marks,
+    at_stake=profile_wording.at_stake,
+    findings=profile_wording.findings,
+    never_compiled=profile_wording.never_compiled,
+    dearest=_dearest,
+    change_rows=lambda it: wording.changes(map(change_from, it["changes"]), it["omitted"]),
+)
 
 
 def notebook_cell(rows: Iterable[wording.Row]) -> str:
-    return _environment().get_template("cell.html").render(rows=rows)
+    return _templates.get_template("cell.html").render(rows=rows)
 
 
-def profile_page(report: dict[str, Any]) -> str:
-    return (
-        _environment()
-        .get_template("profile.html")
-        .render(
-            report=trimming.trimmed(report, _MOST_BYTES_OF_DATA),
-            headline=profile_wording.headline(report),
-            nothing_to_change=profile_wording.NOTHING_TO_CHANGE,
-            phases=[(key, wording.PHASES[key], it) for key, it in profiles.phases(report).items() if it],
-        )
+def profile_page(report: Data) -> str:
+    return _templates.get_template("profile.html").render(
+        report=trimming.trimmed(report, _MOST_BYTES_OF_DATA),
+        headline=profile_wording.headline(report),
+        nothing_to_change=profile_wording.NOTHING_TO_CHANGE,
+        phases=[(key, wording.PHASES[key], it) for key, it in profiles.phases(report).items() if it],
     )

@@ -1,13 +1,10 @@
 """The lines of a profile that the terminal and the page share."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from tripguard._reports import profiles
-from tripguard._reports.records import Line
+from tripguard._reports.records import Data, Line
 from tripguard._reports.wording import PHASES, Row, counted, duration, place, quoted
-
-Data = dict[str, Any]
 
 NOTHING_TO_CHANGE = (
     "Nothing is worth changing: no avoidable recompile, graph break, eager call or slow guard."
@@ -19,10 +16,9 @@ def headline(report: Data) -> str:
     text = counted(sum(bool(it["entries"] or not it["why_eager"]) for it in functions), "compiled function")
     if not functions:
         return text
-    text += (
-        f"; of {duration(report['seconds'])}, {duration(profiles.compile_seconds(report))} went to compiling"
-    )
-    text += f" and {duration(sum(it['guard_seconds'] for it in functions))} to checking guards"
+    compiling, checking = profiles.compile_seconds(report), sum(it["guard_seconds"] for it in functions)
+    text += f"; of {duration(report['seconds'])}, {duration(compiling)} went to compiling"
+    text += f" and {duration(checking)} to checking guards"
     eager = sum(it["eager_calls"] for it in functions)
     return f"{text}; {counted(eager, 'call')} ran eagerly" if eager else text
 
@@ -39,32 +35,23 @@ def findings(function: Data) -> Iterator[Row]:
     """All of a function but its recompiles and its guards."""
     if text := phases(function["compile_phases"]):
         later = sum(it["seconds"] for it in function["backward_compiles"])
-        yield [
-            ("", f" Compiling: {text}"),
-            ("note", f" ({duration(later)} of it for backward graphs)" if later else ""),
-        ]
+        backward = f" ({duration(later)} of it for backward graphs)" if later else ""
+        yield [("", f" Compiling: {text}"), ("note", backward)]
     if loads := function["loads"]:
-        seconds = duration(sum(it["seconds"] for it in loads))
-        yield [
-            ("", f" {counted(len(loads), 'entry', 'entries')} loaded from Tripguard's cache, in {seconds}")
-        ]
+        entries, seconds = counted(len(loads), "entry", "entries"), sum(it["seconds"] for it in loads)
+        yield [("", f" {entries} loaded from Tripguard's cache, in {duration(seconds)}")]
     for note in function["cache_notes"]:
         yield [("note", f" {note}")]
     if function["fallback_entries"]:
         entries = counted(function["fallback_entries"], "entry", "entries")
         yield [("advice", f" {entries} stayed on PyTorch's guards, whose time is not counted")]
     if function["eager_calls"] and (why := function["why_eager"]):
-        yield [
-            ("before", f" {counted(function['eager_calls'], 'call')} ran eagerly"),
-            ("", f": {why['reason']}"),
-        ]
+        calls = counted(function["eager_calls"], "call")
+        yield [("before", f" {calls} ran eagerly"), ("", f": {why['reason']}")]
     for it in function["graph_breaks"]:
         where = f" at {quoted(Line(**it['at']))}" if it["at"] else ""
-        yield [
-            ("", " Graph break"),
-            ("source", where),
-            ("note", f"  (met in {counted(it['count'], 'compile')})"),
-        ]
+        compiles = counted(it["count"], "compile")
+        yield [("", " Graph break"), ("source", where), ("note", f"  (met in {compiles})")]
         if it["inside"]:
             yield [("note", f"      inside {quoted(Line(**it['inside']))}")]
         yield [("", f"      {it['reason']}")]

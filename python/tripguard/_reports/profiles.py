@@ -1,11 +1,8 @@
 """A profile as plain data, and its totals."""
 
-from typing import Any
-
 from tripguard._reports import remedies
+from tripguard._reports.records import Data
 from tripguard._reports.wording import PHASES
-
-Data = dict[str, Any]
 
 
 def assemble(functions: list[Data], without_work: list[Data], job_seconds: float) -> Data:

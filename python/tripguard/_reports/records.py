@@ -3,6 +3,9 @@
 import dataclasses
 from typing import Any
 
+Data = dict[str, Any]
+"""A report, or one of its rows, as it is written to JSON."""
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Line:
@@ -52,15 +55,11 @@ class Recompile:
     seconds: float = 0.0
 
 
-def line_from(data: dict[str, Any] | None) -> Line | None:
-    return None if data is None else Line(**data)
-
-
-def change_from(data: dict[str, Any]) -> Change:
+def change_from(data: Data) -> Change:
     """The reverse of `dataclasses.asdict`."""
-    lines: dict[str, Any] = {name: line_from(data[name]) for name in ("relied_on_at", "changed_at")}
-    lines["sources"] = tuple(data["sources"])
-    return Change(**(data | lines))
+    lines: Data = {name: data[name] and Line(**data[name]) for name in ("relied_on_at", "changed_at")}
+    fields: Data = data | lines | {"sources": tuple(data["sources"])}
+    return Change(**fields)
 
 
 for _public in (Line, Change, Recompile):

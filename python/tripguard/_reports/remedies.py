@@ -3,21 +3,11 @@
 import collections
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from tripguard._objects import owners
-from tripguard._reports import grouping
-from tripguard._reports.advice import (
-    ADVICE,
-    FOR_A_SHARED_LIMIT,
-    FOR_ANY_BREAK,
-    FOR_ANY_CHANGE,
-    FOR_BREAKS,
-    FOR_GUARDS,
-)
+from tripguard._reports import advice, grouping
+from tripguard._reports.records import Data
 from tripguard._reports.wording import AFTER_LINE, IN_WRAPPER, counted, duration, is_value_of_line, short_path
-
-Data = dict[str, Any]
 
 MOST = 5
 # One compile for each setting is the price of using them all, as in a job that trains and evaluates.
@@ -56,9 +46,8 @@ def _advice(
 
 def _first_own(lines: Iterable[Data | None]) -> Data | None:
     given = [it for it in lines if it]
-    return next(
-        (it for it in given if owners.of_file(it["file"]) is owners.Owner.PROGRAM), next(iter(given), None)
-    )
+    own = [it for it in given if owners.of_file(it["file"]) is owners.Owner.PROGRAM]
+    return next(iter(own or given), None)
 
 
 def _place(line: Data | None) -> tuple[str, int] | None:
@@ -89,7 +78,11 @@ def _blamed(function: Data) -> Iterator[tuple[Data, Data]]:
 
     def weight(change: Data) -> tuple[bool, int, bool]:
         times = often[_cause(change)]
-        return change["kind"] in _SETTINGS and times <= _USUAL_RECOMPILES, times, change["kind"] in ADVICE
+        return (
+            change["kind"] in _SETTINGS and times <= _USUAL_RECOMPILES,
+            times,
+            change["kind"] in advice.ADVICE,
+        )
 
     return ((row, max(row["changes"], key=weight)) for row in rows)
 
@@ -143,7 +136,7 @@ def _recompiles(functions: list[Data], breaks: dict[object, Data]) -> Iterator[D
         follows = breaks.get(place) if (place := _break_behind(function, change, functions)) else None
         problem += "" if follows else example
         seconds = sum(it["seconds"] + it["backward_seconds"] for _, it, _ in group)
-        remedy, calls = ADVICE.get(change["kind"], FOR_ANY_CHANGE), done or len(group)
+        remedy, calls = advice.ADVICE.get(change["kind"], advice.FOR_ANY_CHANGE), done or len(group)
         if stopped:
             calls = sum(it["eager_calls"] for it in stopped)
             eager_seconds = sum(it["eager_seconds"] for it in stopped)
@@ -152,7 +145,7 @@ def _recompiles(functions: list[Data], breaks: dict[object, Data]) -> Iterator[D
             remedy += " If each version is needed, raise torch._dynamo.config.recompile_limit."
             if sharing := next((it for it in stopped if _has_lost_its_limit(it)), None):
                 problem += f". As for {sharing['name']}, {sharing['why_eager']['reason']}"
-                remedy += f" {FOR_A_SHARED_LIMIT}"
+                remedy += f" {advice.FOR_A_SHARED_LIMIT}"
         if follows:
             follows["seconds"] += seconds
             follows["problem"] = f"{follows['problem'].rstrip('.')}. Its result varies, which made {problem}"
@@ -163,10 +156,9 @@ def _recompiles(functions: list[Data], breaks: dict[object, Data]) -> Iterator[D
 
 def for_break(found: Data) -> str:
     """The remedy for one of a function's `graph_breaks`."""
-    remedy = next((text for pattern, text in FOR_BREAKS if re.search(pattern, found["reason"])), None)
-    remedy = remedy or " ".join(
-        filter(None, (FOR_ANY_BREAK, found["hint"] and f"Dynamo's hint: {found['hint']}"))
-    )
+    known = (text for pattern, text in advice.FOR_BREAKS if re.search(pattern, found["reason"]))
+    hint = f" Dynamo's hint: {found['hint']}" if found["hint"] else ""
+    remedy = next(known, advice.FOR_ANY_BREAK + hint)
     if inside := found["inside"]:
         where = f"{short_path(inside['file'])}:{inside['number']}"
         where += f", at `{inside['text']}`" if inside["text"] else ""
@@ -197,10 +189,8 @@ def _breaks(functions: list[Data]) -> Iterator[tuple[object, Data]]:
         if skipped:
             function = max(skipped, key=lambda it: it["eager_seconds"])
             seconds, calls = seconds + function["eager_seconds"], function["eager_calls"]
-            problem = (
-                f"{counted(calls, 'call')} of {function['name']} ran eagerly, for a graph break that Dynamo "
-            )
-            problem += "cannot resume from, as in a loop or a try block"
+            problem = f"{counted(calls, 'call')} of {function['name']} ran eagerly, for a graph break that "
+            problem += "Dynamo cannot resume from, as in a loop or a try block"
         elif not calls:  # it only followed from another
             continue
         kind = "skipped" if skipped else "graph_break"
@@ -219,8 +209,8 @@ def _was_skipped_for(function: Data, found: Data) -> bool:
 
 def _for_limit(used_up_by: str | None, functions: list[Data]) -> str:
     if used_up_by is None:
-        return ADVICE["limit"]
-    remedy = f"{FOR_A_SHARED_LIMIT} Or raise torch._dynamo.config.recompile_limit"
+        return advice.ADVICE["limit"]
+    remedy = f"{advice.FOR_A_SHARED_LIMIT} Or raise torch._dynamo.config.recompile_limit"
     users = (it for it in functions if it["name"].partition(IN_WRAPPER)[0] == used_up_by)
     if any(it["recompiles"] and it["entries"] > 1 for it in users):
         return f"{remedy}, or remove the cause of the recompiles of {used_up_by}."
@@ -230,32 +220,20 @@ def _for_limit(used_up_by: str | None, functions: list[Data]) -> str:
 def _skips(functions: list[Data]) -> Iterator[Data]:
     """The eager calls that no graph break or recompile above accounts for."""
     for it in functions:
-        why = it["why_eager"]
-        if (
-            not why
-            or not it["eager_calls"]
-            or any(_was_skipped_for(it, found) for found in it["graph_breaks"])
-        ):
+        why, calls = it["why_eager"], it["eager_calls"]
+        if not why or not calls or any(_was_skipped_for(it, found) for found in it["graph_breaks"]):
             continue
         if why["cause"] == "limit" and any(row["changes"] for row in it["compiles"]):
             continue
-        problem = f"{counted(it['eager_calls'], 'call')} of {it['name']} ran eagerly: {why['reason']}"
+        problem = f"{counted(calls, 'call')} of {it['name']} ran eagerly: {why['reason']}"
         remedy = {
             "limit": _for_limit(why["used_up_by"], functions),
             "failed": "Mend that error: torch.compile(fullgraph=True) raises it in full.",
             "skipped": "Remove that cause or, if the function has no tensor work, compile its caller.",
         }[why["cause"]]
         seconds = it["eager_seconds"] + (0.0 if it["entries"] else it["compile_seconds"])
-        at = _first_own([why["at"], it["defined_at"]])
-        yield _advice(
-            "limit" if why["cause"] == "limit" else "skipped",
-            it,
-            at,
-            seconds,
-            it["eager_calls"],
-            problem,
-            remedy,
-        )
+        kind = "limit" if why["cause"] == "limit" else "skipped"
+        yield _advice(kind, it, _first_own([why["at"], it["defined_at"]]), seconds, calls, problem, remedy)
 
 
 def _guards(functions: list[Data], least_seconds: float) -> Iterator[Data]:
@@ -277,4 +255,6 @@ def _guards(functions: list[Data], least_seconds: float) -> Iterator[Data]:
         users = [row["relied_on_at"] for row in it["guards"] if "".join(row["path"]).startswith(stem)]
         at = _first_own([*users, *(row["own_line"] for row in it["compiles"]), it["defined_at"]])
         problem = f"The guards of {it['name']} took {duration(seconds / calls)} a call: {why}"
-        yield _advice("guards", it, at and {"text": ""} | at, seconds, calls, problem, FOR_GUARDS[cause])
+        yield _advice(
+            "guards", it, at and {"text": ""} | at, seconds, calls, problem, advice.FOR_GUARDS[cause]
+        )

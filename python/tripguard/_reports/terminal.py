@@ -1,7 +1,6 @@
 """Reports for a terminal. Users' text goes in as `Text`, so it is never read as markup."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -9,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tripguard._reports import profile_wording, profiles, wording
-from tripguard._reports.records import Line, change_from
+from tripguard._reports.records import Data, Line, change_from
 from tripguard._reports.wording import Row, counted, duration, printable
 
 _STYLES = {
@@ -45,12 +44,12 @@ def _show(console: Console, rows: Iterable[Row]) -> None:
         console.print(text, soft_wrap=True)
 
 
-def _process(report: dict[str, Any]) -> str:
+def _process(report: Data) -> str:
     return "" if report["rank"] is None else f", rank {report['rank']}"
 
 
-def _overview(functions: list[dict[str, Any]], width: int) -> Table:
-    columns: dict[str, Callable[[dict[str, Any]], str]] = {
+def _overview(functions: list[Data], width: int) -> Table:
+    columns: dict[str, Callable[[Data], str]] = {
         "Calls": lambda it: f"{it['calls']:,}",
         "Entries": lambda it: f"{it['entries']:,}",
         "Recompiles": lambda it: f"{it['recompiles'] - it['abandoned_recompiles']:,}",
@@ -74,12 +73,12 @@ def _overview(functions: list[dict[str, Any]], width: int) -> Table:
     return table
 
 
-def _latest_of_each_cause(compiles: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _latest_of_each_cause(compiles: list[Data]) -> list[Data]:
     latest = {tuple(change["source"] for change in it["changes"]): it for it in compiles if it["changes"]}
     return sorted(latest.values(), key=lambda it: it["at"])[-_MOST_ROWS:]
 
 
-def _details(function: dict[str, Any]) -> Iterator[Row]:
+def _details(function: Data) -> Iterator[Row]:
     yield [("title", function["name"]), ("", f" ({wording.place(Line(**function['defined_at']))})")]
     yield from profile_wording.findings(function)
     recompiles = _latest_of_each_cause(function["compiles"])
@@ -102,21 +101,17 @@ def _details(function: dict[str, Any]) -> Iterator[Row]:
     yield []
 
 
-def _advice(report: dict[str, Any]) -> Iterator[Row]:
+def _advice(report: Data) -> Iterator[Row]:
     yield [("title", "What to change") if report["advice"] else ("after", profile_wording.NOTHING_TO_CHANGE)]
     for number, it in enumerate(report["advice"], 1):
         line = Line(**it["at"])
-        heading = [
-            ("", f" {number}. "),
-            ("source", wording.place(line)),
-            ("before", f"  {profile_wording.at_stake(it)}"),
-        ]
-        yield [*heading, ("note", f"  {line.text}")]
+        place, cost = wording.place(line), profile_wording.at_stake(it)
+        yield [("", f" {number}. "), ("source", place), ("before", f"  {cost}"), ("note", f"  {line.text}")]
         yield [("", f"    {it['problem']}")]
         yield [("advice", f"    {it['remedy']}")]
 
 
-def _never_compiled(frames: list[dict[str, Any]]) -> Iterator[Row]:
+def _never_compiled(frames: list[Data]) -> Iterator[Row]:
     if frames:
         yield [("title", "Never compiled")]
         yield from map(profile_wording.never_compiled, frames[:_MOST_ROWS])
@@ -129,7 +124,7 @@ def _rest(number: int, text: str, noun: str) -> Iterator[Row]:
         yield [("note", f"--json and --html {text.format(counted(number, noun))}.")]
 
 
-def _summary(report: dict[str, Any]) -> Iterator[Row]:
+def _summary(report: Data) -> Iterator[Row]:
     yield []
     yield [("title", "Tripguard profile"), ("", f"{_process(report)}: {profile_wording.headline(report)}")]
     if phases := profile_wording.phases(profiles.phases(report)):
@@ -139,7 +134,7 @@ def _summary(report: dict[str, Any]) -> Iterator[Row]:
         yield from _advice(report)
 
 
-def show_profile(report: dict[str, Any]) -> None:
+def show_profile(report: Data) -> None:
     """A file is read from its top. A terminal shows the end, so there the advice comes last."""
     console, functions = _console(), report["functions"]
     _show(console, [] if console.is_terminal else _summary(report))
@@ -152,7 +147,7 @@ def show_profile(report: dict[str, Any]) -> None:
     _show(console, _summary(report) if console.is_terminal else [])
 
 
-def _findings(report: dict[str, Any]) -> Iterator[Row]:
+def _findings(report: Data) -> Iterator[Row]:
     if report["findings"]:
         summary = f"stock PyTorch would have run stale code on {counted(report['stale_calls'], 'call')}"
         yield [("title", "Tripguard audit"), ("", f"{_process(report)}: "), ("before", summary)]
@@ -171,5 +166,5 @@ def _findings(report: dict[str, Any]) -> Iterator[Row]:
         yield [("advice", f"Tripguard audit{_process(report)}: could not audit {name}: {reason}")]
 
 
-def show_audit(report: dict[str, Any]) -> None:
+def show_audit(report: Data) -> None:
     _show(_console(), _findings(report))

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-Data = dict[str, Any]
+from tripguard._reports.records import Data
 
 # The lists of a function that may be cut. Each gets at most this share of the room that is left.
 _SHARES = {

@@ -27,6 +27,7 @@ GLOBAL_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
 GLOBAL_HOOKS_HOME = torch.nn.modules.module
 
 metadata, data_pointer, pointer_guard = tensors.metadata, tensors.data_pointer, tensors.pointer_guard
+deterministic_algorithms = torch.are_deterministic_algorithms_enabled
 
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -42,11 +43,6 @@ if layout.connect().layout is None:
         f"Tripguard does not know the tensor layout of PyTorch {torch.__version__}, so it reads tensors "
         "through the public API. That is as safe, but slower."
     )
-
-
-def dtype_and_shape(tensor: Any) -> tuple[object, Any]:
-    fields = dict(metadata(tensor))
-    return fields["dtype"], fields["shape"]
 
 
 def metadata_guard(example: Any, sizes: Collection[int] = (), strides: Collection[int] = ()) -> GuardKind:
@@ -102,47 +98,34 @@ def default_generator_state(device: str) -> bytes:
     return bytes(torch.get_device_module(where).get_rng_state(where).tolist())
 
 
-def deterministic_algorithms() -> bool:
-    return bool(torch.are_deterministic_algorithms_enabled())
-
-
-def _mode_classes(count: Callable[[], int], at: Callable[[int], object]) -> tuple[str, ...]:
-    return tuple(f"{type(at(i)).__qualname__} at {id(type(at(i))):#x}" for i in range(count()))
+def _mode_stacks() -> tuple[list[Any], list[Any]]:
+    """The active torch function modes, and the active dispatch modes."""
+    function_modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    dispatch_modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return list(function_modes), list(dispatch_modes)
 
 
 def thread_state() -> Fields:
     """What `thread_state_guards` holds fixed, by name."""
-    native = torch._C
+    function_modes, dispatch_modes = _mode_stacks()
+    devices = [it.device for it in function_modes if type(it).__module__ == "torch.utils._device"]
     autocast = [it for it in ("cpu", "cuda", "xpu", "mps") if torch.is_autocast_enabled(it)]
     return (
         ("grad_mode", torch.is_grad_enabled()),
         ("inference_mode", torch.is_inference_mode_enabled()),
         ("autocast", tuple((it, torch.get_autocast_dtype(it)) for it in autocast)),
         ("default_dtype", torch.get_default_dtype()),
-        ("default_device", _default_device()),
+        ("default_device", str(devices[-1]) if devices else None),
         ("deterministic_algorithms", torch.are_deterministic_algorithms_enabled()),
         ("num_threads", torch.get_num_threads()),
-        ("function_modes", _mode_classes(native._len_torch_function_stack, native._get_function_stack_at)),
-        ("dispatch_modes", _mode_classes(native._len_torch_dispatch_stack, native._get_dispatch_stack_at)),
+        ("function_modes", tuple(f"{type(it).__qualname__} at {id(type(it)):#x}" for it in function_modes)),
+        ("dispatch_modes", tuple(f"{type(it).__qualname__} at {id(type(it)):#x}" for it in dispatch_modes)),
     )
-
-
-def _modes() -> list[object]:
-    native = torch._C
-    return [
-        *map(native._get_function_stack_at, range(native._len_torch_function_stack())),
-        *map(native._get_dispatch_stack_at, range(native._len_torch_dispatch_stack())),
-    ]
-
-
-def _default_device() -> str | None:
-    contexts = [it for it in _modes() if type(it).__module__ == "torch.utils._device"]
-    return str(vars(contexts[-1])["device"]) if contexts else None
 
 
 def thread_state_guards() -> tuple[GuardKind, dict[Callable[[], object], object], list[type]]:
     """A guard for a tree's root, functions with the constants that they must give, and the modes' classes."""
-    native, modes = torch._C, _modes()
+    native, modes = torch._C, [it for stack in _mode_stacks() for it in stack]
     settings = guards.Check(native._dynamo.guards.GlobalStateGuard().check)
     counts = (native._len_torch_function_stack, native._len_torch_dispatch_stack)
     readers = [torch.is_inference_mode_enabled, *counts, *([thread_state] if modes else [])]

@@ -1,13 +1,11 @@
 """Reaches PyTorch if the program has imported it, and never imports it."""
 
 import sys
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    import types
+import types
+from typing import Any
 
 
-def adapter() -> "types.ModuleType | None":
+def adapter() -> types.ModuleType | None:
     """`tripguard._torch.adapter`, or None while there is no PyTorch."""
     if not hasattr(sys.modules.get("torch"), "_subclasses"):  # which is there once it has loaded
         return None

@@ -10,32 +10,30 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+from tripguard._objects.lookups import ABSENT
+
 RELEASES = range(10, 17)
 """The PyTorch releases that Tripguard has been ported to, each as the N of 2.N."""
 
-_ABSENT: Any = object()
 _STARS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 def member(owner: Any, name: str) -> Any:
     """An attribute, or an item if the owner is a dict. `outer.inner` is the code of a nested function."""
     first, _, inner = name.partition(".")
-    found = owner.get(name, _ABSENT) if isinstance(owner, dict) else getattr(owner, first, _ABSENT)
-    if inner and found is not _ABSENT:
+    found = owner.get(name, ABSENT) if isinstance(owner, dict) else getattr(owner, first, ABSENT)
+    if inner and found is not ABSENT:
         constants = getattr(getattr(inspect.unwrap(found), "__code__", None), "co_consts", ())
-        found = next((it for it in constants if getattr(it, "co_name", None) == inner), _ABSENT)
-    if found is _ABSENT:
+        found = next((it for it in constants if getattr(it, "co_name", None) == inner), ABSENT)
+    if found is ABSENT:
         raise LookupError("is gone")
     return found
 
 
 def parameters(function: Any) -> list[str]:
     """The names of a function's parameters. One that pybind11 leaves unnamed is `_`."""
-    if (
-        type(function) is types.FunctionType
-        and not vars(function)
-        and not function.__code__.co_flags & _STARS
-    ):
+    is_plain = type(function) is types.FunctionType and not vars(function)
+    if is_plain and not function.__code__.co_flags & _STARS:
         code = function.__code__  # the usual case, for which `inspect` is slow
         return list(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
     try:
@@ -197,10 +195,9 @@ class Hook:
             return f"{self.owner_path.replace(':', '.')} is gone"
         try:
             form.check(owner, trusting=trusting)
-            is_inherited = (
-                isinstance(form, Signature) and isinstance(owner, type) and form.name not in vars(owner)
-            )
-            if is_inherited and release < (self._inherited_since or RELEASES.stop):
+            is_method = isinstance(form, Signature) and isinstance(owner, type)
+            may_inherit = release >= (self._inherited_since or RELEASES.stop)
+            if is_method and form.name not in vars(owner) and not may_inherit:
                 raise LookupError("is gone")
         except (LookupError, AttributeError) as difference:
             return f"{self.title(release)} {difference}"

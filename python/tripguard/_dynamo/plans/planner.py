@@ -39,11 +39,8 @@ def _output(handler: Any, is_training: bool) -> Output:
         target_view_meta_sequence=steps,
         replay_views=handler.replay_views,
     )
-    is_known = (
-        handler.replay_views
-        and steps is not None
-        and not any(it.has_symbolic_inputs for it in steps.sequence)
-    )
+    is_replayed = handler.replay_views and steps is not None
+    is_known = is_replayed and not any(it.has_symbolic_inputs for it in steps.sequence)
     is_of_input = type(handler) is wrappers.AliasOfInputHandler
     return Output(
         input=handler.base_idx if is_of_input else -1,
@@ -58,11 +55,8 @@ def _output(handler: Any, is_training: bool) -> Output:
 
 def _graph_plan(forward: Any, own_inputs: list[Any], wrapper: Any, notes: Notes) -> GraphPlan:
     settings, parts = wrapper._tripguard_settings, closures.variables(wrapper)
-    metadata, is_training, inner = (
-        settings["runtime_metadata"],
-        settings["trace_joint"],
-        parts["_inner_compiled_fn"],
-    )
+    metadata, is_training = settings["runtime_metadata"], settings["trace_joint"]
+    inner = parts["_inner_compiled_fn"]
     layouts = {position: notes["layouts_by_address"].get(id(it)) for position, it in enumerate(own_inputs)}
     layouts |= {len(own_inputs) + position: it for position, it in notes["layouts"].items()}
     if is_training:
@@ -73,6 +67,7 @@ def _graph_plan(forward: Any, own_inputs: list[Any], wrapper: Any, notes: Notes)
     handlers = [wrappers.make_output_handler(it, metadata, is_training) for it in metadata.output_info]
     dimensions = enumerate(it.dynamic_dims for it in metadata.output_info if metadata.dynamic_outputs)
     written_back = metadata.num_mutated_inp_runtime_indices
+    written = metadata.mutated_graph_handled_indices_seen_by_autograd
     return GraphPlan(
         stock=forward,
         run=run or inner,
@@ -81,11 +76,7 @@ def _graph_plan(forward: Any, own_inputs: list[Any], wrapper: Any, notes: Notes)
         own_inputs=own_inputs,
         input_count=len(metadata.input_info),
         result_count=written_back + metadata.num_outputs + metadata.num_intermediate_bases,
-        written=tuple(
-            metadata.mutated_graph_handled_indices_seen_by_autograd
-            if settings["keep_input_mutations"]
-            else ()
-        ),
+        written=tuple(written) if settings["keep_input_mutations"] else (),
         detached=tuple(settings["indices_of_inps_to_detach"]),
         without_autocast=torch._C._DisableAutocast if settings["disable_amp"] else None,
         written_back=written_back,
@@ -100,14 +91,10 @@ def _graph_plan(forward: Any, own_inputs: list[Any], wrapper: Any, notes: Notes)
 
 def is_aot_forward(function: object) -> bool:
     """There are two functions of this name. The other takes a list, for compiled autograd."""
-    return (
-        isinstance(function, types.FunctionType)
-        and any(
-            it is function.__code__
-            for it in inspect.unwrap(target_of(manifest.AOT_FORWARD)).__code__.co_consts
-        )
-        and bool(function.__code__.co_flags & inspect.CO_VARARGS)
-    )
+    if not isinstance(function, types.FunctionType) or not function.__code__.co_flags & inspect.CO_VARARGS:
+        return False
+    nested = inspect.unwrap(target_of(manifest.AOT_FORWARD)).__code__.co_consts
+    return any(it is function.__code__ for it in nested)
 
 
 def _plan(graph: Any, notes: Notes) -> Function | None:
