@@ -47,7 +47,7 @@ def _has_weaker_entries(strict: bool) -> bool:
 
 
 def _examine_process(attached: Attachment) -> None:
-    """Turn off what cannot work for a reason that is in no row of the manifest."""
+    """Turn off the features that cannot work for a reason that the manifest does not cover."""
     if not attached.survey.is_ported:
         attached.turn_off("engine", "it runs only on the releases that it has been tested on")
     connection = layout.connect()
@@ -97,7 +97,7 @@ def _saved_entries() -> Any:
 
 
 def _warning(attached: Attachment, strict: bool) -> str | None:
-    """Names all that is off. The shortcuts that go with the engine are not listed one by one."""
+    """The warning that lists the features that are off, less the shortcuts that are off with the engine."""
     listed = [
         f"{feature.title} ({attached.why_off(key)})"
         for key, feature in FEATURES.items()

@@ -20,12 +20,12 @@ class Tally:
     compile_seconds: float = 0.0
     eager_calls: int = 0
     eager_counts: set[Any] = dataclasses.field(default_factory=set)
-    """Each has the number of further eager `calls`, which Python is not told of one by one."""
+    """Native counters, whose `calls` are eager calls that are not yet in `eager_calls`."""
     fallbacks: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     unknown_wrappers: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def end_count(self, count: Any) -> None:
-        """Keep only its number."""
+        """Add a native counter's calls to the total, and drop the counter."""
         calls = count.calls
         self.eager_counts -= {count}
         self.eager_calls += calls
@@ -61,13 +61,13 @@ class Stats:
     loaded_entries: int = 0
     """Entries that came from the cache on disk, with no tracing. They are not among `entries`."""
     saved_entries: int = 0
-    """Entries that were written to it."""
+    """Entries that were written to the cache on disk."""
     rejected_entries: int = 0
     """Saved entries that did not fit, so that their function was compiled again."""
     unsaveable_entries: int = 0
-    """Entries that were compiled while it was on, and could not be saved."""
+    """Entries that were compiled while the cache on disk was on, and could not be saved."""
     recompiles: int = 0
-    """Entries that were compiled because none that their function had would fit."""
+    """Entries that were compiled because no existing entry of their function fitted the call."""
     eager_calls: int = 0
     """Calls that ran eagerly, past a limit on recompiles or in a frame that Dynamo could not compile."""
     compile_seconds: float = 0.0

@@ -16,7 +16,7 @@ _wanted = threading.Event()
 
 
 def is_wanted() -> bool:
-    """Whether `enable()` has been called since the last `disable()`, whatever came of it."""
+    """Whether `enable()` has been called since the last `disable()`, even if it had no effect."""
     return _wanted.is_set()
 
 

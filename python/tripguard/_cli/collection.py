@@ -23,7 +23,7 @@ Merge = Callable[[Report, Report], Report]
 
 
 def check_paths(words: list[str], *paths: str | None) -> None:
-    """Changes no file, and leaves none behind."""
+    """Raise UsageError if a report cannot be written. Changes no file, and leaves none behind."""
     taken = {os.path.realpath(words[0]): "the script"}
     for path in paths:
         if path is None:
@@ -40,7 +40,7 @@ def check_paths(words: list[str], *paths: str | None) -> None:
 
 
 def _with_their_workers(found: list[Report], merge: Merge) -> list[Report]:
-    """A data loader starts new workers for each epoch. What they find goes into their parent's report."""
+    """Merge the reports of `DataLoader` workers, which are new in each epoch, into their parents'."""
     by_process: dict[int, Report] = {}
     for report in sorted(found, key=lambda it: (it["works_for"] is not None, it["began"])):
         owner = report.pop("works_for") or report["pid"]
@@ -71,8 +71,11 @@ def collect(words: list[str], job: Job, empty: Report, merge: Merge) -> tuple[in
 
 
 def write(path: str | None, reports: list[Report], render: Callable[[Report], str]) -> bool:
-    """`out.json` becomes `out.rank0.json` for a rank. The first process of a rank, or of a job without ranks,
-    has that name. Where there are more, each also gets one such as `out.pid123.json`."""
+    """Write each report, and return False if a write failed.
+
+    For a rank, `out.json` becomes `out.rank0.json`. If several processes share a name, the first gets it, and
+    each also gets a file such as `out.pid123.json`.
+    """
     if path is None:
         return True
     stem, extension = os.path.splitext(path)

@@ -15,7 +15,7 @@ from tripguard._cli.job import Job
 
 
 class UsageError(Exception):
-    """Told in one line, before any work starts."""
+    """A bad command line. It is printed as one line, before any work starts."""
 
 
 def _has_module(name: str) -> bool:
@@ -31,7 +31,7 @@ def _has_module(name: str) -> bool:
 
 
 def _installed_script(name: str) -> str | None:
-    """A Python command, such as torchrun."""
+    """The path of an installed Python script, such as torchrun."""
     folders = os.pathsep.join((sysconfig.get_path("scripts"), os.environ.get("PATH", "")))
     if os.sep in name or (path := shutil.which(name, path=folders)) is None:
         return None
@@ -40,7 +40,7 @@ def _installed_script(name: str) -> str | None:
 
 
 def _interpreter_options() -> list[str]:
-    """Those in `python -u -X faulthandler -m tripguard ...`."""
+    """The options that our own interpreter got, as in `python -u -X faulthandler -m tripguard ...`."""
     options = sys.orig_argv[1 : max(len(sys.orig_argv) - len(sys.argv), 1)]
     if options and re.fullmatch(r"-[A-Za-z]*[mc]", options[-1]):
         options[-1] = options[-1][:-1]
@@ -48,7 +48,7 @@ def _interpreter_options() -> list[str]:
 
 
 def command(options: argparse.Namespace) -> list[str]:
-    """What to give to Python."""
+    """The arguments with which Python runs the user's program."""
     words: list[str] = options.program[options.program[:1] == ["--"] :]
     if not words:
         raise UsageError("name a script, or a module with -m")

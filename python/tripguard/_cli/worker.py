@@ -19,7 +19,7 @@ from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches, target_of
 from tripguard._dynamo.hooks.rows import RELEASES
 
-# Saving early, in case the process is killed, may take one part in this many of its time.
+# The report is also saved early, in case the process is killed. That may take 1/20 of its time.
 _PATIENCE = 20
 
 _lock = threading.RLock()
@@ -27,7 +27,7 @@ _waiting: list[Job] = []
 
 
 def start_at_first_compile() -> None:
-    """Not at once: Dynamo is half imported, and launchers and compile workers import it for nothing."""
+    """Enable Tripguard later: Dynamo is only half imported now, and many processes never compile."""
     _waiting.append(Job.of_this_process())
     patches = Patches("startup")
 
@@ -137,7 +137,7 @@ class _Reporter:
         save = torch.compiler.disable(self._save)  # a signal may come in the middle of a compiled call
         try:
             save()
-        except KeyboardInterrupt:  # an impatient second one
+        except KeyboardInterrupt:  # a second Ctrl-C came while saving
             save()
         self._is_finished = True
         observers.observers.remove(self._observer)

@@ -1,1 +1,1 @@
-"""`explain()`, the profile and the audit. `misses` hears of each compile, and tells the `observers`."""
+"""Collects data for `explain()`, profiles and audits. `misses` passes each compile to the `observers`."""

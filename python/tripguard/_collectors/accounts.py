@@ -1,4 +1,4 @@
-"""What a profile has gathered of one function."""
+"""The profile's counters for one function."""
 
 import collections
 import copy
@@ -32,7 +32,7 @@ class BreakCost:
 
 @dataclasses.dataclass
 class Watched:
-    """An entry that PyTorch still has."""
+    """A live entry, with the meter that counts and times its checks."""
 
     managed: ManagedEntry
     meter: _core.Meter
@@ -42,7 +42,7 @@ class Watched:
 
 @dataclasses.dataclass
 class _Totals:
-    """Of the entries that have been read."""
+    """Sums over the meters of several entries."""
 
     checks: int = 0
     fast_checks: int = 0
@@ -68,7 +68,7 @@ class _Totals:
 
 
 def _by_pattern(counts: collections.Counter[tuple[str, str]]) -> list[tuple[str, str, int, int]]:
-    """The source, the label, the sum, and the number of sources; the largest sum first."""
+    """Groups sources that differ only in indices. Rows are (source, label, sum, sources), largest first."""
     groups: dict[tuple[str, str], dict[str, int]] = {}
     for (source, label), count in counts.items():
         groups.setdefault((grouping.pattern(source), label), {})[source] = count
@@ -80,7 +80,7 @@ def _by_pattern(counts: collections.Counter[tuple[str, str]]) -> list[tuple[str,
 
 
 class Account:
-    """Once an entry is dropped, only text and numbers are kept of it."""
+    """One function's profile. Of a dropped entry it keeps only text and numbers, never user objects."""
 
     def __init__(self, function: Function) -> None:
         self.function = function
@@ -90,7 +90,7 @@ class Account:
 
     def start_afresh(self) -> None:
         self.unchecked_calls = 0
-        """Those that ran compiled code which the engine did not check: after a miss, or on stock's guards."""
+        """Calls of compiled code that the engine did not check: after a miss, or on stock guards."""
         self.entries = self.fallback_entries = self.recompiles = self.abandoned_recompiles = 0
         self.phases = dict.fromkeys(PHASES, 0.0)
         self.compiles: collections.deque[dict[str, Any]] = collections.deque(maxlen=_MOST_COMPILES)
@@ -107,7 +107,7 @@ class Account:
             watched.meter.clear()
 
     def _eager_calls(self) -> int:
-        """Those that no entry served."""
+        """The eager calls that did not go through an entry."""
         return self.eager.laps + self.untimed_eager_calls
 
     @property

@@ -1,8 +1,9 @@
 """Finds the calls at which stock PyTorch would have run stale code.
 
-Beside each entry it builds stock's own guards, and with those it plays stock's cache: an entry joins only
-when stock would have compiled, and the most recently used that passes is taken. A call is stale if the entry
-that stock takes fails Tripguard's guards. So a change goes on counting after Tripguard has recompiled for it.
+It builds stock's own guards beside each entry, and simulates stock's cache with them: an entry is added only
+when stock would have compiled, and a lookup takes the most recently used entry that passes. A call is stale
+if the entry that stock takes fails Tripguard's guards. So a change keeps counting after Tripguard has
+recompiled.
 """
 
 import collections
@@ -39,7 +40,7 @@ class _StockEntry:
     guards: StockGuards
     assumptions: list[Assumption]
     wrong_from_the_start: list[Change]
-    """Why the graph that stock's backend would have taken from its cache fits none of the entry's calls."""
+    """Not empty if stock's backend would have reused a cached graph that is wrong for every call."""
 
 
 @dataclasses.dataclass
@@ -147,7 +148,7 @@ class Auditor(Observer):
         self._on_news()
 
     def dropped(self, managed: ManagedEntry) -> None:
-        """Its stock entry stays: what has died may be something that stock does not guard."""
+        """The simulated entry stays, since stock may not guard the object whose death dropped this one."""
         if meter := self._meters.pop(managed.entry, None):
             meter.set_listener(None)
 
@@ -193,7 +194,7 @@ class Auditor(Observer):
     def _judge(
         self, cache: _StockCache, function: Function, variables: dict[str, Any], running: _StockEntry | None
     ) -> bool:
-        """Play one call on stock. False if stock would compile."""
+        """Simulate one call on stock, and record it if it is stale. False if stock would compile."""
         if budget.is_below_a_variant():  # stock would be running the original, whose call has been judged
             return True
         if cache.entries:

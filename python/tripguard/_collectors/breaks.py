@@ -1,4 +1,4 @@
-"""Why a graph ended early, and why a frame got none, from what Dynamo logs and records."""
+"""Finds the reasons for graph breaks and skipped frames in Dynamo's logs and metrics."""
 
 import inspect
 import re
@@ -22,9 +22,9 @@ _FOLLOWED_BY = "*** While handling this graph break, another graph break occurre
 class Break(NamedTuple):
     reason: str
     hint: str
-    """Dynamo's first."""
+    """The first hint in Dynamo's message."""
     at: Line | None
-    """The innermost line of the user's own."""
+    """The innermost line in the user's own code."""
     inside: Line | None
     """The innermost line of all, if that is in an installed package."""
 
@@ -50,7 +50,7 @@ class Skip(NamedTuple):
         return users[0][0] if any(name != function for name, _ in users) else None
 
     def of(self, function: str) -> "Skip":
-        """With the reason as it applies to this function."""
+        """A copy whose reason says so, if other functions have used up this one's recompile limit."""
         if not (self.shared and self.used_up_by(function)):
             return self
         (name, most), total = self.shared.users[0], sum(count for _, count in self.shared.users)
@@ -59,7 +59,7 @@ class Skip(NamedTuple):
 
 
 def _summary(message: str) -> str:
-    """Dynamo's message has a title, an explanation and hints. A break that led to another has both titles."""
+    """The title and explanation of Dynamo's message, and the title of a second break if one followed."""
     first, *later = (it.strip() for it in message.split(_FOLLOWED_BY))
     title, _, rest = first.partition("\n")
     explanation = re.search(r"^\s*Explanation: (.+)", rest, re.MULTILINE)
@@ -83,7 +83,7 @@ def _logged(_translator: Any, _code_options: Any, reason: str = "", *more: Any, 
 
 
 def failure(clock: phases.Clock) -> str | None:
-    """What kept Dynamo from compiling a frame, for a miss that gave no code. None if it did not even try."""
+    """Why Dynamo failed to compile a frame, for a miss that gave no code. None if it did not try."""
     if clock.breaks:
         return str(next(iter(clock.breaks)).reason)
     records = reversed(list(utils.get_compilation_metrics())) if clock.compile_id else ()

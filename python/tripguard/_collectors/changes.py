@@ -42,7 +42,7 @@ _TEXT_RULES: dict[str, Any] = {
 
 
 def condition(text: str = "", *_more: str) -> str:
-    """Dynamo's own text for a guard, in the user's names."""
+    """Rewrites Dynamo's text for a guard with the user's names: `L['x'].size()[0]` is `x.size(0)`."""
     text = re.split(r"\s+# ", text, maxsplit=1)[0][:2000]
     for pattern, replacement in _TEXT_RULES.items():
         text = re.sub(pattern, replacement, text)
@@ -120,10 +120,10 @@ class Describer:
     def changes(self, failure: Failure, changed_at: Line | None = None) -> list[Change]:
         notes, position = self._built.notes_of(failure), failure.position
         try:
-            # The root's guards are about the thread's state, of which this switch is a part.
+            # Keep user overrides from running. Not for the root's guards, which check this very setting.
             with torch._C.DisableTorchFunction() if failure.values else contextlib.nullcontext():
                 found = list(self._relation(failure) if failure.what == "relation" else self._value(failure))
-        except Exception:  # the value is the user's, and may raise at anything
+        except Exception:  # any operation on a user's value may raise
             found = []
         if not found:
             text = (notes and condition(*notes[0].verbose_parts)) or str(self.speller.at(position))

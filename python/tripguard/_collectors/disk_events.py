@@ -1,4 +1,4 @@
-"""Takes what the cache on disk has done to `explain()` and to the observers."""
+"""Passes the events of the cache on disk to `explain()` and to the observers."""
 
 import threading
 import time

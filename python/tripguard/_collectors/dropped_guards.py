@@ -1,4 +1,4 @@
-"""Says so when PyTorch, or a guard filter, leaves compiled code without some of its guards."""
+"""Warns when PyTorch, or a guard filter, leaves compiled code without some of its guards."""
 
 import functools
 import inspect

@@ -24,23 +24,22 @@ class Function(NamedTuple):
     namespace: int
     """The address of its globals."""
     wrapped: int = 0
-    """The address of what the frame only wraps, if it does."""
+    """For a wrapper's frame, the address of the function or module that it wraps. Otherwise 0."""
     aliases: tuple[tuple[tuple[object, ...], str], ...] = ()
     """What the user calls a wrapper's variables: `self`, and the parameters that are packed in `*args`."""
     frame: tuple[str, int, str, int] = ("", 0, "", 0)
-    """The file, line, name and digest of the frame's own code. A wrapper has the name of what it wraps, and
-    two graph breaks on one line give one name, but each of those frames has calls of its own."""
+    """The file, line, name and hash of the frame's own code, which tell apart frames that share a name."""
 
     def speller(self, tree: _core.Tree) -> Speller:
         return Speller(tree, self.namespace, dict(self.aliases))
 
     def is_like(self, other: "Function") -> bool:
-        """One wrapper's code serves many functions, and those are not recompiles of each other."""
+        """False for two functions that only share a wrapper's code, and so do not recompile each other."""
         return self.name == other.name or self.wrapped == other.wrapped
 
 
 def _wrapped(code: types.CodeType, variables: dict[str, Any]) -> tuple[str, Any] | None:
-    """The one function or module in the closure of a frame that takes `*args` and passes them on."""
+    """If the frame looks like a `*args` wrapper, the name and value of the callable in its closure."""
     if not code.co_flags & inspect.CO_VARARGS:
         return None
     kinds = (types.FunctionType, types.MethodType, torch.nn.Module)
@@ -85,7 +84,7 @@ def of_frame(code: types.CodeType, variables: dict[str, Any], namespace: dict[st
     if code is not written_code(code):
         broken_at = code.co_name.rpartition("_at_")[2]
         name, first = f"{name}{AFTER_LINE}{broken_at}", int(broken_at) if broken_at.isdigit() else first
-        # What the line had worked out so far, such as the result of the call that broke the graph.
+        # Name the temporaries that cross the graph break, such as the result of the call that caused it.
         stack = (it for it in code.co_varnames if it.startswith(_STACK))
         aliases += [((it,), value_of_line(it.removeprefix(_STACK), first)) for it in stack]
     place = lines.line(written.co_filename, first, written.co_name)

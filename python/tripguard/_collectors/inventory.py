@@ -51,7 +51,7 @@ class Inventory:
         self._variables |= {"self", *dict(function.aliases).values()}
 
     def _module_of(self, source: SourceText) -> str:
-        """The submodule that a value is in, the same for all layers; or else the argument that has it."""
+        """The submodule that holds a value, as in `layers[*].mlp`, or else the argument that holds it."""
         if source.module:
             return pattern("".join(source.parts[: source.module]))
         if not source.parts:

@@ -20,7 +20,7 @@ _MACHINERY = (Owner.PYTORCH, Owner.TRIPGUARD, Owner.STANDARD_LIBRARY)
 
 
 def rules() -> list[tuple[str, bool]]:
-    """For the engine. The first prefix that fits a file says whether it is machinery."""
+    """Path prefixes for the engine, each with whether `is_machinery` holds. The first match wins."""
     return [(prefix, owner in _MACHINERY) for prefix, owner in owners.folders()]
 
 
@@ -58,14 +58,14 @@ def own(traced: Iterable[tuple[str, int, str]] = ()) -> Line | None:
 
 
 def _whole_path(short: str) -> str | None:
-    """PyTorch's logs cut the start off a path. It has read the line, so the file is in the cache."""
+    """PyTorch's logs shorten paths. It has read the line, so `linecache` has the whole path."""
     return min((file for file in list(linecache.cache) if file.endswith(short)), key=len, default=None)
 
 
 def relied_on(note: Note) -> Line | None:
     """The user's innermost line, or PyTorch's if the user has none, as in a compiled `nn.Sequential`."""
     stack = [(it.filename, it.lineno or 0, it.name) for it in reversed(note.user_stack or ())]
-    if not stack and note.verbose_parts:  # a shape guard has its place in its text alone
+    if not stack and note.verbose_parts:  # a shape guard has its location only in its text
         found = _IN_COMMENT.findall(note.verbose_parts[0][:2000])
         stack = [(file, int(number), name) for short, number, name in found if (file := _whole_path(short))]
     place = next((it for it in stack if not is_machinery(it[0])), None)

@@ -1,4 +1,4 @@
-"""The `compiles.Reporter`: takes each miss to the history, to `no_recompiles()`, and to the observers."""
+"""Implements `compiles.Reporter`: passes each miss to the history, `no_recompiles()` and the observers."""
 
 import collections
 import contextlib
@@ -62,7 +62,7 @@ def _heard(mark: Mark, frame: EagerFrame) -> object:
 
 
 def _listen_as_needed(mark: Mark, frame: Any) -> None:
-    """Hearing of a call costs about ten microseconds. The engine counts the others."""
+    """Choose which eager calls reach Python, at about 10 µs each. The engine only counts the others."""
     is_banned = mark.note.cause == "limit" and history.bans_eager_calls()
     if is_banned or any(it.wants_each_eager_call(frame) for it in observers):
         mark.listen(_heard, 1)
@@ -71,7 +71,7 @@ def _listen_as_needed(mark: Mark, frame: Any) -> None:
 
 
 def _run_eagerly(frame: Any, skip: Skip, backend: object = None) -> list[object]:
-    """Gives what is to be kept until the call returns."""
+    """Count an eager call. The result holds the observers' timers, and must live until the call returns."""
     tally.eager_calls += 1
     kept: list[object] = []
     notify(lambda observer: kept.append(observer.running_eagerly(frame, skip, backend)))
@@ -93,7 +93,7 @@ def begin(frame: Any, frame_state: dict[str, Any], backend: object) -> Callable[
 
 
 def _shared_limit(miss: Miss) -> SharedLimit | None:
-    """Dynamo's limit is for a code object, and a wrapper has one for all that it wraps."""
+    """Dynamo's recompile limit is per code object, so all that one wrapper wraps share one limit."""
     if not miss.function.wrapped:
         return None
     here = (it for it in entries.live_entries(miss.code) if entries.region_of(it) == entries.current_region())
@@ -113,7 +113,7 @@ def _why_eager(miss: Miss, clock: Clock, outcome: Any, runs_eagerly: bool) -> Sk
     if reason or runs_eagerly:
         at = next(iter(clock.breaks)).at if clock.breaks else None
         return Skip("failed", reason or "it no longer compiles, after a change that a strict guard saw", at)
-    # Most such frames are helpers with no work on tensors, and seeing each call would only slow them.
+    # Most such frames are helpers with no tensor work, and counting their calls would only slow them.
     miss.is_counted = warmth.was_given_to_compile(miss.code) and not breaks.is_generator(miss.code)
     return Skip("skipped", breaks.why_skipped(miss.code, outcome), None)
 
@@ -150,7 +150,7 @@ def _end(
 
 
 def _count_its_calls_as_eager(variant: ManagedEntry) -> None:
-    """Its code is the function's own. A meter counts its hits, which leaves those of other entries alone."""
+    """For a variant that runs the uncompiled code: a meter counts its hits as eager calls."""
     meter = _core.Meter(variant.entry)
     tally.eager_counts.add(meter)
     variant.on_drop.append(functools.partial(tally.end_count, meter))
@@ -173,7 +173,7 @@ def advice(labels: set[str | None], function: str) -> str:
     kinds = collections.defaultdict(list)
     for label in sorted(filter(None, labels)):
         kinds[label.partition("(")[0]].append(label)
-    # Hooks move on to modules of other classes.
+    # Hooks are waived by kind, since they may later be added to modules of other classes.
     names = [alike[0] if len(alike) == 1 and "HOOKS" not in kind else kind for kind, alike in kinds.items()]
     return "; ".join(f"tripguard.relax(guard={name!r})" for name in names)
 
@@ -185,7 +185,7 @@ def warn(attempt: Attempt) -> None:
         return
     function = Miss.of(frame).function
     subject = f"what {', '.join(filter(None, miss.labels)) or 'a strict guard'} watches"
-    with contextlib.suppress(Exception):  # an explanation must never cost the program its call
+    with contextlib.suppress(Exception):  # a failing explanation must not break the call
         changes = recompiles.changes_of(miss.original, miss.failures, function, frame.f_locals)
         subject = next((it.source for it in changes if it.before != "True"), subject)
     warn_once(

@@ -1,4 +1,4 @@
-"""How a profile or an audit hears of what happens to entries. Otherwise there is no observer."""
+"""The events that a profile or an audit receives. Without one of those, there are no observers."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Miss:
     skip: Skip | None = None
     """Why the call runs eagerly, once that is known."""
     is_counted: bool = True
-    """False for a frame in which Dynamo found nothing to compile. Its calls are no loss."""
+    """False for a frame in which Dynamo found nothing to compile: its calls do not count as eager."""
     was_loaded: bool = False
     cache_notes: tuple[str, ...] = ()
     """Why no saved entry fitted, and why the new one was not saved."""
@@ -43,13 +43,13 @@ class Miss:
 
     @functools.cached_property
     def function(self) -> Function:
-        """Most misses are of frames that Dynamo skips, and nobody asks for their names."""
+        """Lazy, since most misses are of frames that Dynamo skips, whose names are never needed."""
         return of_frame(self.code, self.variables, self.namespace)
 
 
 class Observer:
     feature = "recording"
-    """The report that it serves."""
+    """The feature (a key of `FEATURES`) that is blamed if this observer raises."""
 
     def attach(self, attachment: Attachment) -> None:
         """Tripguard has been enabled."""
@@ -64,27 +64,27 @@ class Observer:
         """Dynamo has dealt with a miss. `manager` has the guards of the new entry, if there is one."""
 
     def running_eagerly(self, frame: Any, skip: Skip, backend: object) -> object:
-        """The call is about to run eagerly. The result is kept until it returns.
+        """The call is about to run eagerly. The result is kept alive until the call returns.
 
-        `backend` is None if the call has been told of as a miss.
+        `backend` is None if the call has already been reported as a miss.
         """
 
     def wants_each_eager_call(self, frame: Any) -> bool:
-        """Whether `running_eagerly` has to be called again for code that Dynamo has given up on."""
+        """Whether to call `running_eagerly` for every later call of code that Dynamo has given up on."""
         return False
 
     def wants_some_eager_calls(self, frame: Any) -> bool:
-        """Whether it has to be called for a sample of the later ones."""
+        """Whether to call `running_eagerly` for a sample of those calls."""
         return False
 
     def counting(self, frame: Any, count: EagerCount) -> None:
-        """This will have the eager calls of the frame's code for which `running_eagerly` is not called."""
+        """`count` will count the eager calls of this code that do not reach `running_eagerly`."""
 
     def lost_guards(self, function: str | None, reason: str) -> None:
         """This function, or every one, runs without some of its guards."""
 
     def forked(self) -> None:
-        """This is a new process. What has been noted so far is for its parent to report."""
+        """Called in a forked child. What was recorded before the fork is for the parent to report."""
 
     def dropped(self, managed: ManagedEntry) -> None:
         """PyTorch lets go of an entry."""

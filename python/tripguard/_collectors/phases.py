@@ -45,7 +45,7 @@ class _Span:
     event: str
     phase: str
     seconds: float = 0.0
-    """Less those of the spans inside it."""
+    """Self time: it excludes the nested spans."""
     cache_use: tuple[int, int] = dataclasses.field(default_factory=_cache_use)
 
 
@@ -85,19 +85,19 @@ class Clock:
         self.began = time.perf_counter()
         self.phases = dict.fromkeys(PHASES, 0.0)
         self.compile_id: object = None
-        """Dynamo's. None if it never began to trace."""
+        """Dynamo's id of the compile. None if it never began to trace."""
         self.breaks: dict[Any, float] = {}
         """Each graph break, with the seconds of tracing that came before it."""
         self.on_backward: list[Callable[[Clock], object]] = []
-        """Each hears of a backward graph that is compiled later."""
+        """Callbacks for a backward graph that is compiled later."""
         self.waited = 0.0
-        """For another thread's compile. It is in no phase."""
+        """Seconds spent waiting for another thread's compile. They are in no phase."""
         self._first_span = _Span(self, event, phase)
         self._work_before = None if event else time.thread_time()
         _open.begin(self._first_span)
 
     def end_wait(self) -> None:
-        """Dynamo takes its lock before it logs any event. So until then, only the thread's work counts."""
+        """Dynamo waits for its lock before it logs any event, so up to here only CPU time is counted."""
         if self._work_before is None:
             return
         _open.tick()

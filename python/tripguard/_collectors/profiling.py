@@ -27,20 +27,20 @@ _TIMED_EAGER_CALLS = 32
 
 @dataclasses.dataclass
 class _EagerCode:
-    """Code that Dynamo has given up on. Only a call itself tells which function a wrapper is serving."""
+    """Code that Dynamo has given up on. If it is a wrapper, each call may be for another function."""
 
     code: types.CodeType
     """Kept alive, since its address is the key of this record."""
     variable: str | None
-    """The one that it wraps, if it is a wrapper."""
+    """For a wrapper, the closure variable that holds the wrapped function."""
     accounts: dict[int, Account] = dataclasses.field(default_factory=dict)
     """By the address of what is in that variable."""
     last_seen: Account | None = None
     counts: dict[_core.EagerCount, int] = dataclasses.field(default_factory=dict)
-    """Each with how many of its calls are in an account."""
+    """For each native counter, how many of its calls have been added to an account."""
 
     def share_out(self) -> None:
-        """The calls that were only counted go to the function of the call that was seen last."""
+        """Add the calls that only the engine counted to the account of the last call that Python saw."""
         for count in list(self.counts):
             calls = count.calls
             new, self.counts[count] = calls - self.counts[count], calls
@@ -50,7 +50,7 @@ class _EagerCode:
 
 class Profiler(Observer):
     def __init__(self, began: float, on_news: Callable[[], None]) -> None:
-        """`began` is when the program did, by `time.time()`."""
+        """`began` is the program's start, by `time.time()`."""
         self._began = time.perf_counter() - (time.time() - began)
         self._on_news = on_news
         self._accounts: dict[object, Account] = {}
@@ -68,8 +68,9 @@ class Profiler(Observer):
         return {"at": clock.began - self._began, "seconds": clock.seconds}
 
     def _charge(self, account: Account | None, clock: Clock) -> None:
-        for phase, seconds in clock.phases.items() if account else ():
-            account.phases[phase] += seconds  # type: ignore[union-attr]
+        """Add a compile's time to the account, and exclude it from the eager calls that it interrupted."""
+        if account:
+            account.phases = {phase: it + clock.phases[phase] for phase, it in account.phases.items()}
         for other in list(self._accounts.values()):
             if other.eager.is_running:
                 other.compiling_while_eager += clock.seconds + clock.waited
@@ -115,9 +116,10 @@ class Profiler(Observer):
         self._on_news()
 
     def _note_breaks(self, account: Account, clock: Clock, *, has_entry: bool) -> Break | None:
-        """The first one bears the cost: Dynamo traces again up to it, and builds one more set of guards.
+        """Record a compile's graph breaks, and return the first.
 
-        Any others came up while Dynamo tried to resume from that one.
+        The first is charged for the second trace up to it, and for one more set of guards. Any others came up
+        while Dynamo tried to resume after it.
         """
         for found in clock.breaks:
             account.breaks[found].count += 1
@@ -129,7 +131,7 @@ class Profiler(Observer):
         return first
 
     def _note_frame_without_work(self, miss: Miss, skip: Skip, clock: Clock) -> None:
-        """Dynamo also sees thousands of frames of installed packages, and passes over them at once."""
+        """Leaves out the thousands of frames of installed packages that Dynamo skips without tracing."""
         is_of_interest = clock.compile_id or lines.is_own(miss.code.co_filename)
         if not (is_of_interest or warmth.was_given_to_compile(miss.code)):
             return
@@ -145,7 +147,7 @@ class Profiler(Observer):
         row["compile_seconds"] += clock.seconds
 
     def wants_each_eager_call(self, frame: Any) -> bool:
-        """The first few of each function are timed."""
+        """The first few eager calls of each function are timed."""
         return self._account_of(frame).eager.laps < _TIMED_EAGER_CALLS
 
     def wants_some_eager_calls(self, frame: Any) -> bool:
@@ -212,7 +214,7 @@ class Profiler(Observer):
 
 
 def _names(listed: list[Function]) -> list[str]:
-    """Where frames share a name and a place, a wrapper says that it is one, and the others are numbered."""
+    """Unique names. Among frames with one name and place, wrappers are marked and the rest numbered."""
     sharing = collections.Counter((it.name, it.defined_at) for it in listed)
     seen: collections.Counter[object] = collections.Counter()
     names = []

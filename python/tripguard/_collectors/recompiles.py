@@ -34,7 +34,7 @@ class Candidate(NamedTuple):
 
 
 def _candidates(miss: Miss) -> list[Candidate]:
-    """The dead ones too, but no variant for a change that is over, which would explain nothing."""
+    """The code's entries, invalidated ones included, but no variant whose conditions no longer hold."""
     listed = [
         Candidate(it.guard_manager, managed_entry(it.guard_manager), it.backend, it.code is not None)
         for it in frame_hooks._debug_get_cache_entry_list(miss.code)
@@ -62,7 +62,7 @@ def _by_last_use(listed: list[Candidate]) -> list[Candidate]:
 
 
 def _hidden(managed: ManagedEntry, failure: Failure) -> int:
-    """A value that is gone, or of another class, may hide further changes: the more, the larger it was."""
+    """A penalty for a missing or retyped value, which may hide more changes. It grows with its subtree."""
     what, position, index, _ = failure
     if what == "relation" or not position:
         return 0
@@ -74,7 +74,7 @@ def _hidden(managed: ManagedEntry, failure: Failure) -> int:
 def _nearest(
     miss: Miss, failing: list[tuple[ManagedEntry, list[Failure]]]
 ) -> tuple[ManagedEntry, list[Failure]]:
-    """The entry with the fewest changes, as the user will read them. Of equals, the most recently used."""
+    """The entry with the fewest changes after grouping. A tie goes to the most recently used."""
 
     def distance(pair: tuple[ManagedEntry, list[Failure]]) -> int:
         managed, failures = pair
@@ -84,7 +84,7 @@ def _nearest(
 
     if len(failing) == 1:
         return failing[0]
-    # Putting failures into words is slow, so the older entries with many of them are left out.
+    # Describing failures is slow, so older entries with many of them are not compared.
     likely = sorted(range(1, len(failing)), key=lambda index: len(failing[index][1]))[: _MOST_COMPARED - 1]
     return min((failing[index] for index in (0, *sorted(likely))), key=distance)
 
@@ -136,7 +136,7 @@ def _against_nearest(miss: Miss, entries: list[Candidate]) -> list[Change]:
 
 
 def refusal(miss: Miss, change: Change) -> Recompile:
-    """The record of a call that is no recompile, and that `no_recompiles(eager=False)` forbids too."""
+    """The record of a call that `no_recompiles(eager=False)` refuses, although it is no recompile."""
     record = Recompile(miss.function.name, miss.function.defined_at, lines.caller(), 0, ())
     with contextlib.suppress(Exception):  # the ban must hold even if the explanation fails
         record = explain(miss) or record
@@ -149,11 +149,11 @@ def explain(miss: Miss) -> Recompile | None:
     dead = [it.manager for it in entries if not it.is_alive]
     alive = [(it, vars(it.manager).get("_tripguard_function")) for it in entries if it.is_alive]
     alike = [it for it, function in alive if miss.function.is_like(function or miss.function)]
-    # An entry that died with a guarded object explains the next miss, and later ones if nothing else does.
+    # An entry invalidated by a freed object explains the next miss, and later ones if nothing else does.
     unexplained = [it for it in dead if not vars(it).get("_tripguard_explained")]
     try:
         changes = _against_nearest(miss, alike)
-    except Exception as error:  # an explanation must never cost the program its call
+    except Exception as error:  # a failing explanation must not break the call
         after = f"failed, and describing that raised {summary(error)}"
         changes = [Change("the guards", "passed", after, "other")]
     for manager in unexplained or ([] if changes or alike else dead[-1:]):

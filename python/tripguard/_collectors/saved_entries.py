@@ -1,4 +1,4 @@
-"""The `saving.visits.Wording`: says in the user's own names how a saved entry differs from a call."""
+"""Implements `saving.visits.Wording`: says, in the user's names, how a saved entry differs from a call."""
 
 from collections.abc import Callable
 from typing import Any

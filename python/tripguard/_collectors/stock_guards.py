@@ -1,6 +1,6 @@
-"""The guards that PyTorch alone would have given an entry, and what it would have compiled in without one.
+"""The guards that stock PyTorch would have given an entry, and what it would have assumed unguarded.
 
-Strictness mends some stale code by tracing differently. An audit has to undo those too: see `Differences`.
+Some strict rules fix stale code by changing the trace. The audit must undo those too: see `Differences`.
 """
 
 import contextlib
@@ -68,7 +68,7 @@ def _same_state(read: Callable[[dict[str, Any]], Any], state: object, change: Ch
 
 
 class Differences:
-    """Where the trace that is under way has left stock's. Tracing may restart, so this outlasts a try."""
+    """How the current trace differs from stock's. It is kept when Dynamo restarts the trace."""
 
     def __init__(self) -> None:
         self.assumptions: dict[str, Assumption] = {}
@@ -116,16 +116,16 @@ class Differences:
 class _CachedGraph(NamedTuple):
     record: cached_floats.Record
     conditions: list[str]
-    """What the graph's operators rely on, of its floats."""
+    """The conditions on its float inputs that the graph's operators rely on."""
     values: list[float]
 
 
 class StockBackendCache:
-    """Plays AOTAutograd's cache as stock uses it, with no guards on floats. See `cached_floats`."""
+    """Simulates AOTAutograd's cache as stock uses it, with no guards on floats. See `cached_floats`."""
 
     def __init__(self) -> None:
         self.changes: list[Change] = []
-        """The floats for whose earlier values stock would take a graph, in the compile that is under way."""
+        """For the current compile: the floats that differ from the cached graph that stock would reuse."""
         self._graphs: dict[str, list[_CachedGraph]] = {}
 
     def attach(self, patches: Patches) -> None:

@@ -1,4 +1,4 @@
-"""Tells a frame that a warm function reaches for the first time from one that belongs to a first call."""
+"""Detects code that a warmed-up function reaches for the first time, for `no_recompiles(eager=False)`."""
 
 import copy
 import sys
@@ -25,7 +25,7 @@ _first_calls = _FirstCalls()
 
 
 def keeping(answer: Any, kept: object) -> Any:
-    """A copy of the answer to a miss. PyTorch holds that, and so `kept`, just until the frame returns."""
+    """A copy of a miss's result that keeps `kept` alive. PyTorch drops it when the frame returns."""
     answer = copy.copy(answer)
     answer._tripguard_kept = kept, vars(answer).get("_tripguard_kept")
     return answer
@@ -57,6 +57,6 @@ def is_late(frame: Any) -> bool:
         return False
     if written_code(code) is code and not _is_below_a_graph_break():
         return False
-    # Dynamo passes over these with no trace.
+    # Dynamo skips these without tracing.
     is_passed_over = trace_rules.check(code) or breaks.is_generator(code) or code.co_name == "__setattr__"
     return not is_passed_over and bool(convert_frame.has_tensor_in_frame(frame))

@@ -22,7 +22,7 @@ _askers: set[str] = set()
 
 
 def set_wanted(asker: str, wanted: bool) -> None:
-    """Writes are followed while anyone wants that."""
+    """Writes are journalled for as long as any asker wants them."""
     (_askers.add if wanted and _core.can_watch_dicts() else _askers.discard)(asker)
     if _askers:
         _core.set_journal_rules(lines.rules())
@@ -50,7 +50,7 @@ def _namespaces(value: Any) -> Iterator[dict[str, Any]]:
 
 
 def follow(tree: _core.Tree, variables: dict[str, Any]) -> int | None:
-    """Follow every dict that the tree reads. Return the journal's time, or None if nobody wants this."""
+    """Journal the writes to each dict that the tree reads. Returns the journal's time, or None if off."""
     if not _askers:
         return None
     pending: list[tuple[_core.Node, Any]] = [(tree.root, None)]
@@ -70,7 +70,7 @@ def follow(tree: _core.Tree, variables: dict[str, Any]) -> int | None:
 
 
 def _slots(read: Kind, value: Any) -> list[tuple[Any, ...]]:
-    """The dicts, each with a key or with none for its set of keys, that a step or a guard reads."""
+    """What a step or guard reads: `(dict, key)` for one item, or `(dict,)` for the set of keys."""
     if isinstance(read, _BY_NAME):
         return [(namespace, read.attribute) for namespace in _namespaces(value)]
     if not issubclass(type(value), dict):
@@ -83,7 +83,7 @@ def _slots(read: Kind, value: Any) -> list[tuple[Any, ...]]:
 def writer(
     built: Built[Any], speller: Speller, failure: Failure, variables: dict[str, Any], since: int | None
 ) -> Line | None:
-    """The last write to the failing value or, if there has been none, to the nearest one that holds it."""
+    """The line that last wrote the failing value or, failing that, the nearest container of it."""
     if since is None or failure.what == "relation":
         return None
     levels, node, value = [], built.tree.root, None

@@ -42,14 +42,14 @@ class Failure(NamedTuple):
     what: Literal["step", "guard", "relation"]
     position: int
     number: int
-    """Among the node's guards, or among the relations."""
+    """The index of the guard in its node, or of the relation in the tree."""
     values: list[Any]
     """The value that failed a guard, or a relation's operands."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Built(Generic[Note]):
-    """A tree, with the notes for the positions and indices that its failures name."""
+    """A finished tree, with tables that map each of its failures to the note of what failed."""
 
     tree: _core.Tree
     guard_notes: list[Note]
@@ -72,7 +72,7 @@ class Built(Generic[Note]):
         return self.guard_notes[self.first_note[position] : self.first_note[end]]
 
     def notes_of(self, failure: Failure) -> list[Note]:
-        """The note of what failed or, for a value that is gone, those of all guards that needed it."""
+        """The failing guard's note or, if a value is missing, the notes of all guards that needed it."""
         if failure.what == "step":
             return self.notes_below(failure.position)
         return [self.note(*failure[1:3]) if failure.what == "guard" else self.relation_notes[failure.number]]
@@ -97,7 +97,10 @@ class Built(Generic[Note]):
 
 
 def _is_surroundings(step: _core.Step, child: Place[Any]) -> bool:
-    """The engine gives one witness to all such edges that come first. See `src/guard/tree.h`."""
+    """A light subtree under a constant. At the front of the root, all such share one witness.
+
+    See `src/guard/tree.h`.
+    """
     return step.kind == "constant" and child.node.weight <= _core.light_weight
 
 

@@ -46,7 +46,7 @@ def _bare(*names: str) -> list[Instruction]:
 
 
 def _jump(name: str, target: int) -> list[Instruction] | None:
-    """The target is a byte offset still."""
+    """`target` is a byte offset, which `translate` later turns into an instruction index."""
     name = name.replace("POP_JUMP_FORWARD_IF_", "POP_JUMP_IF_")
     if name == "JUMP_FORWARD":
         return [("jump", target, None)]

@@ -52,11 +52,11 @@ class Equals(GuardKind):
 
 
 class Exact(Equals):
-    """With the same types at every depth."""
+    """Equal, and with the same types at every depth."""
 
 
 class SameBits(Equals):
-    """For a float or a complex number."""
+    """A float or a complex number with the same bits."""
 
 
 class FloatNan(GuardKind):
@@ -110,7 +110,7 @@ class Length(GuardKind):
 
 
 class DictLength(Length):
-    """Of a dict, whatever its class says."""
+    """The real size of a dict, whatever a subclass's `__len__` returns."""
 
 
 class Empty(GuardKind):
@@ -159,7 +159,7 @@ class DictKeys(GuardKind):
     values: tuple[object, ...] | None
 
     def mismatches(self, value: Any) -> Iterator[Mismatch]:
-        """Without `values`, a key that is gone is left to the guard on its value."""
+        """Without `values`, a removed key is reported by the guard on its value, and not here."""
         now = real_keys(value) if issubclass(type(value), dict) else None
         if now is None or not all(map(_core.is_constant, now)):
             yield Mismatch(self.keys, value if now is None else now, "{0}.keys()")
@@ -237,7 +237,7 @@ class Tensor(GuardKind):
     requires_grad: bool
     sizes: tuple[int | None, ...]
     strides: tuple[int | None, ...]
-    # The engine does not read the rest.
+    # The fields below are for reports and for the public-API fallback. C++ does not read them.
     dtype: object
     device: object
     layout: object

@@ -1,7 +1,7 @@
-"""What a declaration in the table of kinds is. The table itself is `steps`, `guards` and `relations`.
+"""The base classes of the table of kinds, which is declared in `steps`, `guards` and `relations`.
 
-A declaration is a class with the name of a C++ kind, whose fields are that kind's arguments, in order. Its
-instances build the engine's objects, word them in reports, and tell the property tests what to generate.
+Each kind is a class named after a C++ kind, whose fields are that kind's arguments, in order. Its instances
+build the engine's objects, describe them in reports, and tell the property tests what to generate.
 """
 
 import inspect
@@ -17,7 +17,7 @@ Query = Callable[[], object]
 
 
 class Described(str):
-    """Stands for a value that was not kept."""
+    """Text that describes a value which was not kept."""
 
     __slots__ = ()
 
@@ -29,7 +29,7 @@ ABSENT, PRESENT, UNKNOWN = Described("absent"), Described("present"), Described(
 
 
 class ObjectAt(NamedTuple):
-    """Stands for a value of which a guard knows only the address."""
+    """A placeholder for a value of which a guard knows only the address."""
 
     address: int
 
@@ -42,7 +42,7 @@ class Mismatch(NamedTuple):
     part: "str | StepKind" = "{0}"
     """What differs: a step from the value, or a template in which `{0}` is the value's source."""
     cause: str = ""
-    """A key of `_reports.advice.ADVICE`, or else a word of its own. By default the value decides."""
+    """A key of `_reports.advice.ADVICE`, or another label. If empty, it is inferred from the value."""
 
 
 @dataclass_transform()
@@ -61,7 +61,7 @@ class Kind:
             cls.table[cls.name], cls.types = cls, cls.types | inspect.get_annotations(cls)
         cls.__match_args__ = tuple(cls.types)  # type: ignore[misc]
 
-    # As in a dataclass. To make so many of those would take a third of the time that `enable()` does.
+    # Like a dataclass's. Real dataclasses are slow to define: these would take a third of `enable()`.
     def __init__(self, *arguments: object, **named: object) -> None:
         if named:
             arguments += tuple(named.pop(it) for it in self.__match_args__[len(arguments) :] if it in named)
@@ -77,7 +77,7 @@ class Kind:
 
     @classmethod
     def of(cls, native: _core.Step | _core.Guard) -> Self:
-        """The declaration of one of the engine's objects, with its arguments."""
+        """The Python form of one of the engine's steps or guards."""
         return cls.table[native.kind](*native.arguments)
 
 
@@ -99,7 +99,7 @@ class GuardKind(Kind):
         return _core.Guard(self.name, *vars(self).values())
 
     def mismatches(self, value: Any) -> Iterable[Mismatch]:
-        """How a value that fails differs. It may raise. If it gives nothing, reports use Dynamo's text."""
+        """How a failing value differs. It may raise. If it is empty, reports use Dynamo's text."""
         return ()
 
 

@@ -16,13 +16,13 @@ def is_same(value: object, constant: object) -> bool:
 
 
 def real_keys(mapping: Any) -> tuple[Any, ...]:
-    """In the order of iteration, whatever a subclass says."""
+    """A dict's keys in iteration order, ignoring any override in a subclass."""
     base: Any = collections.OrderedDict if issubclass(type(mapping), collections.OrderedDict) else dict
     return tuple(base.keys(mapping))
 
 
 def _fits(value: object, pattern: object) -> bool:
-    """In a tuple, None stands for anything."""
+    """Equality, where a None in a tuple `pattern` matches anything."""
     if type(value) is tuple and type(pattern) is tuple and len(value) == len(pattern):
         return all(wanted is None or wanted == it for it, wanted in zip(value, pattern, strict=True))
     return value == pattern
@@ -48,6 +48,6 @@ class SameFields:
         except Exception:
             return [Mismatch(Described(", ".join(f"{name}={it}" for name, it in self.expected)), value)]
         changed = dict(self._changed(now))
-        if changed.keys() & {"device", "layout"}:  # a tensor's keys follow from these, and say less
+        if changed.keys() & {"device", "layout"}:  # dispatch keys follow from these, and are harder to read
             changed.pop("dispatch_keys", None)
         return [Mismatch(old, now.get(name, ABSENT), f"{{0}}.{name}", name) for name, old in changed.items()]

@@ -85,7 +85,7 @@ class Spelled(functools.partial[Any]):
 
 
 class Combine(StepKind):
-    """`function(value, operand)`. The route to the operand has the name and arguments of each step."""
+    """`function(value, operand)`. `route` leads to the operand, as each step's name and arguments."""
 
     function: Callable[[Any, Any], object]
     route: tuple[tuple[str, tuple[object, ...]], ...]

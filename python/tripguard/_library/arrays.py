@@ -18,7 +18,7 @@ def digest(data: Any) -> str:
 
 
 def array_state(array: Any) -> Fields:
-    """The contents of an array of objects are their addresses."""
+    """A snapshot of an array's metadata and data. For an object array, the data are addresses."""
     plain = sys.modules["numpy"].asarray(array)
     return (
         ("dtype", repr(plain.dtype) if plain.dtype.names else plain.dtype.str),
@@ -33,7 +33,7 @@ def array_state(array: Any) -> Fields:
 def dependent_strides(
     sizes: tuple[int, ...], strides: tuple[int, ...], free: Collection[int]
 ) -> dict[int, int]:
-    """For each stride that follows from a free size, the dimension whose size times stride it is."""
+    """Maps dimension `i` to `j` where `strides[i] == sizes[j] * strides[j]` depends on a `free` size."""
     follows: dict[int, int] = {}
     spans: dict[int, int] = {}
     for i in sorted(range(len(sizes)), key=lambda it: (strides[it], -it)):

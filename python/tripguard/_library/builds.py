@@ -17,13 +17,13 @@ from tripguard._library.hops import Scope
 
 _FIRST_LOOK_SECONDS = 0.002
 _LONGEST_LOOK_SECONDS = 0.25
-# A builder may be waiting for the very thread that waits for it, in a way that nothing shows. So each wait
-# ends, and sooner if the builder does nothing but wait for another thread.
+# A builder may be blocked on the thread that waits for it, in a way that we cannot detect. So each wait has a
+# timeout, which is shorter while the builder's thread is itself blocked.
 PATIENCE_SECONDS = 120.0
 IDLE_PATIENCE_SECONDS = 4.0
 
 _waiting_for: dict[int, int] = {}
-"""The builder's thread, by the thread that waits for it."""
+"""Maps each waiting thread to the thread of the build that it waits for, to detect deadlocks."""
 
 
 class _Build:
@@ -33,7 +33,7 @@ class _Build:
         self.ended = threading.Event()
 
     def may_serve(self, scope: Scope) -> bool:
-        """It checks a copy, since the builder may be adding guards meanwhile."""
+        """Whether the guards so far hold. They are copied, since the builder may be adding more."""
         copy: TreeBuilder[Note] = TreeBuilder()
         pending = [(self.root, copy.root)]
         for place, twin in pending:
@@ -41,7 +41,7 @@ class _Build:
             pending += [(child, twin.follow(step)) for step, child in place.children.copy().items()]
         try:
             return _core.Entry(copy.build().tree).check(scope)
-        except OverflowError:  # the builder will hear of that
+        except OverflowError:  # the builder's own thread will raise this too
             return False
 
     def waits_for(self, thread: int) -> bool:
@@ -70,14 +70,14 @@ class _Build:
 
 
 class Builds:
-    """Those of one function that are under way, the oldest first. With no lock, a fork can do no harm."""
+    """The running builds of one function, oldest first. It has no lock, so it is safe across a fork."""
 
     def __init__(self) -> None:
         self._running: list[_Build] = []
 
     @contextlib.contextmanager
     def turn(self, root: Spot, scope: Scope) -> Iterator[None]:
-        """Wait out the builds that may serve this scope. The block builds, with its guards at `root`."""
+        """Wait for the builds that may serve this scope. The `with` body then adds guards at `root`."""
         own, passed = _Build(root), set[_Build]()
         try:
             while True:

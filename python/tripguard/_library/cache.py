@@ -1,4 +1,4 @@
-"""Values, each behind its guards."""
+"""A cache whose values are looked up by their guards."""
 
 import weakref
 from collections.abc import Callable
@@ -15,7 +15,7 @@ D = TypeVar("D")
 
 
 class _Slot:
-    """Keeps one entry of a cache in step with its requirements."""
+    """One cached value. It rebuilds the value's entry whenever the requirements change."""
 
     def __init__(self, cache: "Cache[Any]", needs: Requirements, value: object) -> None:
         self._cache = weakref.ref(cache)
@@ -86,8 +86,8 @@ class Cache(Generic[T]):
     def _dispatcher(self, function: Callable[..., object], miss: Callable[..., object]) -> Any:
         return _core.memo_call(self._entries, self._values, function, miss)
 
-    # No lock is taken here, since a weak reference's callback can come in at any allocation. An entry's
-    # value is in place for as long as the engine can find that entry, and each removal can be repeated.
+    # A weakref callback can re-enter these methods at any allocation, so a lock would not help. Instead, a
+    # value is stored for as long as the engine can find its entry, and each removal is idempotent.
 
     def _in_order(self) -> list[_Slot]:
         slots = (self._slots.get(_core.entry_address(entry)) for entry in self._entries.entries)
@@ -101,7 +101,7 @@ class Cache(Generic[T]):
         self._values[address] = slot.value  # type: ignore[assignment]
         self._slots[address] = slot
         self._entries.add(entry)
-        if slot.needs.lost or slot.entry is not entry:  # something died meanwhile
+        if slot.needs.lost or slot.entry is not entry:  # a weakref callback ran meanwhile
             self._drop(entry)
 
     def _remove(self, slot: _Slot) -> None:

@@ -27,14 +27,14 @@ class Difference(NamedTuple):
 
 
 def weakly(value: object, callback: Callable[[Any], object] | None = None) -> "weakref.ref[Any] | None":
-    """None where there can be no weak reference, or where one would stop `swap_tensors` or `resize`."""
+    """A weak reference, or None if there can be none or it would break `swap_tensors` or `resize`."""
     if type(value).__weakrefoffset__ == 0 or pytorch.is_tensor(value) or pytorch.is_array(value):
         return None
     return weakref.ref(value, callback)
 
 
 class WeakValue:
-    """An object that a change can name, without being kept alive for that."""
+    """Remembers an object for reports without keeping it alive. A freed one is recalled as text."""
 
     __slots__ = ("_description", "_reference")
 
@@ -48,15 +48,15 @@ class WeakValue:
 
 
 class Note(NamedTuple):
-    """What it takes to explain a guard, beyond the table of kinds."""
+    """What a report needs to know of one guard, besides the guard's own arguments."""
 
     path: str
     old: Any = UNKNOWN
-    """The value as it was, for a guard that knows only its address, or nothing of it."""
+    """The example's value, for a guard that keeps only its address, or nothing of it."""
     differ: Callable[..., Iterable[Difference]] | None = None
-    """`differ(path, old, *values)` gives the differences in place of the table."""
+    """If set, `differ(path, old, *values)` gives the differences in place of the guard's `mismatches`."""
     covers: bool = False
-    """The value is another one altogether, so failures below it are not listed."""
+    """A failure means that the value was replaced, so failures of its parts are not listed."""
     keys_are_names: bool = False
 
     def recall(self) -> object:
@@ -86,7 +86,7 @@ def _differences(built: Built[Note], failure: Failure, note: Note) -> Iterable[D
 
 
 def explain(built: Built[Note], subjects: Mapping[int, Note], locals: dict[str, Any]) -> list[Difference]:
-    """Empty only if each guard holds. `subjects` has, by position, the note for a value that is gone."""
+    """Lists the differences. `subjects` has, by position, the note to use if a value is missing."""
     found: list[Difference] = []
     unexplained: list[Difference] = []
     covered = range(0)

@@ -31,7 +31,7 @@ _EMPTY = guards.Empty(False).native()
 def _adds(method: Callable[Concatenate["Guards", P], None]) -> Callable[Concatenate["Guards", P], "Guards"]:
     @functools.wraps(method)
     def add(self: "Guards", /, *arguments: P.args, **keywords: P.kwargs) -> "Guards":
-        pytorch.adapter()  # which makes a dtype a constant
+        pytorch.adapter()  # loading it registers dtypes and devices as constants
         try:
             method(self, *arguments, **keywords)
         finally:

@@ -13,7 +13,7 @@ Scope = dict[str, Any]
 RANDOM_VALUE = re.compile(r"random_value_(0|[1-9][0-9]{0,17})")
 GENERATOR_STATE = re.compile(r"generator_state_([a-z]+)(?:_(0|[1-9][0-9]{0,17}))?")
 
-# Dynamo's spelling of the hops that are not in the table of kinds: the name so far, and then the argument.
+# Dynamo's spelling of the hops that are not a single step: `{0}` is the name so far, `{1}` the argument.
 _SPELLINGS = {
     "global": "G[{1}]",
     "deterministic_algorithms": "___are_deterministic_algorithms_enabled()",
@@ -25,7 +25,7 @@ _SPELLINGS = {
 
 
 class Path:
-    """What the code below `sources` knows of a `Source`."""
+    """The base class of `Source`, for the modules that `sources` imports."""
 
     __slots__ = ()
     name: str
@@ -33,7 +33,7 @@ class Path:
 
 
 class Hop(NamedTuple):
-    """One part of a source: a kind of step, or a name for what takes several of the engine's steps."""
+    """One part of a source. `kind` is a step class, or a name for a sequence of steps (see `routes`)."""
 
     kind: type[StepKind] | str
     argument: Any = None

@@ -21,7 +21,7 @@ def is_plain_name(name: str) -> bool:
 
 
 def loaded_member(owner: object, name: str) -> object:
-    """Imports nothing and runs no hook. Raises KeyError."""
+    """An attribute of a module, class or enum, found without imports or user code. Raises KeyError."""
     if isinstance(owner, enum.EnumType) and name in owner.__members__:
         return owner.__members__[name]
     if isinstance(owner, type | types.ModuleType):
@@ -30,7 +30,7 @@ def loaded_member(owner: object, name: str) -> object:
 
 
 def numbered_class(name: str, serial: int) -> type:
-    """Raises KeyError."""
+    """The class that `___class(name, serial)` stands for. Raises KeyError."""
     found = _class_of[serial]
     if found.__qualname__ != name:
         raise KeyError(name)
@@ -40,7 +40,7 @@ def numbered_class(name: str, serial: int) -> type:
 def _spell_class(kind: type) -> str:
     if is_importable(kind) and all(map(is_plain_name, kind.__qualname__.split("."))):
         return f"__load_module({kind.__module__!r}).{kind.__qualname__}"
-    # No module leads to a local class, and its name is not unique.
+    # A local class cannot be imported and its name is not unique, so it gets a serial number.
     if kind not in _serial_of:
         _serial_of[kind] = next(_serials)
         _class_of[_serial_of[kind]] = kind
@@ -61,7 +61,7 @@ def _spell_float(number: float) -> str:
 
 
 def spell(key: object) -> str:
-    """Raises TypeError for what cannot be a key."""
+    """The key as Python text that `parser` can read back. Raises TypeError for what cannot be a key."""
     if key is None or key is ... or type(key) in (bool, int, str, bytes):
         return repr(key)
     if type(key) is float:

@@ -28,10 +28,10 @@ from tripguard._phrases.spelling import join, spell
 from tripguard._phrases.values import describe
 from tripguard._torch import pytorch
 
-# Python and its libraries write these to a class on first use, and no behaviour rests on them.
+# Python and its libraries write these to a class lazily. They do not affect behaviour.
 _CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "_abc_impl", "_value2member_map_"}
 _CLASS_BOOKKEEPING |= {"__annotations__", "__annotations_cache__", "__annotate_func__"}
-# The same for a module that has warned, and for a flag that has been inverted.
+# Likewise: set on a module that has warned, and on an `enum.Flag` that has been inverted.
 _BOOKKEEPING = frozenset(("__warningregistry__", "_inverted_"))
 # The methods of an installed class whose defaults, closure and globals are guarded too.
 _ENTRY_POINTS = ("forward", "__call__")
@@ -45,7 +45,7 @@ def _is_dunder(name: str) -> bool:
 
 
 def _opaque_classes() -> tuple[type, ...]:
-    """Their contents change with the process, or never."""
+    """Classes whose instances are guarded by identity only: their contents change constantly, or never."""
     logging = sys.modules.get("logging")
     logs = () if logging is None else (logging.Logger, logging.Handler)
     frames = (types.FrameType, types.TracebackType, types.GeneratorType, types.CoroutineType)
@@ -60,7 +60,7 @@ def _context_value(variable: contextvars.ContextVar[Any]) -> tuple[object, ...]:
 
 
 def _is_empty_cell(cell: types.CellType) -> bool:
-    return cell == types.CellType()  # which compares no contents
+    return cell == types.CellType()  # this never calls `__eq__` on the contents
 
 
 def _random_state(generator: random.Random) -> Fields:
@@ -82,7 +82,7 @@ def _tuple_of(container: Any) -> tuple[object, ...]:
 
 
 def _of_length(path: str, old: int, value: Any) -> Iterator[Difference]:
-    """An item that is gone is left to its own guard."""
+    """Lists the appended items. A removed item is reported by its own guard."""
     base: Any = list if issubclass(type(value), list) else tuple
     return (Difference(f"{path}[{i}]", ABSENT, it) for i, it in enumerate(base.__iter__(value)) if i >= old)
 
@@ -123,7 +123,7 @@ class ObjectGuards:
         return self._walk.note(part)._replace(differ=changes.as_a_whole, covers=True)
 
     def _state(self, part: Part, read: Callable[[Any], Fields]) -> None:
-        """Guard what only a call can read. That call is made on each check."""
+        """Guard state that only a function can read. `read` is called on each check."""
         part.place.require(Note(part.path), guards.Predicate(SameFields(read, tuple(read(part.value)))))
 
     def _contents(self, part: Part) -> None:
@@ -171,7 +171,7 @@ class ObjectGuards:
             self._visit(part, steps.Apply(gc.get_referents), gc.get_referents(value), path)
 
     def _hides_references(self, value: object) -> bool:
-        """A view, an iterator or the like. No weak reference can vouch for it, so what it holds has to."""
+        """True for views, iterators and the like: they allow no weakref, so their referents are guarded."""
         kind = type(value)
         is_bare = not (is_mutable(kind) or kind.__weakrefoffset__ or kind.__dictoffset__)
         return is_bare and not self._fields(kind) and bool(gc.get_referents(value))
@@ -205,7 +205,7 @@ class ObjectGuards:
                 self._visit(part, step, dict.__getitem__(mapping, step.key), note.below(step))
 
     def _dict_by_position(self, part: Part, is_ordered: bool) -> None:
-        """A key that is no constant cannot be held, so it is guarded as a value is."""
+        """For non-constant keys, which a guard must not keep alive: guards keys and values by position."""
         items = list(dict.items(part.value))
         size = Note(join(part.path, "__len__()"), len(items), _of_size, covers=True)
         part.place.require(size, guards.DictLength(len(items)))
@@ -293,7 +293,7 @@ class ObjectGuards:
                 self._visit(namespace, steps.DictItem(name), value, join(part.path, name))
 
     def _names(self, namespace: Part, ignored: frozenset[str]) -> list[tuple[str, Any]]:
-        """Guard that no name is added, and give the items that are left to guard."""
+        """Guard against new names in the namespace, and return the items that still need guards."""
         items = [(name, value) for name, value in dict.items(namespace.value) if name not in ignored]
         allowed = ignored.union(name for name, _ in items)
         namespace.place.require(Note(namespace.path), guards.KeysWithin(allowed))

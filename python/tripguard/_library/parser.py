@@ -13,10 +13,10 @@ from tripguard._library import keys
 from tripguard._library.hops import GENERATOR_STATE, RANDOM_VALUE, checked
 
 Source = Any
-"""`sources` imports this module, so it passes its class in."""
+"""`sources` imports this module, so `Source` cannot be imported here. It is passed in as `kind`."""
 Hop = Callable[[Source], Source]
 
-# Python's parser would reject these without a position, or pass them over.
+# Python's parser would reject these characters without a position, or ignore them.
 _UNREADABLE = re.compile("[\0\n\r\f\ud800-\udfff]")
 _KEY_MAKERS = ("float", "complex", "slice", "__load_module", "___class")
 _DEEPEST = 10_000

@@ -1,11 +1,11 @@
-"""Keeps the paths of a deep walk short. Spelled out, they would take memory by the square of its depth."""
+"""Abbreviates the paths of a deep walk, whose total length would be quadratic in its depth."""
 
 _LONGEST = 100
 _MARK = "\0path "
 
 
 class Abbreviations:
-    """A long path is given a number, which the paths below it begin with."""
+    """Replaces a long path by a numbered marker, with which the paths below it then begin."""
 
     def __init__(self) -> None:
         self._paths: dict[str, str] = {}

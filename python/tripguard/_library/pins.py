@@ -50,7 +50,7 @@ def _numbered(values: Iterable[object]) -> dict[str, Any]:
 
 @final
 class Pin:
-    """What `pin` gives."""
+    """The guards on all that is reachable from an object. Made by `pin`."""
 
     __slots__ = ("__weakref__", "_entries", "_held", "_lost", "_paths", "_roots", "_stages", "_users")
 
@@ -112,7 +112,7 @@ def _differences(pinned: Pin, outline: list[str], path: str, old: object, value:
 
 
 def require_pin(needs: Requirements, pinned: Pin) -> None:
-    """The guards need a pin that the user has made."""
+    """Require that a pin which the user has made still holds."""
     if not pinned.holds():
         raise ValueError(f"the pin no longer holds: {next(iter(pinned.changes()), 'it has changed')}")
     pinned._users.add(needs)
@@ -124,9 +124,9 @@ def require_pin(needs: Requirements, pinned: Pin) -> None:
 def require_unchanged(
     needs: Requirements, place: Spot, path: str, example: object, ignore: Iterable[str]
 ) -> None:
-    """The guards need whatever is at this place to pass for a pin of the example."""
+    """Require that the value at `place` passes the guards of a pin of the example."""
     pinned, outline = Pin(example, ignore=ignore), list(_roots(example))
-    pinned._roots.clear()  # each check brings its own, and a cache must not keep the example alive
+    pinned._roots.clear()  # each check passes its own roots; a cache must not keep the example alive
     pinned._users.add(needs)
     note = Note(path, changes.WeakValue(example), functools.partial(_differences, pinned, outline))
     place.require(note, guards.Predicate(needs.callable(_fits, pinned, outline)))

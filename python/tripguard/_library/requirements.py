@@ -1,7 +1,7 @@
-"""What a set of guards requires, apart from the example that it was made from.
+"""The guard tree behind a `Guards` object, without the example that it was made from.
 
-The collector cannot see what the engine owns. So the engine gets weak references only, and all that has to
-stay alive is held here.
+The garbage collector cannot see references that the engine owns. So the engine gets only weak references, and
+all that has to stay alive is held here.
 """
 
 import functools
@@ -22,7 +22,7 @@ from tripguard._phrases.values import describe
 
 class Listener(Protocol):
     def refresh(self) -> None:
-        """The requirements have grown, or can never be met again."""
+        """Called when guards have been added, or when the guards can never hold again."""
 
 
 class _Box:
@@ -37,15 +37,15 @@ def _on_death(owner: "weakref.ref[Requirements]", path: str, old: object, _refer
         requirements.lose(Difference(path, old, Described("that object has been freed")))
 
 
-class Requirements:
+class Requirements(routes.Starts):
     def __init__(self, globals: Scope, slots: Mapping[str, int]) -> None:
-        """`slots` has the place of each local in a call's frame, for a native call."""
+        """`slots` maps each local to its index in the frame, which the native call path reads."""
+        super().__init__({}, globals)
         self.builder: TreeBuilder[Note] = TreeBuilder()
         self.lost: list[Difference] = []
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
         self.own_entry: _core.Entry | None = None
         """The entry that `Guards.holds` checks. Each cache has an entry of its own."""
-        self._globals = globals
         self._slots = slots
         self._boxes: dict[int, _Box] = {}
         self._held: list[object] = []
@@ -54,9 +54,6 @@ class Requirements:
 
     def local(self, name: str) -> routes.Route:
         return [steps.Local(name, self._slots.get(name, 2**31))]
-
-    def global_(self, name: str) -> routes.Route:
-        return [*self.held(self._globals), steps.DictItem(name)]
 
     def held(self, value: object) -> routes.Route:
         if _core.is_constant(value):
@@ -70,7 +67,7 @@ class Requirements:
         return weakref.proxy(bound)
 
     def rely_on(self, path: str, value: object) -> None:
-        """A guard compares this object's address, so the guards end with it, or else keep it alive."""
+        """For an object guarded by address: fail for good when it is freed, or else keep it alive."""
         callback = functools.partial(_on_death, weakref.ref(self), path, describe(value))
         self._held.append(changes.weakly(value, callback) or (value,))
 
@@ -90,7 +87,7 @@ class Requirements:
         return self.follow(place, [], name, example)
 
     def lose(self, change: Difference) -> None:
-        """They can never be met again."""
+        """Mark the guards as failed for good, with `change` as the reason."""
         self.lost.append(change)
         self.announce()
 
@@ -109,7 +106,7 @@ class Requirements:
         return found
 
     def entry(self) -> _core.Entry | None:
-        """None if nothing can pass."""
+        """A new entry for the guards, or None if they can never hold again."""
         entry = _core.Entry(self._build()[0].tree)
         return None if self.lost else entry
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from tripguard import _core
 from tripguard._engine import steps
@@ -13,12 +13,20 @@ from tripguard._torch import pytorch
 Route = list[StepKind]
 
 
-class Starts(Protocol):
-    """The ways out of a tree's root."""
+class Starts:
+    """The first steps of a source. These hold their objects directly, so they run without a tree."""
 
-    def local(self, name: str) -> Route: ...
-    def global_(self, name: str) -> Route: ...
-    def held(self, value: object) -> Route: ...
+    def __init__(self, locals: Scope, globals: Scope) -> None:
+        self._locals, self._globals = checked_scope(locals, "locals"), checked_scope(globals, "globals")
+
+    def local(self, name: str) -> Route:
+        return [*self.held(self._locals), steps.DictItem(name)]
+
+    def global_(self, name: str) -> Route:
+        return [*self.held(self._globals), steps.DictItem(name)]
+
+    def held(self, value: object) -> Route:
+        return [steps.Constant(value)]
 
 
 def _super(instance: object, after: type) -> object:
@@ -26,7 +34,7 @@ def _super(instance: object, after: type) -> object:
 
 
 def _ordered_item(mapping: dict[object, object], key: object) -> object:
-    """As the step for a constant key does, this passes over `__missing__`."""
+    """Ignores `__missing__`, as the `DictItem` step for a constant key does."""
     if not dict.__contains__(mapping, key):
         raise KeyError(key)
     return dict.__getitem__(mapping, key)
@@ -73,7 +81,7 @@ def lower(hop: Hop, starts: Starts) -> Route:
         case str():
             raise LookupError("the shape environment has no value")
         case steps.Size | steps.Stride | steps.StorageOffset:
-            pytorch.adapter()  # which tells the engine what a tensor is
+            pytorch.adapter()  # loading it tells the engine how to read tensors
     return [kind(*[argument][: len(kind.types)])]
 
 
@@ -81,24 +89,8 @@ def route(source: Path, starts: Starts) -> Route:
     return [step for hop in source._hops for step in lower(hop, starts)]
 
 
-class _Dicts:
-    """Starts for steps that are called on their own, with no scope."""
-
-    def __init__(self, locals: Scope, globals: Scope) -> None:
-        self._locals, self._globals = checked_scope(locals, "locals"), checked_scope(globals, "globals")
-
-    def local(self, name: str) -> Route:
-        return [*self.held(self._locals), steps.DictItem(name)]
-
-    def global_(self, name: str) -> Route:
-        return [*self.held(self._globals), steps.DictItem(name)]
-
-    def held(self, value: object) -> Route:
-        return [steps.Constant(value)]
-
-
 def fetch(source: Path, locals: Scope, globals: Scope) -> Any:
-    starts, value, name = _Dicts(locals, globals), None, ""
+    starts, value, name = Starts(locals, globals), None, ""
     for hop in source._hops:
         name = hop.spell(name)
         for step in lower(hop, starts):

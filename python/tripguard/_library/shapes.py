@@ -38,7 +38,7 @@ def _lower(node: ast.expr, symbols: list[str]) -> Program:
 
 
 def _constant(value: Number) -> ast.expr:
-    # Or `(-2) ** s0` would be printed without its brackets.
+    # A negative `ast.Constant` would be unparsed without brackets: `-2 ** s0` for `(-2) ** s0`.
     return ast.UnaryOp(ast.USub(), ast.Constant(-value)) if value < 0 else ast.Constant(value)
 
 
@@ -275,7 +275,7 @@ class ShapeEnv:
 
 
 class Use:
-    """One environment in one set of guards. It follows the environment as that grows."""
+    """The use of one `ShapeEnv` by one `Guards`. It picks up symbols and guards that are added later."""
 
     def __init__(self, env: ShapeEnv, given: Mapping[Any, Source | str] | None, names: Iterable[str]) -> None:
         """A bare name in a source is the local of that name, if it is among `names`."""
@@ -294,7 +294,7 @@ class Use:
         return {name: [as_source(it, self._names) for it in its] for name, its in self._given.items() if its}
 
     def start(self, env: ShapeEnv, needs: Requirements, fetch: Callable[[Source], object]) -> None:
-        """Raises ValueError unless each guard has its symbols, and holds for the values that they have."""
+        """Add the guards so far. Raises ValueError if one has an unbound symbol, or fails on the example."""
         examples: dict[str, Any] = {}
         for name, sources in self.sources().items():
             for source in sources:
@@ -335,7 +335,7 @@ def _check_bound(node: ast.expr, bound: Mapping[str, object]) -> None:
 
 
 def holds(node: ast.expr, values: Mapping[str, object]) -> bool:
-    """The engine's verdict for these values. Raises ValueError for a symbol that has none."""
+    """Evaluates a guard in the engine. Raises ValueError if `values` lacks one of its symbols."""
     _check_bound(node, values)
     needs = Requirements({}, {})
     relate(needs, node, {name: (name, needs.place(Source.local(name))) for name in _symbols_in(node)})

@@ -12,7 +12,7 @@ from tripguard._engine.kinds import StepKind
 from tripguard._library import keys, parser, routes
 from tripguard._library.hops import Hop, Path, Scope, checked
 
-# A name with one of these at its root would be read as something else.
+# A constant cannot have one of these names, since `parse` would read it as something else.
 _RESERVED = re.compile(r"L|G|Ellipsis|__.*|random_value_.*|generator_state_.*")
 
 

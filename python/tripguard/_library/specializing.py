@@ -18,7 +18,7 @@ Builder = Callable[Concatenate[Guards, P], Callable[..., R]]
 
 
 class _Misses:
-    """All of a call that the native path leaves to Python."""
+    """The slow path: the native dispatcher calls this when no entry fits."""
 
     def __init__(self, builder: Any, cache: Cache[Any]) -> None:
         self._builder = builder
@@ -40,21 +40,16 @@ class _Misses:
         with self._builds.turn(guards._needs.builder.root, bound.arguments):
             made = self._cache.get(bound.arguments)  # another thread may have built it since the miss
             if made is None:
-                made = self._build(guards, bound)
+                made = self._builder(guards, *bound.args, **bound.kwargs)
+                if not callable(made):
+                    name, kind = self._builder.__qualname__, type(made).__qualname__
+                    raise TypeError(f"{name} must return the specialised function, not {kind}")
+                self._cache.add(guards, made)
         return made(*bound.args, **bound.kwargs)
-
-    def _build(self, guards: Guards, bound: inspect.BoundArguments) -> Any:
-        made = self._builder(guards, *bound.args, **bound.kwargs)
-        if not callable(made):
-            raise TypeError(
-                f"{self._builder.__qualname__} must return the specialised function, "
-                f"not {type(made).__qualname__}"
-            )
-        return self._cache.add(guards, made)
 
 
 def _signature(builder: Any) -> inspect.Signature:
-    """That of its code, which is what the native path binds to, without the guards."""
+    """The builder's signature without `guards`. Like the native path, it ignores `__wrapped__`."""
     bare = types.FunctionType(builder.__code__, {}, None, builder.__defaults__, builder.__closure__)
     bare.__kwdefaults__ = builder.__kwdefaults__
     whole = inspect.signature(bare)
@@ -64,7 +59,7 @@ def _signature(builder: Any) -> inspect.Signature:
 # A `partial` forwards a call without a Python frame, and has a `__dict__`.
 @final
 class Specialized(functools.partial[Any], Generic[P, R]):
-    """What `specialize` gives. It is called as the builder is, but without the guards."""
+    """The result of `specialize`. Call it with the builder's arguments, apart from the guards."""
 
     cache: Cache[Callable[..., R]]
     _misses: _Misses

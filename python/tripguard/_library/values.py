@@ -19,9 +19,10 @@ from tripguard._objects.lookups import is_mutable
 from tripguard._phrases.spelling import spell
 from tripguard._torch import pytorch
 
-# Their own methods say all that there is to say of them.
+# Dict classes whose `len`, `in` and `keys` the engine's dict guards reproduce exactly.
 PLAIN_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
-# A guard for each item earns a list its own witness, but takes time to build.
+# One guard for each item lets a witness cover a list, but is slow to build. A longer list of constants gets a
+# single guard.
 _LONGEST_WITNESSED = 10_000
 
 
@@ -44,13 +45,13 @@ def require_type(needs: Requirements, place: Spot, path: str, example: object) -
     kind = type(example)
     needs.rely_on(f"type({path})", kind)
     place.require(Note(path, WeakValue(kind), covers=True), guards.Type(id(kind)))
-    # The other guards may take the class for granted, and a wrong class explains all else.
+    # The type guard goes first: the other guards may assume the class, and its failure hides theirs.
     first = guards.Type(id(kind)).native()
     place.guards = {first: place.guards[first], **place.guards}
 
 
 def require_identity(needs: Requirements, place: Spot, path: str, example: Any) -> None:
-    # A bound method is made anew on each access, so its parts stand for it.
+    # Each access makes a new bound method, so its function and its `self` are guarded instead.
     if type(example) is types.MethodType:
         require_type(needs, place, path, example)
         for name in ("__func__", "__self__"):

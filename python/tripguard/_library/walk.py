@@ -19,9 +19,9 @@ from tripguard._phrases.spelling import join, spell
 from tripguard._phrases.values import describe
 from tripguard._torch import pytorch
 
-# A tree's depth is limited, so a longer chain of objects goes on in another tree.
+# The engine limits a tree's depth, so a longer chain of objects continues in another tree.
 _DEEPEST = 400
-# These are compared by what they hold, unless they are met twice.
+# These are guarded by their contents, and by identity only if the walk reaches them twice.
 _BY_CONTENTS = (
     *(list, tuple, dict, set, frozenset, collections.OrderedDict, collections.defaultdict),
     *(collections.deque, types.MethodType, types.MappingProxyType, slice),
@@ -53,7 +53,7 @@ def _of_class(path: str, old: tuple[WeakValue, WeakValue, int], value: object) -
 
 class Walk:
     def __init__(self, on_death: Callable[[Difference, object], None]) -> None:
-        """`on_death` hears of each object whose address no longer stands for it."""
+        """`on_death` is called when an object that is guarded by its address is freed."""
         self.held: list[object] = []
         self.paths = Abbreviations()
         self._on_death = on_death
@@ -67,7 +67,7 @@ class Walk:
         self._done: set[object] = set()
 
     def run(self, roots: Iterable[tuple[str, object]], open_up: Callable[[Part], None]) -> list[Stage]:
-        """`open_up` guards the inside of one object."""
+        """Build the trees. `open_up` is called to guard the contents of each object."""
         trees = []
         starts = [(path, value, False) for path, value in roots]
         while starts:
@@ -95,13 +95,13 @@ class Walk:
         return stages
 
     def once(self, task: object) -> bool:
-        """True the first time."""
+        """True the first time that it is called with this `task`."""
         is_new = task not in self._done
         self._done.add(task)
         return is_new
 
     def step(self, parent: Part, step: StepKind, value: object = PRESENT, path: str | None = None) -> Part:
-        """Guards only that the step leads somewhere. By default the path has the step's own spelling."""
+        """Take a step, and guard only that it succeeds. By default `path` is spelled from the step."""
         place, path = parent.place.at(step), spell(parent.path, step) if path is None else path
         if place not in self._subjects:
             old = value if value is PRESENT or _core.is_constant(value) else WeakValue(value)
@@ -112,7 +112,7 @@ class Walk:
         return self._subjects.get(part.place) or Note(part.path, WeakValue(part.value))
 
     def visit(self, part: Part) -> None:
-        """Guard the value and, in its turn, all inside it."""
+        """Guard the value, and queue it so that its contents are guarded too."""
         value = part.value
         if _core.is_constant(value):
             self.identify_only(part)
@@ -134,7 +134,7 @@ class Walk:
         self._pending.append(part)
 
     def identify_only(self, part: Part) -> None:
-        """Guard which value it is, and nothing inside it."""
+        """Guard a constant's value or an object's identity, but not its contents."""
         if _core.is_constant(part.value):
             part.place.require(self.note(part), guards.Exact(part.value))
         else:
@@ -145,7 +145,7 @@ class Walk:
         part.place.require(Note(part.path, WeakValue(part.value), covers=True), guards.Is(id(part.value)))
 
     def rely_on(self, value: object, path: str) -> None:
-        """Make sure that no other object can pass for this one by coming to live at its address."""
+        """Make sure that a new object which reuses this one's address cannot pass its guards."""
         if id(value) in self._relied_on:
             return
         self._relied_on[id(value)] = value
@@ -155,7 +155,7 @@ class Walk:
             self.held.append(reference)
         elif is_leaf(value):
             self.held.append(value)
-        # Anything else is guarded by its contents, which a newcomer would have to share.
+        # Anything else is also guarded by its contents, which the new object would have to match.
 
 
 def is_leaf(value: object) -> bool:

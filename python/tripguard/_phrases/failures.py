@@ -12,16 +12,16 @@ from tripguard._phrases.values import summary
 def mismatches(
     built: Built[Any], failure: Failure, source: str, below: Callable[[StepKind], object]
 ) -> list[tuple[str, Mismatch]]:
-    """Each comes with the source that it is about. `below` spells the source one step from the failing one.
+    """Pairs of a source and a mismatch. `below(step)` spells the source one step below the failing one.
 
-    It is empty where the table of kinds has no words for the failure.
+    The list is empty if the guard's kind cannot describe the failure.
     """
     if failure.what == "step":
         return [(source, Mismatch(PRESENT, ABSENT))]
     guard = GuardKind.of(built.node(failure.position).guards[failure.number])
     try:
         found = list(guard.mismatches(failure.values[0] if failure.values else None))
-    except Exception:  # the value is the user's, and may raise at anything
+    except Exception:  # any operation on a user's value may raise
         return []
     return [
         (fill(it.part, source, guard, summary) if isinstance(it.part, str) else str(below(it.part)), it)

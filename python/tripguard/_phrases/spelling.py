@@ -16,7 +16,7 @@ _MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
 def fill(
     template: str, base: str, kind: Kind, text: Callable[[Any], str], name: Callable[[int], str] = hex
 ) -> str:
-    """Fill in a template from the table of kinds. `text` words its values, and `name` its addresses."""
+    """Fill in a template from the table of kinds. `text` formats values, and `name` addresses."""
     fields = {key: it for key, it in vars(kind).items() if key in template}
     fields |= {key: text(it) for key, it in fields.items() if kind.types[key] is object}
     fields |= {key: name(it) for key, it in fields.items() if kind.types[key] is Address}
@@ -24,7 +24,7 @@ def fill(
 
 
 def spell(base: str, step: StepKind, text: Callable[[Any], str] = repr) -> str:
-    """The source that is one step from `base`. An empty base stands for the object that paths start at."""
+    """The source one step below `base`. An empty base stands for the root object."""
     return fill(step.spelling, base, step, text)
 
 
@@ -33,13 +33,13 @@ def join(base: str, name: str) -> str:
 
 
 class SourceText(NamedTuple):
-    """A source of one of Dynamo's trees, with its ways through module tables and namespaces cut short."""
+    """A source in one of Dynamo's trees, with hops through `_modules`, `__dict__` and globals hidden."""
 
     parts: tuple[str, ...] = ()
     module: int = 0
     """How many of the parts lead to the innermost submodule."""
     role: Literal["", "members", "namespace", "held", "class", "environment", "secret"] = ""
-    """What the next step has to know. The keys of `members` and of a `namespace` are written as names."""
+    """How to spell the next step: a key of `members` or of a `namespace` is written as an attribute."""
     held: Any = None
 
     def __str__(self) -> str:
@@ -90,7 +90,7 @@ class SourceText(NamedTuple):
 
 
 def _held(value: object) -> SourceText:
-    """Strict guards reach classes, functions and modules through a table of their own."""
+    """Names an object that a strict guard reaches as a constant, and not from the call's locals."""
     if isinstance(value, weakref.ref):
         return SourceText((_name(value()),), role="class")
     if isinstance(value, types.ModuleType):
@@ -140,7 +140,7 @@ class Speller:
             ]
 
     def by_key(self, parent: _core.Node, native: _core.Step) -> StepKind:
-        """A dict that is guarded in order has its values reached by index, but users know their keys."""
+        """Turn a step to a dict's n-th value into a step by key, which is what users would write."""
         if not isinstance(step := StepKind.of(native), steps.DictValueAt):
             return step
         if parent not in self._keys:

@@ -71,7 +71,7 @@ def _summary(value: Any, depth: int, detailed: bool) -> str:
 
 
 def summary(value: object, depth: int = 2, *, detailed: bool = False) -> str:
-    """`detailed` text is longer, and has addresses, which tell an object from the one that it replaced."""
+    """A short `repr` that never raises. `detailed` text is longer, and has the addresses of objects."""
     try:
         return clipped(_summary(value, depth, detailed), 120 if detailed else 80)
     except Exception:

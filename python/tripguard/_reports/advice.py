@@ -55,7 +55,7 @@ FOR_BREAKS = (
         r"logging\.Logger|Logger not supported",
         "Log outside the compiled code, or only `if not torch.compiler.is_compiling()`.",
     ),
-    # Dynamo can put off only a call that has no keywords, and whose arguments are tensors or constants.
+    # Dynamo can defer only a call that has no keywords, and whose arguments are tensors or constants.
     (
         r"`print` with argument types \[('(Tensor|Parameter|str|int|float|bool|NoneType)'(, )?)*\] "
         r"\(has_kwargs False\)",
@@ -79,7 +79,7 @@ FOR_BREAKS = (
         "torch._dynamo.config.capture_dynamic_output_shape_ops = True.",
     ),
 )
-"""Each follows a pattern for Dynamo's reason."""
+"""Pairs of a regular expression for Dynamo's reason, and the advice. The first match wins."""
 FOR_ANY_BREAK = (
     "Dynamo cannot trace this: move it out of the compiled code, or write it with PyTorch's operators."
 )

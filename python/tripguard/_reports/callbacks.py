@@ -14,7 +14,7 @@ from tripguard._warnings import warn_once
 
 @final
 class RecompileHandle(contextlib.AbstractContextManager["RecompileHandle"]):
-    """What `on_recompile` gives. As a context manager, it removes the callback at the end of the block."""
+    """Returned by `on_recompile`. As a context manager, it removes the callback when the block ends."""
 
     __module__ = "tripguard"
 
@@ -50,7 +50,8 @@ def on_recompile(callback: Callable[[Recompile], object]) -> RecompileHandle:
 def announce(recompile: Recompile) -> None:
     for handle in list(_handles):
         try:
-            # The miss is not over. So, as inside a guard, compiled calls run eagerly and a reset waits.
+            # The miss is still being served. As in a guard, compiled calls run eagerly and a reset is
+            # deferred.
             if handle in _handles:
                 _core.call_as_check(functools.partial(handle._callback, recompile))
         except (KeyboardInterrupt, SystemExit):  # the job is being told to stop

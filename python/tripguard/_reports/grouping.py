@@ -10,7 +10,7 @@ from tripguard._reports.records import Change
 MOST_CHANGES = 100
 MOST_SOURCES = 64
 
-# A quoted key is passed over, whatever it holds.
+# Matches an index such as `[3]`. Quoted keys are matched too, so that brackets inside them are skipped.
 _INDEX = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\[(\d{1,18})\]""")
 
 
@@ -37,7 +37,7 @@ def _subject(change: Change) -> str:
 
 
 def essential(changes: Iterable[Change]) -> list[Change]:
-    """Without the changes that only follow from others in the list."""
+    """Drops the changes that only follow from others in the list."""
     listed = list(changes)
     reshaped = {_subject(it) for it in listed if it.kind in ("size", "rank")}
     moved = {_subject(it) for it in listed if it.kind == "dtype"}
@@ -58,7 +58,7 @@ def essential(changes: Iterable[Change]) -> list[Change]:
 
 
 def grouped(changes: Iterable[Change]) -> tuple[tuple[Change, ...], int]:
-    """The changes with their counts and advice, and how many more there were."""
+    """Merges changes that differ only in indices, and adds advice. Also returns how many were cut."""
     groups: dict[tuple[str, str, str], dict[str, Change]] = {}
     for change in changes:
         members = groups.setdefault((pattern(change.source), change.before, change.after), {})

@@ -1,4 +1,4 @@
-"""The recent recompiles, and the blocks of a program in which there may be none."""
+"""The history behind `explain()`, and the bans of `no_recompiles()`."""
 
 import collections
 import contextlib
@@ -78,7 +78,7 @@ def banning(*, allows_eager: bool = True) -> Iterator[None]:
         yield
     finally:
         _bans.remove(ban)
-    # The other thread's error may have reached nobody.
+    # Another thread broke the ban. Its error may have gone unnoticed there, so raise it here too.
     if ban.broken_elsewhere is not None:
         raise RecompileError(ban.broken_elsewhere)
 

@@ -1,4 +1,4 @@
-"""Adds the report of a data loader's worker to that of the process that it works for."""
+"""Merges the report of a `DataLoader` worker into that of its parent process."""
 
 from collections.abc import Callable, Sequence
 
@@ -33,7 +33,7 @@ def _summing(*names: str) -> Callable[[Data, Data], Data]:
 
 
 def audits(first: Data, second: Data) -> Data:
-    """The numbers of a finding's first and last call stay those of one process."""
+    """A merged finding keeps the `first_call` and `last_call` of one process."""
     keys = "function", "defined_at", "called_at", "changes"
     return _summing("calls", "stale_calls")(first, second) | {
         "findings": _joined(first["findings"] + second["findings"], keys, _summing("calls")),
@@ -42,7 +42,7 @@ def audits(first: Data, second: Data) -> Data:
 
 
 def _functions(first: Data, second: Data) -> Data:
-    """What was sampled of single guards stays that of the busier one."""
+    """The measurements of single guards are taken from the process with more calls."""
     busier, other = sorted((first, second), key=lambda it: -it["calls"])
     both = _summing(*_SUMS)(busier, other)
     both["why_eager"] = first["why_eager"] or second["why_eager"]

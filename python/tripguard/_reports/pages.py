@@ -41,7 +41,7 @@ def _dearest(modules: list[Data], count: int) -> list[Data]:
 
 
 def _marks(function: Data) -> list[Data]:
-    """What the timeline shows of a function. `compile` counts from 1, or is 0 if it is no recompile."""
+    """A function's marks on the timeline. `compile` numbers a recompile from 1, and is otherwise 0."""
     marks = []
     for number, it in enumerate(function["compiles"], 1):
         kind = "eager" if it["outcome"] != "compiled" else "recompile" if it["changes"] else "first"

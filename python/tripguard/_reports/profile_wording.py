@@ -32,7 +32,7 @@ def at_stake(advice: Data) -> str:
 
 
 def findings(function: Data) -> Iterator[Row]:
-    """All of a function but its recompiles and its guards."""
+    """The rows about one function, apart from those on its recompiles and guards."""
     if text := phases(function["compile_phases"]):
         later = sum(it["seconds"] for it in function["backward_compiles"])
         backward = f" ({duration(later)} of it for backward graphs)" if later else ""

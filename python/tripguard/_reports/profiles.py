@@ -26,7 +26,7 @@ def assemble(functions: list[Data], without_work: list[Data], job_seconds: float
 
 
 def _per_call(function: Data) -> float | None:
-    """The slow checks and the misses too. A function's first call has no guards to check."""
+    """Guard time per call, with slow checks and misses. The first call has no guards to check."""
     return function["guard_seconds"] / max(function["calls"] - 1, 1) if function["guard_seconds"] else None
 
 
@@ -39,7 +39,7 @@ def compile_seconds(report: Data) -> float:
 
 
 def phases(report: Data) -> dict[str, float]:
-    """Of the whole job."""
+    """The whole job's compile time, by phase."""
     totals = {name: sum(it["compile_phases"].get(name, 0.0) for it in report["functions"]) for name in PHASES}
     totals["tracing"] += sum(it["compile_seconds"] for it in without_work(report))
     return totals

@@ -46,7 +46,7 @@ class Recompile:
     defined_at: Line
     called_at: Line | None
     entries: int
-    """The compiled versions that there were. The changes are against the nearest."""
+    """How many compiled versions the function had. The changes are against the nearest one."""
     changes: tuple[Change, ...]
     omitted: int = 0
     """Further changes, past the limit of one record."""

@@ -10,7 +10,7 @@ from tripguard._reports.records import Data
 from tripguard._reports.wording import AFTER_LINE, IN_WRAPPER, counted, duration, is_value_of_line, short_path
 
 MOST = 5
-# One compile for each setting is the price of using them all, as in a job that trains and evaluates.
+# These need one compile for each value, as in a job that trains and evaluates, so a few are expected.
 _SETTINGS = ("training", "state", "requires_grad")
 _USUAL_RECOMPILES = 3
 _SET_BY_THE_CALLER = ("size", "rank", "stride", "dtype", "aliasing", "backend")
@@ -22,7 +22,7 @@ _LEAST_CALLS = 20
 
 
 def advise(functions: list[Data], job_seconds: float) -> list[Data]:
-    """The dearest first."""
+    """The most costly problems first, each with its remedy."""
     compiling = sum(it["compile_seconds"] for it in functions)
     least = _LEAST_SHARE_OF_COMPILING * compiling
     in_guards = max(_LEAST_GUARD_SECONDS, _LEAST_SHARE_IN_GUARDS * (job_seconds - compiling))
@@ -72,7 +72,7 @@ def _line_to_change(row: Data, change: Data) -> Data | None:
 
 
 def _blamed(function: Data) -> Iterator[tuple[Data, Data]]:
-    """Each recompile, with the change that comes up most. One that a change of setting calls for has that."""
+    """Each recompile with its main cause: a changed setting if any, or else the most frequent change."""
     rows = [it for it in function["compiles"] if it["changes"]]
     often = collections.Counter(_cause(change) for row in rows for change in row["changes"])
 
@@ -92,7 +92,7 @@ def _has_lost_its_limit(function: Data) -> bool:
 
 
 def _break_behind(function: Data, change: Data, functions: list[Data]) -> object:
-    """The place of the graph break whose result has changed, if that is what the change is."""
+    """If the changed value is the result of a graph break, the place of that break."""
     if not is_value_of_line(change["source"]) or change["kind"] in (*_SETTINGS, *_SET_BY_THE_CALLER):
         return None
     name, line = function["name"].partition(AFTER_LINE)[0], function["defined_at"]
@@ -107,16 +107,16 @@ def _break_behind(function: Data, change: Data, functions: list[Data]) -> object
 
 
 def _recompiles(functions: list[Data], breaks: dict[object, Data]) -> Iterator[Data]:
-    """One cause may recompile a function and the code after its graph breaks, and then reach the limit.
+    """Advice for each cause of recompiles, across functions, with the eager calls past their limit.
 
-    Recompiles that only follow from a graph break are added to its advice, in `breaks`.
+    Recompiles that only follow from a graph break are added to that break's advice, in `breaks`.
     """
     groups: dict[object, list[tuple[Data, Data, Data]]] = {}
     limited: dict[object, list[Data]] = {}
     for function in functions:
         keys = []
         for row, change in _blamed(function):
-            # Each frame has its own name for a tensor that one call has brought in.
+            # Group by line, not by source: each frame has its own name for the same tensor.
             at = _line_to_change(row, change)
             keys.append((change["kind"], _place(at)))
             groups.setdefault(keys[-1], []).append((function, row, change))
@@ -171,7 +171,7 @@ def _place_of_break(found: Data) -> object:
 
 
 def _breaks(functions: list[Data]) -> Iterator[tuple[object, Data]]:
-    """Each with its place. A break ends the graph of each function that was being traced."""
+    """Pairs of a place and its advice. One break may show up in each function that was being traced."""
     groups: dict[object, list[tuple[Data, Data]]] = {}
     for function in functions:
         for found in function["graph_breaks"]:
@@ -191,7 +191,7 @@ def _breaks(functions: list[Data]) -> Iterator[tuple[object, Data]]:
             seconds, calls = seconds + function["eager_seconds"], function["eager_calls"]
             problem = f"{counted(calls, 'call')} of {function['name']} ran eagerly, for a graph break that "
             problem += "Dynamo cannot resume from, as in a loop or a try block"
-        elif not calls:  # it only followed from another
+        elif not calls:  # this break only followed from another
             continue
         kind = "skipped" if skipped else "graph_break"
         problem += f". {found['reason']}"
@@ -250,7 +250,7 @@ def _guards(functions: list[Data], least_seconds: float) -> Iterator[Data]:
             source, cause, why = live["source"], "live", f"the dearest is on {live['source']}"
         else:
             continue
-        # Indices that vary are spelled in several ways.
+        # Cut the source at its first grouped index, such as `[*]`, `[0..35]` or `[3,17]`.
         stem = re.split(r"\[(?:\*|\d+(?:\.\.|,))", source)[0]
         users = [row["relied_on_at"] for row in it["guards"] if "".join(row["path"]).startswith(stem)]
         at = _first_own([*users, *(row["own_line"] for row in it["compiles"]), it["defined_at"]])

@@ -135,7 +135,7 @@ def _summary(report: Data) -> Iterator[Row]:
 
 
 def show_profile(report: Data) -> None:
-    """A file is read from its top. A terminal shows the end, so there the advice comes last."""
+    """The advice comes first in a file, and last in a terminal, where the end stays in view."""
     console, functions = _console(), report["functions"]
     _show(console, [] if console.is_terminal else _summary(report))
     if functions:

@@ -22,13 +22,13 @@ _FEWER_CHANGES = 3
 
 
 def _size(row: object) -> int:
-    """In bytes, as a row of a function's list in the JSON file."""
+    """The bytes that a row takes in the JSON file, with its indentation."""
     text = json.dumps(row, indent=1)
     return len(text) + 4 * text.count("\n") + 6
 
 
 def _brief(row: Data) -> Data:
-    """A compile, with its first changes only, and without the list of the places that each stands for."""
+    """A compile's row with only its first changes, and only one source for each."""
     changes = [it | {"sources": it["sources"][:1]} for it in row["changes"][:_FEWER_CHANGES]]
     return row | {"changes": changes, "omitted": row["omitted"] + len(row["changes"]) - len(changes)}
 
@@ -60,7 +60,7 @@ def trimmed(report: Data, most_bytes: int) -> Data:
     for name, share in _SHARES.items():
         left, order = room * share, -1 if name in _LATEST_LAST else 1
         for rank, function in enumerate(functions):
-            # The dearest functions come first, and may take more than an even part.
+            # The most costly functions come first, and may take more than an even share.
             allowed = left * max(1 / (len(functions) - rank), 0.2 / (rank + 1))
             rows = function[name][::order]
             kept, used = _taken(rows, allowed)

@@ -19,10 +19,10 @@ PHASES = {
 """The phases of a compile, by their keys in a report."""
 
 IN_WRAPPER = ", in its wrapper at "
-"""In the name of a decorator's frame, where the function that it wraps has a frame too."""
+"""Part of the name of a decorator's frame, if the function that it wraps has a frame too."""
 
 AFTER_LINE = ", after line "
-"""In the name of the code after a graph break."""
+"""Part of the name of the code after a graph break."""
 
 _VERBS = {
     "compiled": "was recompiled",
@@ -33,7 +33,7 @@ _VERBS = {
 
 
 def printable(text: str) -> str:
-    """Control characters as one would type them in a string literal."""
+    """Escapes control characters as in a string literal."""
     if text.isprintable():
         return text
     return "".join(it if it.isprintable() else repr(it)[1:-1] for it in text)
@@ -48,7 +48,7 @@ def counted(number: int, noun: str, plural: str = "") -> str:
 
 
 def value_of_line(index: str, number: int) -> str:
-    """A name for a value that has none yet when a graph break comes in the middle of a line."""
+    """A name for a temporary that crosses a graph break in the middle of a line."""
     return f"<value {index} of line {number}>"
 
 

@@ -37,7 +37,7 @@ _SPARSE_PARTS = {
     torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
 
-# The guards below read no thread state in place, so they do not mind if that part has failed.
+# Only the tensor layout matters here: the guards below never read thread state in place.
 if layout.connect().layout is None:
     warn_once(
         f"Tripguard does not know the tensor layout of PyTorch {torch.__version__}, so it reads tensors "
@@ -46,7 +46,7 @@ if layout.connect().layout is None:
 
 
 def metadata_guard(example: Any, sizes: Collection[int] = (), strides: Collection[int] = ()) -> GuardKind:
-    """The sizes and strides of the given dimensions may be anything."""
+    """A guard on a tensor's metadata. `sizes` and `strides` list the dimensions that may vary."""
     fields = dict(metadata(example))
     for name, free in (("shape", sizes), ("stride()", strides)):
         if free:
@@ -60,7 +60,7 @@ def metadata_guard(example: Any, sizes: Collection[int] = (), strides: Collectio
 
 
 def sparse_parts(tensor: Any) -> tuple[tuple[str, object], ...]:
-    """The memory behind a sparse tensor. Empty for any other."""
+    """The shapes and addresses of a sparse tensor's indices and values. Empty for a dense tensor."""
     with torch._C.DisableTorchFunction():
         names = _SPARSE_PARTS.get(tensor.layout, ())
         parts = [(name, getattr(tensor.detach(), name)()) for name in names]
@@ -74,7 +74,7 @@ def keeps_grad(tensor: Any) -> bool:
 
 @functools.cache
 def hooks_step(name: str) -> StepKind:
-    """The step to one of a tensor's hook dicts. It reads in place if a probe shows where."""
+    """The step to one of a tensor's hook dicts. It reads memory directly if a probe finds the offset."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         probe = torch.zeros(1, device="cpu")
     hooks: object = collections.OrderedDict()
@@ -106,7 +106,7 @@ def _mode_stacks() -> tuple[list[Any], list[Any]]:
 
 
 def thread_state() -> Fields:
-    """What `thread_state_guards` holds fixed, by name."""
+    """The state that `thread_state_guards` checks, as names and values for reports."""
     function_modes, dispatch_modes = _mode_stacks()
     devices = [it.device for it in function_modes if type(it).__module__ == "torch.utils._device"]
     autocast = [it for it in ("cpu", "cuda", "xpu", "mps") if torch.is_autocast_enabled(it)]

@@ -1,4 +1,4 @@
-"""Tells the engine how to read this PyTorch's tensors and thread state, once that has been proven."""
+"""Verifies the memory layout of this PyTorch's tensors and thread state, and gives it to the engine."""
 
 import concurrent.futures
 import ctypes
@@ -11,8 +11,8 @@ import torch
 from tripguard import _core
 from tripguard._torch.tensors import device_index, raw_keys, read_publicly
 
-# Byte offsets, named as in src/base/torch_abi.h: from PyTorch 2.13, and before. Then a TensorImpl also named
-# its interpreter, and nodes had wider pointers.
+# Byte offsets, named as in src/base/torch_abi.h. The first column is for PyTorch 2.13 and later. The second
+# is for older releases, where a TensorImpl also points to its interpreter, and pointers to nodes are wider.
 _OFFSETS = {
     "impl": (16, 16),
     "storage": (16, 16),
@@ -36,7 +36,7 @@ def _word(address: int) -> int:
 
 
 def _pointers_lead_right(layout: dict[str, int]) -> bool:
-    """Each read here stays inside an object that is known to exist. The engine's reads rely on these."""
+    """Verify the pointer offsets before the engine follows them. Each read stays in a live object."""
     bare, leaf = torch.zeros(2), torch.zeros(2, requires_grad=True)
     leaf.grad = torch.zeros(2)
 
@@ -111,7 +111,7 @@ def _connect_thread_state() -> str | None:
     python = key_set(key.Python) | key_set(key.PythonTLSSnapshot) | key_set(key.PythonDispatcher)
     everything = torch._C._dispatch_keyset_full()
     included, excluded = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
-    # Tensor guards began to overlook this key when fake tensors got a guard of their own.
+    # The releases that have a guard for fake tensors ignore the Fake key in tensor guards.
     hides_fake = hasattr(torch._C._dynamo.guards.GuardManager, "add_fake_tensor_match_guard")
     missing = _core.connect_thread_state(
         torch._C.__file__,
@@ -158,6 +158,6 @@ def _connect() -> Connection:
 
 @functools.cache
 def connect() -> Connection:
-    # A new thread has no fake mode, default device or inference mode to bend the probes.
+    # Probe in a new thread, where no fake mode, default device or inference mode is active.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(_connect).result()

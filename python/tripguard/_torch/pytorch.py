@@ -7,7 +7,7 @@ from typing import Any
 
 def adapter() -> types.ModuleType | None:
     """`tripguard._torch.adapter`, or None while there is no PyTorch."""
-    if not hasattr(sys.modules.get("torch"), "_subclasses"):  # which is there once it has loaded
+    if not hasattr(sys.modules.get("torch"), "_subclasses"):  # set once `import torch` is done
         return None
     from tripguard._torch import adapter
 
@@ -27,7 +27,7 @@ def is_array(value: object) -> bool:
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
-    # isinstance() would believe a proxy's `__class__`.
+    # isinstance() would trust a proxy's `__class__`.
     kind = getattr(sys.modules.get(module), name, None)
     return isinstance(kind, type) and issubclass(type(value), kind)
 

@@ -1,4 +1,4 @@
-"""The guards on tensors, and the reads through the public API that stand in where the engine cannot read."""
+"""Guards on tensors, and the public-API fallbacks for what the engine cannot read in place."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -48,7 +48,7 @@ def _extents(values: Collection[Any]) -> tuple[int | str, ...]:
 
 
 def metadata(tensor: Any) -> Fields:
-    """Names and constants, read through the public API."""
+    """A tensor's metadata as pairs of a name and a constant, read through the public API."""
     base = torch._C.TensorBase
     with torch._C.DisableTorchFunction():
         if not tensor.is_nested or tensor.layout != torch.strided:
@@ -109,7 +109,7 @@ def _matches(tensor: torch.Tensor, guard: guards.Tensor) -> bool:
 
 
 def read_publicly(tensor: torch.Tensor, name: str, *arguments: Any) -> object:
-    """What the engine cannot read in place."""
+    """The engine calls this for a property that it cannot read in place."""
     match name:
         case "keys":
             return raw_keys(tensor)

@@ -1,6 +1,6 @@
 """The manifest's rows for the methods through which Dynamo builds its guard tree.
 
-One that is missing here or differs only costs the entries that use it: they stay on PyTorch's own guards.
+If a method is missing here or has changed, only the entries that use it fall back to PyTorch's own guards.
 """
 
 import importlib
@@ -16,7 +16,7 @@ GUARDS_TAKE_A_STACK_SINCE = 11
 
 
 def _leaf(owner: str, name: str, arguments: dict[int, int | str | None], needed_by: str = _KINDS) -> Hook:
-    """`arguments` has, by release, the number that come before a guard's text, or a whole signature."""
+    """`arguments` maps a release to the number of arguments before the guard's text, or to a signature."""
     forms: dict[int, str | None] = {}
     count = None
     for release in sorted({*arguments, GUARDS_TAKE_A_STACK_SINCE}):
@@ -113,7 +113,7 @@ BUILDER_METHODS = (
     _accessor("getattr", "attr", owner=_DICT),
 )
 
-# These build nothing: the first copies a tree, and a dict's manager has the others only to refuse them.
+# These need no row: `clone_manager` copies a tree, and a dict's manager defines the others only to raise.
 _REFUSED = ("lambda", "getitem", "dict_getitem", "globals_dict", "tuple_iterator_getitem", "global_weakref")
 _INERT = {(_ROOT, "clone_manager"), *((_DICT, f"{name}_manager") for name in _REFUSED)}
 

@@ -78,7 +78,7 @@ class Name:
         self.name = name
 
     def check(self, owner: Any, *, trusting: bool) -> None:
-        """Raises LookupError, saying what differs. `trusting` is for a release that has been ported to."""
+        """Raises LookupError, saying what differs. `trusting` is true on a release in `RELEASES`."""
         member(owner, self.name)
 
 
@@ -97,7 +97,7 @@ class Signature(Name):
         actual, expected = parameters(member(owner, self.name)), list(self.expected)
         if expected[-1:] == ["..."]:
             expected[-1:] = actual[len(expected) - 1 :]
-        # Another library's wrapper hides the parameters of a function that we know.
+        # On a known release, `*args, **kwargs` means that another library has wrapped the function.
         is_wrapped = trusting and [it.count("*") for it in actual[-2:]] == [1, 2]
         if actual != expected and not is_wrapped:
             raise LookupError(f"takes ({', '.join(actual)}), not ({', '.join(self.expected)})")

@@ -23,7 +23,7 @@ def version() -> str:
 
 
 def ported_release(text: str) -> int | None:
-    """None for a version that Tripguard has not met: another release, a nightly or a pre-release."""
+    """The N of 2.N. None for an unknown version: another release, a nightly or a pre-release."""
     found = re.fullmatch(r"2\.(\d+)\.\d+(\.post\d+)?(\+.*)?", text)
     return int(found[1]) if found and int(found[1]) in RELEASES else None
 
@@ -40,7 +40,7 @@ def _release_for(text: str) -> int:
 
 
 def release() -> int:
-    """The release whose rows apply: the installed one or, if it is unmet, the one that it is most like."""
+    """The release whose rows apply: the installed one or, if that is unknown, the most similar one."""
     return _release_for(version())
 
 
@@ -65,5 +65,5 @@ def guards_take_a_stack() -> bool:
 
 
 def explanation(text: list[str], stack: object) -> tuple[object, ...]:
-    """The arguments with which every leaf guard is explained: its text, and the user's stack."""
+    """The last arguments of every leaf guard: its text and, where PyTorch takes it, the user's stack."""
     return (text, stack) if guards_take_a_stack() else (text,)

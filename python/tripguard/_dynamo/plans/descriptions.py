@@ -18,7 +18,7 @@ class InductorCall(NamedTuple):
     stock_call: Function
     generated: Function
     run: Function
-    """Boxed: `generated`, or a copy with fewer checks."""
+    """Boxed. Either `generated`, or a copy of it with fewer checks."""
     debug_settings: dict[str, Any]
     thread_metrics: Any
 
@@ -29,15 +29,15 @@ class DynamicDimensions(NamedTuple):
 
 
 class Output(NamedTuple):
-    """By default, the graph's result as it is. With only `input`, that very input. Otherwise a view."""
+    """One output: by default the graph's result; with only `input` set, that input; otherwise a view."""
 
     input: int = -1
     result: int = -1
-    """The base of a view is one of these two."""
+    """A view's base is the input or the result with this index. The other index is -1."""
     regenerate: Function | None = None
     """PyTorch's way to make the view from its base, and from what the graph gave for it."""
     replay: Function | None = None
-    """Where the view's `steps` are known: makes it from its base and those."""
+    """`replay(base, steps)` makes the view. None if its steps are not known."""
     steps: Any = None
     requires_grad: bool = False
     box: type | None = None
@@ -46,7 +46,7 @@ class Output(NamedTuple):
 
 class GraphPlan(NamedTuple):
     stock: Function
-    """Takes the calls that the plan does not cover."""
+    """PyTorch's own wrapper, for the calls that the plan does not cover."""
     run: Function
     """Boxed."""
     is_whole: bool
@@ -57,11 +57,11 @@ class GraphPlan(NamedTuple):
     input_count: int
     result_count: int
     written: tuple[int, ...]
-    """The inputs that the graph writes to itself, and whose version counters have to show it."""
+    """The inputs that the graph mutates in place, whose version counters have to be incremented."""
     detached: tuple[int, ...]
     without_autocast: Function | None
     written_back: int
-    """So many results are new values for inputs."""
+    """How many of the results are new values for mutated inputs."""
     write_back: Function | None
     outputs: tuple[Output, ...]
     """Empty if the results are the outputs."""
@@ -85,7 +85,7 @@ class Forward(NamedTuple):
     sizes: slice
     opaque: slice
     saved_as_is: tuple[int, ...]
-    """Among the saved tensors, in rising order, the graph's inputs. Any other is detached if it is a view."""
+    """Sorted indices of the saved tensors that are graph inputs. Any other is detached if it is a view."""
     dynamic: tuple[DynamicDimensions, ...]
     finalize: Function
     """Takes the context and the results, and gives what the function returns."""

@@ -25,7 +25,7 @@ def _lean(call: Any, source: str, layouts: Mapping[int, Layout | None]) -> Funct
 
 
 def plan_call(graph: Any, layouts: Mapping[int, Layout | None]) -> Function:
-    """Gives a boxed function that does what the boxed `graph` does. It must have run once."""
+    """A faster boxed function that does what the boxed `graph` does. `graph` must have run once."""
     if type(graph) is manifest.SERIALIZABLE_CALL.owner():
         graph = graph.compiled_fn
     if type(graph) is not manifest.INDUCTOR_CALL.owner():

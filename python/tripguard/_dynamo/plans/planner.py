@@ -1,6 +1,7 @@
 """Finds PyTorch's wrappers around a compiled graph, and makes the plan that runs in their place.
 
-The wrappers stay as they are, for calls that no check has passed, and for what the plan does not cover.
+The wrappers are left unchanged. They still serve calls that the engine has not checked, and those that the
+plan does not cover.
 """
 
 import functools
@@ -90,7 +91,7 @@ def _graph_plan(forward: Any, own_inputs: list[Any], wrapper: Any, notes: Notes)
 
 
 def is_aot_forward(function: object) -> bool:
-    """There are two functions of this name. The other takes a list, for compiled autograd."""
+    """Whether this is AOTAutograd's `forward(*args)`. Its namesake for compiled autograd takes a list."""
     if not isinstance(function, types.FunctionType) or not function.__code__.co_flags & inspect.CO_VARARGS:
         return False
     nested = inspect.unwrap(target_of(manifest.AOT_FORWARD)).__code__.co_consts

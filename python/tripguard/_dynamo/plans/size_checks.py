@@ -1,4 +1,4 @@
-"""Copies a function that Inductor generated, without the checks of its inputs that the guards have just made.
+"""Copies a function that Inductor generated, without the size checks that the guards already imply.
 
 The copy lives only in the plan. Nothing is written to Inductor's caches, which stock processes share.
 """
@@ -28,7 +28,7 @@ def _implies(guarded: Layout | None, sizes: tuple[int, ...], strides: tuple[int,
 
 
 def _unless_proven(line: str, layouts: Mapping[str, Layout | None]) -> str:
-    """A check that has a symbolic size, or is not of an input, stays."""
+    """Replaces a check that the guards imply with `pass`. Checks of symbolic sizes or non-inputs stay."""
     if not (found := _CHECK.fullmatch(line)):
         return line
     indent, is_grouped, names, numbers, _ = found.groups()
@@ -40,7 +40,7 @@ def _unless_proven(line: str, layouts: Mapping[str, Layout | None]) -> str:
 
 
 def without_proven_checks(call: Any, source: str, layouts: Mapping[int, Layout | None]) -> Any:
-    """`source` is that of the module which defines `call`, and `layouts` are by the position of the input."""
+    """`source` is the text of the module that defines `call`. `layouts` is keyed by input position."""
     function = getattr(call, "__func__", call)
     if not isinstance(function, types.FunctionType) or function.__closure__:
         return call

@@ -86,7 +86,7 @@ def _backward_graph(function: Any) -> Function | None:
 
 
 def _context_variables(*, copies: bool) -> contextvars.Context | None:
-    """Those of the thread that called `backward`, which need not be this one."""
+    """The context variables of the thread that called `backward`, which need not be this thread."""
     context = torch._C._get_obj_in_tls("context") if torch._C._is_key_in_tls("context") else None
     return context.copy() if copies and context is not None else context
 
@@ -130,7 +130,7 @@ def _like(stock: Function, native: Function) -> Any:
 
 
 def plan_function(apply: Any, layouts: Mapping[int, Layout | None]) -> Function | None:
-    """Gives the class native methods, and returns a boxed function that applies it, or else None."""
+    """Give the class native methods, and return a boxed `apply`. None if no plan covers it."""
     function = apply.__self__
     settings = closures.variables(function._backward_impl)
     if not _is_covered(function, settings):
