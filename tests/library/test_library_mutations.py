@@ -33,17 +33,22 @@ OUTSIDE_THE_PINNED_OBJECT = {
         *("defaultdict_factory_replaced", "defaultdict_key_appears", "dict_popped_key_appears"),
         *("tensor_*_patched", "tensor_method_added_by_user_replaced", "subclass_torch_function_replaced"),
         *("method_hidden_on_an_argument", "dispatch_setting", "dispatch_handler_*"),
+        "untraced_closure_of_another_layer",
     ],
     "what PyTorch's own functions call, or its dispatcher": [
         *("*_replaced_under_a_*", "kernel_replaced_behind_*", "setting_of_a_replaced_attention_kernel"),
         *("defaults_of_a_functional", "*_backward_setting", "composite_kernel_*"),
+        *("builtin_operator_gains_*", "standard_library_global_changed"),
     ],
     "what the code finds only as it runs": [
         *("imported_module_replaced", "untraced_optional_import", "untraced_globals_call"),
         *("untraced_weak_reference", "untraced_environment_variable_through_a_helper"),
-        "same_code_with_other_globals",
+        *("same_code_with_other_globals", "untraced_object_behind_lru_cache", "untraced_file_*"),
     ],
     "an annotation, or the order of equal sets": ["annotation_replaced", "*_set_reordered"],
+    "a tensor's contents, the order of attributes, or the sign of a NaN": [
+        *("untraced_value_of_a_tensor", "attributes_reordered_under_vars", "nan_changes_its_sign"),
+    ],
     "a seed that only the next call applies": [
         *("random_instance_reseeded", "random_instance_exchanged", "random_instance_sample"),
         "random_draws_around_a_seed",

@@ -163,7 +163,7 @@ def object_inside_a_constant_replaced_by_its_like():
 
 
 def _around_a_wrapper():
-    backend = os.environ["MUTATION_BACKEND"] or (lambda graph, inputs: graph)
+    backend = os.environ.get("MUTATION_BACKEND") or (lambda graph, inputs: graph)
     inner = torch.compile(Net(), backend=backend)
     return inner, lambda x: inner(x + 1) * 2
 

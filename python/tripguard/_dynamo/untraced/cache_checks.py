@@ -8,6 +8,7 @@ import base64
 import enum
 import io
 import pickle
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,6 +20,9 @@ from tripguard._dynamo.untraced.facts import Fact, Path
 from tripguard._objects import fingerprints
 from tripguard._objects.lookups import ABSENT
 
+# `Tensor.shape.__get__` is made anew each time, and `__torch_function__` looks it up in a table.
+_PICKLED_BY_PARTS = (tuple, list, types.MethodWrapperType)
+
 
 class OfThisProcess(Exception):
     """No other process could check a fact."""
@@ -28,8 +32,11 @@ class _Pickler(pickle.Pickler):
     """For keys. Classes, functions and operators go by name."""
 
     def persistent_id(self, value: object) -> object:
-        if _core.is_constant(value) or type(value) in (tuple, list):
+        if _core.is_constant(value) or type(value) in _PICKLED_BY_PARTS:
             return None
+        if type(value) is types.GetSetDescriptorType:
+            owner = value.__objclass__
+            return names.member.__name__, owner.__module__, f"{owner.__qualname__}.{value.__name__}"
         if isinstance(value, enum.Enum):
             return names.member.__name__, type(value).__module__, f"{type(value).__qualname__}.{value.name}"
         if (name := names.name_of(value)) is None:

@@ -126,7 +126,7 @@ class Recorder(Calls):
         try:
             return self._watcher_of(function, parameters, is_invited, is_in_a_node)
         except Exception as error:
-            return self._failed(error) or Treatment.PASS
+            return self.failed(error) or Treatment.PASS
 
     def _watcher_of(
         self, function: Any, parameters: list[Any], is_invited: bool, is_in_a_node: bool
@@ -163,9 +163,9 @@ class Recorder(Calls):
         try:
             return None if watcher.step(offset) else _DISABLE
         except Exception as error:
-            return self._failed(error)
+            return self.failed(error)
 
-    def _failed(self, error: Exception) -> Any:
+    def failed(self, error: Exception) -> Any:
         self.is_complete = False
         report_failure("untraced_code", error)
 

@@ -185,8 +185,12 @@ def _rely_on_operators(watch: _Watch) -> None:
 
 
 def _facts_of(seen: Recorder) -> list[Fact]:
-    with torch._C.DisableTorchFunction():
-        return list(seen.facts())
+    try:
+        with torch._C.DisableTorchFunction():
+            return list(seen.facts())
+    except Exception as error:
+        seen.failed(error)
+        return []
 
 
 def _note(record: Assumptions, facts: list[Fact], seen: Recorder) -> None:
@@ -211,7 +215,7 @@ def _written(watch: _Watch, facts: list[Fact]) -> str:
     seen = watch.graph
     _rely_on_operators(watch)
     extra = sorted(seen.operators), sorted(seen.functions), digest(sorted(assumed().backend_key.texts))
-    with contextlib.suppress(cache_checks.OfThisProcess):
+    with contextlib.suppress(Exception):  # OfThisProcess, or a key that pickle refuses
         if seen.is_complete:
             return cache_checks.written(facts, seen, extra)
     return _NEVER
