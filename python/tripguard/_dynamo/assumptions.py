@@ -60,6 +60,7 @@ class Scratch:
 
     def __init__(self) -> None:
         self.class_requests: set[object] = set()
+        self.noted_classes: dict[Address, type] = {}
         self.existing_classes: set[Address] = set()
         """Those that are known to be older than the trace."""
         self.class_uses: dict[tuple[Address, str], Any] = {}
@@ -77,7 +78,6 @@ class Scratch:
         self.seeded_generators: set[Source] = set()
         self.unseeded_generators: dict[Address, object] = {}
         self.watched_items: dict[Address, Any] = {}
-        self.whole_dicts: list[Source] | None = None
         self.blind_builtins: dict[Address, int] = {}
         """For each translator, how many calls it is in whose result cannot show a set's order."""
         self.told_apart: set[Address] = set()
@@ -93,7 +93,7 @@ class Scratch:
 class Assumptions:
     def __init__(self) -> None:
         # Classes and functions.
-        self.classes = Guarded[Any]()
+        self.classes = Guarded[Address]()  # a metaclass may redefine `==` and `hash`
         self.class_lookups = Guarded[tuple[Address, str]]()
         self.callables = Guarded[Source]()
         self.inlined_functions = Guarded[tuple[Source, Address]]()

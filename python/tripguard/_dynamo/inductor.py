@@ -39,10 +39,8 @@ def _refresh(ignored: str) -> None:
 def options_of(backend: Any) -> dict[str, Any] | None:
     """The settings that `options=` and `mode=` override, or None for a backend that is not Inductor."""
     while not isinstance(backend, torch._TorchCompileInductorWrapper):
-        if getattr(backend, "__module__", None) in (
-            "torch._dynamo.backends.inductor",
-            "torch._inductor.compile_fx",
-        ):
+        module = getattr(backend, "__module__", None)
+        if module in ("torch._dynamo.backends.inductor", "torch._inductor.compile_fx"):
             return {}
         wrapped = (getattr(backend, it, None) for it in ("_torchdynamo_orig_backend", "compiler_fn"))
         if (backend := next((it for it in wrapped if it is not None), None)) is None:

@@ -1,5 +1,6 @@
-"""Names for PyTorch's operators, and a count of the kernels that have been registered for each."""
+"""PyTorch's operators: their names, the nodes that call them, and how many kernels each has been given."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,13 @@ def name_of(operator: Any) -> str:
     is_definition = isinstance(operator, torch.library.CustomOpDef)
     packet = operator._overloadpacket if isinstance(operator, torch._ops.OpOverload) else operator
     return str(operator._qualname if is_definition else packet._qualified_op_name)
+
+
+def nodes_in(module: Any) -> Iterator[Any]:
+    """The nodes of a GraphModule, and of the graphs nested in it."""
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            yield from part.graph.nodes
 
 
 def is_builtin(operator: Any) -> bool:

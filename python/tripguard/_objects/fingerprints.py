@@ -6,6 +6,7 @@ import hashlib
 import types
 
 from tripguard import _core
+from tripguard._objects.lookups import C_DESCRIPTORS
 
 
 def digest(*parts: object) -> str:
@@ -48,18 +49,9 @@ def name_of(value: object) -> str | None:
         return f"{name_of(kind)} {value.name} {name_of(value.value)}"
     if kind is types.BuiltinFunctionType:
         owner = getattr(value, "__self__", None)
-        is_free = (
-            owner is None or isinstance(owner, types.ModuleType | type) or "pybind11" in repr(type(owner))
-        )
-        is_free = is_free or type(owner).__name__ == "PyCapsule"
+        is_free = owner is None or isinstance(owner, types.ModuleType | type)
+        is_free = is_free or "pybind11" in repr(type(owner)) or type(owner).__name__ == "PyCapsule"
         return f"builtin {value.__module__}:{value.__qualname__}" if is_free else None  # type: ignore[attr-defined]
-    if kind in (
-        types.MethodDescriptorType,
-        types.WrapperDescriptorType,
-        types.ClassMethodDescriptorType,
-    ) or kind in (
-        types.GetSetDescriptorType,
-        types.MemberDescriptorType,
-    ):
+    if kind in C_DESCRIPTORS:
         return f"{kind.__name__} {name_of(value.__objclass__)}.{value.__name__}"  # type: ignore[attr-defined]
     return None

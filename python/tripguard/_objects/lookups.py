@@ -1,10 +1,18 @@
 """Finds attributes as Python's own lookup does, but runs no descriptor, `__getattr__` or metaclass."""
 
 import sys
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 ABSENT: Any = object()
+C_DESCRIPTORS = (
+    types.ClassMethodDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+)
 
 # A metaclass can override these two attributes, but not what Python's own lookup goes by.
 mro: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
@@ -32,13 +40,9 @@ def is_mutable(kind: type) -> bool:
     return not kind.__flags__ & (1 << 8)
 
 
-def by_name(module_name: object, qualified_name: str) -> Any:
-    """What a module that is already imported has under this name, or else ABSENT."""
-    found: Any = sys.modules.get(str(module_name), ABSENT)
-    for name in qualified_name.split("."):
-        found = (instance_dict(found) or {}).get(name, ABSENT)
-    return found
-
-
 def is_importable(cls: type) -> bool:
-    return by_name(getattr(cls, "__module__", ""), cls.__qualname__) is cls
+    """Whether the class's module is already imported, and has this class under its qualified name."""
+    found: Any = sys.modules.get(str(getattr(cls, "__module__", "")), ABSENT)
+    for name in cls.__qualname__.split("."):
+        found = (instance_dict(found) or {}).get(name, ABSENT)
+    return found is cls

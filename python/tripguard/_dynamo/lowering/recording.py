@@ -145,18 +145,14 @@ def _listener_for(name: str) -> Callable[..., None]:
     return _on_relation(name) if is_relation else _on_leaf(name)
 
 
-def _listen_to_methods(patches: Patches, attachment: Attachment) -> None:
-    for hook in (*builder.BUILDER_METHODS, *builder.unlisted_methods(survey.release())):
-        if (name := name_of(hook)) and hasattr(hook.owner(), name):
-            is_known = hook in builder.BUILDER_METHODS and hook not in attachment.survey.problems
-            patches.wrap(hook, _listen(name, _listener_for(name) if is_known else _unknown))
-
-
 def install(patches: Patches, attachment: Attachment) -> None:
     # A method that differs is listened to as well, so that an entry which uses it can be left to PyTorch.
     methods = Patches("guard_kinds")
     patches.on_undo(methods.undo)
-    _listen_to_methods(methods, attachment)
+    for hook in (*builder.BUILDER_METHODS, *builder.unlisted_methods(survey.release())):
+        if (name := name_of(hook)) and hasattr(hook.owner(), name):
+            is_known = hook in builder.BUILDER_METHODS and hook not in attachment.survey.problems
+            methods.wrap(hook, _listen(name, _listener_for(name) if is_known else _unknown))
     patches.after(manifest.BUILDER_MADE, functools.partial(_start_draft, attachment.is_on))
     patches.around(manifest.GUARD_FROM_TEXT, _track_source_text)
     patches.wrap(manifest.GUARD_CREATED, _track_guard)

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
+from tripguard._dynamo.operators import nodes_in
+
 _TABLE = "torch._dynamo.graph_bytecode_inputs"
 # These only move values between the stack and the prologue's own temporary variables.
 _MOVES = ("COPY", "SWAP", "PUSH_NULL", "PRECALL", "LOAD_FAST", "STORE_FAST")
@@ -53,10 +55,7 @@ def _has_touched_the_stream(tracer: Any) -> bool:
 def _names_a_stream(output: Any) -> bool:
     """Dynamo can put the stream's index into an operator or an annotation without looking at the stream."""
     modules = [it for it in output.nn_modules.values() if isinstance(it, torch.fx.GraphModule)]
-    inner = (
-        it.graph for module in modules for it in module.modules() if isinstance(it, torch.fx.GraphModule)
-    )
-    return any(_uses_the_table(node) for graph in (output.graph, *inner) for node in graph.nodes)
+    return any(_uses_the_table(it) for nodes in (output.graph.nodes, *map(nodes_in, modules)) for it in nodes)
 
 
 def _uses_the_table(node: Any) -> bool:

@@ -47,8 +47,8 @@ def _line_table(lines: Lines, first: int) -> bytes:
     """In CPython's format (`InternalDocs/code_objects.md`), without columns."""
     table, previous = bytearray(), first
     for line, units in itertools.groupby(lines):
-        for run in (len(it) for it in _batched(list(units), 8)):
-            table.append(0x80 | (15 if line is None else 13) << 3 | run - 1)
+        for left in range(len(list(units)), 0, -8):  # an entry covers at most eight units
+            table.append(0x80 | (15 if line is None else 13) << 3 | min(left, 8) - 1)
             if line is not None:
                 change, previous = line - previous, line
                 number = -change << 1 | 1 if change < 0 else change << 1
@@ -59,12 +59,9 @@ def _line_table(lines: Lines, first: int) -> bytes:
     return bytes(table)
 
 
-def _batched(items: Lines, size: int) -> list[Lines]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-def placed(code: types.CodeType, old_lines: Lines, old_first: int, of: types.CodeType) -> types.CodeType:
-    """Gives rewritten code the name, file and lines that the function `of` has in this process."""
+def _placed(reader: Any, code: types.CodeType, old_lines: Lines, old_first: int) -> types.CodeType:
+    """Gives rewritten code the name, file and lines that the frame's function has in this process."""
+    of = reader.frame.f_code
     moves, shift = _moves(old_lines, of), of.co_firstlineno - old_first
     table = code.co_linetable
     if any(old is not None and new != old + shift for old, new in moves.items()):
@@ -78,12 +75,8 @@ def placed(code: types.CodeType, old_lines: Lines, old_first: int, of: types.Cod
     )
 
 
-def _placed_at_frame(reader: Any, code: types.CodeType, old_lines: Lines, old_first: int) -> types.CodeType:
-    return placed(code, old_lines, old_first, reader.frame.f_code)
-
-
 def saved(code: types.CodeType, of: types.CodeType) -> Call:
-    return Call(_placed_at_frame, READER, code, _lines(of), of.co_firstlineno)
+    return Call(_placed, READER, code, _lines(of), of.co_firstlineno)
 
 
 def globals_loaded(code: types.CodeType) -> set[str]:
@@ -131,6 +124,5 @@ def special(writer: Writer, code: object) -> Call | None:
         return Call(_resume_code, resumed[0], _lines(resumed[0]), code.co_firstlineno, resumed[1])
     if id(code) in writer.locations.by_address:
         return None
-    return Call(
-        _assembled, marshal.dumps(code.replace(co_consts=(), co_names=())), code.co_consts, code.co_names
-    )
+    shell = marshal.dumps(code.replace(co_consts=(), co_names=()))
+    return Call(_assembled, shell, code.co_consts, code.co_names)

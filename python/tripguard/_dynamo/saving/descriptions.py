@@ -54,7 +54,7 @@ def describe(value: Any) -> str:
     if kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
         function = describe(value.__func__) if kind is types.MethodType else value.__name__
         return f"{function} of {_class(type(value.__self__))}"
-    if issubclass(kind, torch._ops.OpOverload | torch._ops.OpOverloadPacket | torch.library.CustomOpDef):
+    if issubclass(kind, operators.KINDS):
         return f"operator {operators.name_of(value)} {vars(value).get('_overloadname')}"
     if issubclass(kind, torch._ops.HigherOrderOperator):
         return f"operator {value.name()}"

@@ -22,7 +22,7 @@ from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._dynamo.saving import bytecode, fx_graphs, graphs, requirements, secrets, trees
 from tripguard._dynamo.saving.locations import Locations
 from tripguard._dynamo.saving.observations import Observations
-from tripguard._dynamo.saving.reading import Reader
+from tripguard._dynamo.saving.reading import Reader, attribute
 from tripguard._dynamo.saving.writing import Call, Writer
 from tripguard._engine.builder import Built
 from tripguard._objects.lookups import is_mutable
@@ -45,16 +45,13 @@ def _order_special(order: feeding.Order | None, scope: dict[str, Any]) -> Any:
         name: it for name, it in vars(order).items() if name not in ("feed", "last_instruction", "entry")
     }
     made = Call(_new_order, fields, scope)
-    return lambda _, it: made if it is order else Call(_feed_of, made) if it is order.feed else None
+    feed = Call(attribute, made, "feed")
+    return lambda _, it: made if it is order else feed if it is order.feed else None
 
 
 def _new_order(fields: dict[str, Any], scope: dict[str, Any]) -> feeding.Order:
     feed = _core.feed(fields["unfed"], scope, fields["notes"])
     return feeding.Order(feed=feed, last_instruction=None, **fields)
-
-
-def _feed_of(order: feeding.Order) -> object:
-    return order.feed
 
 
 def dump(
@@ -164,8 +161,5 @@ def load_code(
     orig_code_map[saved.code] = frame.f_code
     CleanupManager.instance[saved.code], reader.cleanups = reader.cleanups, []
     compile_id = convert_frame.get_compile_id(frame_state)
-    return (
-        GuardedCode(saved.code, manager, compile_id, f"Torch-Compiled Region: {compile_id}"),
-        managed,
-        owner,
-    )
+    guarded = GuardedCode(saved.code, manager, compile_id, f"Torch-Compiled Region: {compile_id}")
+    return guarded, managed, owner

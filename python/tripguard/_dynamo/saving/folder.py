@@ -139,7 +139,9 @@ class Folder:
                 is_spare = file.path != newest and (total > self.most_bytes or is_crowded)
             if is_spare:
                 remove(file.path)
-                total -= file.size * (not file.is_finished or total <= self.most_bytes)
+                is_past_the_limit = file.is_finished and total > self.most_bytes
+                if not is_past_the_limit:  # otherwise the total stays too high, so that older files go too
+                    total -= file.size
 
     def clear(self) -> list[File]:
         """Remove what Tripguard wrote, and nothing else."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from tripguard._dynamo.saving import reading
 from tripguard._dynamo.saving.writing import Call, Writer
 
 
@@ -60,17 +61,13 @@ class _Bucket(torch.nn.Module):  # type: ignore[misc]
         return results[0] if self.has_one_result and isinstance(results, tuple | list) else results
 
 
-def _forward_of(module: fx.GraphModule) -> Any:
-    return module.forward
-
-
 def special(writer: Writer, value: Any) -> Call | None:
     if id(value) in writer.locations.by_address:  # the program's own
         return None
     if issubclass(type(value), fx.GraphModule):
         return _saved(writer, value)
     if type(value) is types.MethodType and isinstance(value.__self__, fx.GraphModule):
-        return Call(_forward_of, value.__self__)
+        return Call(reading.attribute, value.__self__, "forward")
     if type(value).__qualname__ == "SubmodCompiler.compile_submod.<locals>.WrapperModule":
         return Call(_Bucket, value.submod, value.unwrap_singleton_tuple)
     return None

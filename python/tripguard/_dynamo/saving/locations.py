@@ -46,7 +46,7 @@ class _Root:
     position: int
 
 
-def _is_held_table(value: object) -> bool:
+def is_held_table(value: object) -> bool:
     """See `GuardCursor.held`."""
     return type(value) is dict and bool(value) and all(type(key) is int for key in value)
 
@@ -135,21 +135,17 @@ class Locations:
                     pending.append((further, child, position + offset))
 
     def _hold(self, value: Any, node: _core.Node, position: int) -> None:
-        if not _is_held_table(value):
-            self._roots.append(_Root(value, node, position))
-            return
-        for step, child, offset in self._edges_of(node):
-            self._roots.append(_Root(step(value), child, position + offset))
+        root = _Root(value, node, position)
+        self._roots += self._children(root) if is_held_table(value) else [root]
 
     def _walk_roots(self) -> None:
         """A root waits for a way to it from those that come before, and only then falls back on its name."""
         while self._roots:
             roots, self._roots = [it for root in self._roots for it in self._unwrapped(root)], []
             ready = [it for it in roots if id(it.value) in self.by_address]
+            classes = [it for it in roots if isinstance(it.value, type)]
             for are_users in (False, True):
-                alike = (
-                    it for it in roots if isinstance(it.value, type) and _is_users(it.value) is are_users
-                )
+                alike = (it for it in classes if owners.is_users(it.value.__module__) is are_users)
                 others = (it for it in roots if not isinstance(it.value, type))
                 ready = ready or [it for it in (*others, *alike) if self.find(it.value)]
             if roots and not ready:
@@ -162,18 +158,15 @@ class Locations:
                 self._walk(self.by_address[id(root.value)], root.node, root.position)
 
     def _unwrapped(self, root: _Root) -> list[_Root]:
-        if not isinstance(root.value, weakref.ref):
-            return [root]
+        return self._children(root) if isinstance(root.value, weakref.ref) else [root]
+
+    def _children(self, root: _Root) -> list[_Root]:
         edges = self._edges_of(root.node)
         return [_Root(step(root.value), child, root.position + offset) for step, child, offset in edges]
 
 
 def _checks_identity(node: _core.Node) -> bool:
     return any(it.kind == "is" for it in node.guards)
-
-
-def _is_users(cls: type) -> bool:
-    return owners.is_users(cls.__module__)
 
 
 def from_variables(variables: dict[str, Any], step: _core.Step) -> Any:

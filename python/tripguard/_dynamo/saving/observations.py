@@ -7,7 +7,6 @@ import os
 import types
 from typing import Any
 
-import torch
 from torch._dynamo import exc
 from torch.utils import _pytree as pytree
 
@@ -15,6 +14,7 @@ from tripguard import _core
 from tripguard._dynamo import assumptions
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches, first_line
+from tripguard._dynamo.operators import nodes_in
 from tripguard._dynamo.runtime import feeding
 from tripguard._dynamo.saving import folded, graphs
 
@@ -89,8 +89,7 @@ def _items(variable: Any) -> list[Any]:
 
 
 def _has_an_address(module: Any, addresses: set[int]) -> bool:
-    graphs = (it.graph for it in module.modules() if isinstance(it, torch.fx.GraphModule))
-    inputs = [(node.args, node.kwargs) for graph in graphs for node in graph.nodes]
+    inputs = [(node.args, node.kwargs) for node in nodes_in(module)]
     return any(type(it) is int and it in addresses for it in pytree.tree_leaves(inputs))
 
 

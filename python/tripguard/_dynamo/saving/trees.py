@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from tripguard import _core
 from tripguard._dynamo import operators
 from tripguard._dynamo.lowering.draft import Note
-from tripguard._dynamo.saving import descriptions, kernels
+from tripguard._dynamo.saving import descriptions, kernels, locations, reading
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.writing import READER, Call, Writer
 from tripguard._engine import guards
@@ -95,12 +95,12 @@ class _Flattener:
 
     def _step(self, step: _core.Step) -> object:
         if step.kind == "constant" and type(table := step.arguments[0]) is dict:
-            return Call(_constant, self._table(table))
+            return Call(reading.native, "Step", "constant", (self._table(table),))
         return self._shared.setdefault(step, step)
 
     def _table(self, table: dict[Any, Any]) -> object:
         """A table of held objects is made anew. Any other dict is the program's."""
-        if table and all(type(key) is int for key in table):
+        if locations.is_held_table(table):
             held = {key: self._writer.reference(it) if type(it) is dict else it for key, it in table.items()}
             return {key: it for key, it in held.items() if key in self._writer.locations.by_address}
         return self._writer.reference(table)
@@ -148,13 +148,8 @@ def saved(built: Built[Note], writer: Writer) -> tuple[SavedTree, Iterator[Call]
         return Call(_same_items, READER, writer.reference(table), _items(table, writer.bound), source)
 
     checks = map(check, flattener.whole_dicts.values())
-    return SavedTree(
-        flattener.nodes, relations, tree.outputs, first_note, bool(flattener.whole_dicts)
-    ), checks
-
-
-def _constant(table: dict[Any, Any]) -> _core.Step:
-    return _core.Step("constant", table)
+    has_whole_dicts = bool(flattener.whole_dicts)
+    return SavedTree(flattener.nodes, relations, tree.outputs, first_note, has_whole_dicts), checks
 
 
 def _items(table: dict[Any, Any], bound: dict[int, Any]) -> str:

@@ -212,13 +212,6 @@ class Visit:
         except Exception:  # it was not going to be used
             return ("it was saved by another version of Tripguard",)
 
-    def _report_rejected(self, rejected: dict[Path, tuple[str, ...]]) -> None:
-        if rejected:
-            self._cache.met.update(rejected)
-            tally.rejected_entries += len(rejected)
-            reasons = min(rejected.values(), key=len)[:_MOST_REASONS]
-            self._report(Event("rejected", reasons))
-
     def _warn_of(self, path: Path, error: BaseException) -> None:
         warn_once(
             f"Tripguard cannot load {path}, so it compiles the function again: {first_line(error)}.",
@@ -237,7 +230,10 @@ class Visit:
         if not (guarded := outcome and outcome.guarded_code):
             return  # a frame that gets no entry has lost nothing by finding none
         self._began = time.perf_counter()
-        self._report_rejected(self._rejected)
+        if self._rejected:
+            self._cache.met.update(self._rejected)
+            tally.rejected_entries += len(self._rejected)
+            self._report(Event("rejected", min(self._rejected.values(), key=len)[:_MOST_REASONS]))
         try:
             self._save(guarded)
         except Exception as error:
@@ -261,9 +257,8 @@ class Visit:
             raise NotSaveable("it is left on PyTorch's own guards")
         if not managed.is_original and not managed.ends_the_call:
             raise NotSaveable("it serves only while a change lasts that breaks the graph")
-        seen.generated |= frame.f_globals.keys() - self._globals_before & bytecode.globals_loaded(
-            guarded.code
-        )
+        new_globals = frame.f_globals.keys() - self._globals_before
+        seen.generated |= new_globals & bytecode.globals_loaded(guarded.code)
         spell = cache.wording.speller(frame, managed.built)
         parts = entries.dump(frame, guarded, managed, seen, spell, cache.resumes_directly)
         self._try_out(parts)

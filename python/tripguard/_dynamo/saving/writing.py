@@ -176,13 +176,10 @@ class Writer(pickle.Pickler):
         bound = Call(reading.bind, READER, self._way(location), expected, self.source(location), title)
         self.bound[id(value)] = value
         # A trace may pin an object at one source, and read it through another.
-        for other in self._other_ways(value):
+        is_a_value = _core.is_constant(value) and not isinstance(value, type)
+        for other in () if is_a_value else self.locations.other_ways.get(id(value), ()):
             self._ties.append(Call(reading.tie, bound, self._way(other), self.source(other), title))
         return bound
-
-    def _other_ways(self, value: object) -> list[Location]:
-        is_a_value = _core.is_constant(value) and not isinstance(value, type)
-        return [] if is_a_value else self.locations.other_ways.get(id(value), [])
 
     def address(self, address: int) -> Call:
         if (location := self.locations.by_address.get(address)) is None:
@@ -206,9 +203,8 @@ class Writer(pickle.Pickler):
         if location.name:
             return Call(reading.named, *location.name)
         if location.step is None:
-            return Call(
-                reading.of_frame, READER, "f_code" if location is self.locations.code else "f_globals"
-            )
+            field = "f_code" if location is self.locations.code else "f_globals"
+            return Call(reading.of_frame, READER, field)
         if location.parent is None:
             return Call(reading.variable, READER, location.step)
         return Call(reading.follow, self._way(location.parent), location.step)

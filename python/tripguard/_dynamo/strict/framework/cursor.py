@@ -98,6 +98,12 @@ class GuardCursor:
     def attribute(self, name: str) -> "GuardCursor":
         return self.step("getattr", f"{self.text}.{name}", getattr(self.value, name), name)
 
+    def item(self, key: Any, text: str = "") -> "GuardCursor":
+        """The cursor of an item of a dict or a tuple. `text` replaces its usual name in logs."""
+        kind: Any = dict if isinstance(self.value, dict) else tuple
+        value = kind.__getitem__(self.value, key)
+        return self.step(f"{kind.__name__}_getitem", text or f"{self.text}[{key!r}]", value, key)
+
     def held(self, value: Any, text: str) -> "GuardCursor":
         """The cursor of an object that no source leads to. Only a dict or a module is kept alive."""
         if "_tripguard_held" not in vars(self.builder):
@@ -106,12 +112,11 @@ class GuardCursor:
             self.builder._tripguard_held = table, root.globals_dict_manager(table, "strict", table, _PLAIN)
         table, manager = self.builder._tripguard_held
         weak = bool(type(value).__weakrefoffset__) and not isinstance(value, dict | types.ModuleType)
-        kept = table.setdefault(id(value), weakref.ref(value) if weak else value)
+        table.setdefault(id(value), weakref.ref(value) if weak else value)
         cursor = GuardCursor(self.builder, self.guard, manager, "strict", table)
         if not weak:
             return cursor.step("dict_getitem", text, value, id(value))
-        reference = cursor.step("dict_getitem", f"weakref.ref({text})", kept, id(value))
-        return reference.step("weakref_call", text, value)
+        return cursor.item(id(value), f"weakref.ref({text})").step("weakref_call", text, value)
 
     def explain(self, condition: str) -> tuple[Any, ...]:
         """The last arguments of every leaf guard: its text, and where in the user's code it arose."""
@@ -155,7 +160,7 @@ class GuardCursor:
 
     def require_item(self, table: dict[str, Any], key: str, text: str) -> None:
         """An item of one of Tripguard's own tables keeps its value. `text` is its name in logs."""
-        item = self.held(table, table["__name__"]).step("dict_getitem", text, table[key], key)
+        item = self.held(table, table["__name__"]).item(key, text)
         item.add("equals_match", f"{text} == {item.value!r}", item.value)
 
     def require_code(self) -> None:

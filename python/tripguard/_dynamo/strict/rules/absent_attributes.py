@@ -39,9 +39,13 @@ def _is_unwritten(variable: Any, tx: Any, name: str) -> bool:
     return variable.source is not None and not written(variable, name) and not written(variable, "__dict__")
 
 
-def _object_read(variable: Any, tx: Any, name: str) -> None:
-    if name not in instance_dict(variable.value) and _is_unwritten(variable, tx, name):
+def _note_if_absent(value: object, variable: Any, tx: Any, name: str) -> None:
+    if name not in instance_dict(value) and _is_unwritten(variable, tx, name):
         assumed().absent_attributes.add((variable.source, name))
+
+
+def _object_read(variable: Any, tx: Any, name: str) -> None:
+    _note_if_absent(variable.value, variable, tx, name)
 
 
 def _tensor_read(variable: Any, tx: Any, name: str) -> None:
@@ -55,13 +59,11 @@ def _module_called(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> None:
 
 def _namespace_read(variable: Any, tx: Any, name: str) -> None:
     value = variable.value if isinstance(variable, PythonModuleVariable) else variable.fn
-    if name not in instance_dict(value) and _is_unwritten(variable, tx, name):
-        assumed().absent_attributes.add((variable.source, name))
+    _note_if_absent(value, variable, tx, name)
 
 
 def _wrapper_read(variable: Any, tx: Any, name: str) -> None:
-    if name not in instance_dict(variable.wrapper_obj) and _is_unwritten(variable, tx, name):
-        assumed().absent_attributes.add((variable.source, name))
+    _note_if_absent(variable.wrapper_obj, variable, tx, name)
 
 
 def _presence_tested(variable: Any, tx: Any, name: str) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tripguard._dynamo import inductor, names
+from tripguard._dynamo.operators import nodes_in
 
 from ..framework import GuardCursor, Label, Patches, Trace, assumed, backend_key, manifest, strict_guard
 from . import values
@@ -78,8 +79,7 @@ def _add_to_inductor_key(_result: None, key: Any, module: Any, *args: Any, **kwa
 
     The compile that a failed guard causes would get the old kernels back.
     """
-    graphs = [it.graph for it in module.modules() if isinstance(it, torch.fx.GraphModule)] if module else []
-    targets = {it.target for graph in graphs for it in graph.nodes if _is_on_cuda(it.meta.get("val"))}
+    targets = {it.target for it in nodes_in(module) if _is_on_cuda(it.meta.get("val"))} if module else set()
     if targets & {torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default}:
         key.tripguard_precisions = [_meaning(_read(it)) for it in _CONVOLUTION_PRECISIONS]
 
@@ -138,12 +138,8 @@ def getters() -> dict[str, Any]:
 
 
 def _require(root: GuardCursor, setting: _Setting) -> None:
-    name = setting.name
-    getter = getters()[name]
-    function = root.held(getters(), "torch.backends").step(
-        "dict_getitem", f"torch.backends.{name}", getter, name
-    )
-    result = function.step("call_function_no_args", f"{function.text}()", getter())
+    getter = root.held(getters(), "torch.backends").item(setting.name, f"torch.backends.{setting.name}")
+    result = getter.step("call_function_no_args", f"{getter.text}()", getter.value())
     if result.value in _FULL_PRECISION:
         is_full = functools.partial(operator.contains, _FULL_PRECISION)
         result.require(is_full, f"{result.text} in {_FULL_PRECISION}")

@@ -13,20 +13,13 @@ from typing import Any
 import torch
 
 from tripguard._engine import guards, steps
-from tripguard._objects import owners
+from tripguard._objects import lookups, owners
 from tripguard._objects.lookups import ABSENT, instance_dict, is_importable, is_mutable, lookup, members, mro
 
 from ..framework import GuardCursor, Label, Trace, assumed, strict_guard
 from . import values
 
-_C_CALLABLES = (
-    types.BuiltinFunctionType,
-    types.ClassMethodDescriptorType,
-    types.GetSetDescriptorType,
-    types.MemberDescriptorType,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-)
+_C_CALLABLES = (types.BuiltinFunctionType, *lookups.C_DESCRIPTORS)
 _BOUND = {types.MethodType: ("__func__", "__self__"), functools.partial: ("func", "args", "keywords")}
 
 
@@ -46,36 +39,23 @@ def rely_on(cls: type, *names: str, existing: bool, use: Use = Use.TRACED) -> No
     if request in requests or not is_mutable(cls):  # each layer repeats those of the first
         return
     requests.add(request)
-    assumed().classes.add(_Key(cls))
+    record.classes.add(id(cls))
+    record.scratch.noted_classes[id(cls)] = cls
     if existing:
         record.scratch.existing_classes.add(id(cls))
-    uses = assumed().scratch.class_uses
+    uses = record.scratch.class_uses
     for name in names:
         key = id(cls), name
         if uses.get(key, -1) < use:
             uses[key] = use
-            assumed().class_lookups.add(key)
-
-
-class _Key:
-    """A class as a dict key, whatever its metaclass makes of `==` and `hash`."""
-
-    def __init__(self, cls: type) -> None:
-        self.cls = cls
-
-    def __hash__(self) -> int:
-        return id(self.cls)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Key) and other.cls is self.cls
+            record.class_lookups.add(key)
 
 
 def lasting_classes(trace: Trace) -> dict[int, type]:
     """The noted classes, by id, less those that the traced code makes anew on each call."""
-    noted = [key.cls for key in trace.assumed.classes]
-    existing = [
-        cls for cls in noted if id(cls) in trace.assumed.scratch.existing_classes or is_importable(cls)
-    ]
+    scratch = trace.assumed.scratch
+    noted = scratch.noted_classes.values()
+    existing = [cls for cls in noted if id(cls) in scratch.existing_classes or is_importable(cls)]
     lasting = {id(kin) for cls in existing for kin in (*mro(cls), *mro(type(cls)))}
     # Dynamo's own classes are stand-ins that eager code never runs.
     own = [cls for cls in noted if not str(getattr(cls, "__module__", "")).startswith("torch._dynamo.")]
@@ -91,8 +71,8 @@ def pinned_functions(trace: Trace) -> set[int]:
 
 def make_guards(trace: Trace) -> Iterator[Any]:
     classes = lasting_classes(trace)
-    for noted, stack in trace.assumed.classes.items():
-        if id(cls := noted.cls) in classes:
+    for key, stack in trace.assumed.classes.items():
+        if (cls := classes.get(key)) is not None:
             yield strict_guard(Label("CLASS_BASES", cls.__name__, cls), None, stack, _require_bases, cls)
     folded = trace.assumed.scratch.folded_functions
     for (key, name), stack in trace.assumed.class_lookups.items():
@@ -110,7 +90,7 @@ def _require_bases(root: GuardCursor, cls: type) -> None:
     order.require_length()
     for index, base in enumerate(mro(cls)):
         if base is not cls and base is not object:
-            order.step("tuple_getitem", f"{order.text}[{index}]", base, index).require_same()
+            order.item(index).require_same()
 
 
 def class_attribute(cursor: GuardCursor, name: str) -> GuardCursor:
@@ -174,17 +154,15 @@ def _require_function(cursor: GuardCursor, use: Use, seen: set[int]) -> None:
         cells = cursor.step("closure", f"{cursor.text}.__closure__", function.__closure__)
         for index, cell in enumerate(function.__closure__):
             if cell != types.CellType():
-                place = cells.step("tuple_getitem", f"{cells.text}[{index}]", cell, index)
-                require_contents(place.attribute("cell_contents"), use, seen)
+                require_contents(cells.item(index).attribute("cell_contents"), use, seen)
     if defaults := function.__defaults__:
         place = cursor.step("func_defaults", f"{cursor.text}.__defaults__", defaults)
-        place.require_length()
-        for index, value in enumerate(defaults):
-            require_contents(place.step("tuple_getitem", f"{place.text}[{index}]", value, index), use, seen)
+        for default in _inside(place, use):
+            require_contents(default, use, seen)
     if keywords := function.__kwdefaults__:
         place = cursor.step("func_kwdefaults", f"{cursor.text}.__kwdefaults__", keywords)
-        for key, value in keywords.items():
-            require_contents(place.step("dict_getitem", f"{place.text}[{key!r}]", value, key), use, seen)
+        for key in keywords:
+            require_contents(place.item(key), use, seen)
 
 
 def require_contents(cursor: GuardCursor, use: Use, seen: set[int]) -> None:
@@ -212,18 +190,15 @@ def _inside(cursor: GuardCursor, use: Use) -> Iterator[GuardCursor]:
         yield from (cursor.step(accessor, f"{cursor.text}[{at}]", it, at) for at, it in enumerate(value))
     elif issubclass(kind, dict):
         cursor.add("mapping_keys", f"list({cursor.text}) is unchanged", value)
-        yield from (
-            cursor.step("dict_getitem", f"{cursor.text}[{at!r}]", it, at) for at, it in dict.items(value)
-        )
+        for key, item in dict.items(value):
+            yield cursor.step("dict_getitem", f"{cursor.text}[{key!r}]", item, key)
     elif kind in (set, frozenset):
         cursor.add("equals_match", f"{cursor.text} is unchanged", kind(value))
     elif kind in _BOUND:
         yield from map(cursor.attribute, _BOUND[kind])
     elif use is Use.CONSTANT and _is_record(kind) and type(attributes := instance_dict(value)) is dict:
         table = cursor.instance_dict(attributes)
-        yield from (
-            table.step("dict_getitem", f"{cursor.text}.{at}", it, at) for at, it in attributes.items()
-        )
+        yield from (table.item(name, f"{cursor.text}.{name}") for name in attributes)
 
 
 def _is_record(kind: type) -> bool:

@@ -35,5 +35,5 @@ def _require_variable(root: GuardCursor, key: str | bytes) -> None:
         data.require_absent(key)
         return
     # The value stays out of the logs: it may be a secret.
-    variable = data.step("dict_getitem", f"{data.text}[{key!r}]", data.value[key], key)
+    variable = data.item(key)
     variable.add("equals_match", f"{variable.text} is unchanged", variable.value)

@@ -8,6 +8,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from tripguard._dynamo.operators import nodes_in
+
 _IN_PLACE_OPERATORS = {
     getattr(operator, name)
     for name in dir(operator)
@@ -28,16 +30,15 @@ def version(tensor: Any) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def written_storages(modules: list[Any], first_versions: dict[int, int]) -> set[int]:
+def written_storages(module: Any, first_versions: dict[int, int]) -> set[int]:
     """`first_versions` gives the version that the inputs on each storage had before the graph."""
     written: set[int] = set()
-    for module in modules:
-        for node in module.graph.nodes:
-            for tensor in _examples(node):
-                if isinstance(tensor, torch.Tensor) and (now := version(tensor)):
-                    written.update(s for s in storages(tensor) if now > first_versions.get(s, now))
-            if node.op in ("call_function", "call_method") and (targets := _written_arguments(node)):
-                written.update(storages([_examples(target) for target in pytree.tree_leaves(targets)]))
+    for node in nodes_in(module):
+        for tensor in _examples(node):
+            if isinstance(tensor, torch.Tensor) and (now := version(tensor)):
+                written.update(s for s in storages(tensor) if now > first_versions.get(s, now))
+        if node.op in ("call_function", "call_method") and (targets := _written_arguments(node)):
+            written.update(storages([_examples(target) for target in pytree.tree_leaves(targets)]))
     return written
 
 

@@ -12,7 +12,6 @@ from tripguard._objects.lookups import ABSENT, lookup
 
 from ..framework import (
     PASS,
-    UNREACHABLE,
     GuardCursor,
     Label,
     Patches,
@@ -28,7 +27,7 @@ def install(patches: Patches) -> None:
     patches.instead(manifest.TENSOR_GETATTR, _attribute_read)
 
 
-def _own_attribute(variable: Any, tx: Any, name: str) -> Any:
+def _attribute_read(original: Any, variable: Any, tx: Any, name: str) -> Any:
     """Dynamo goes by the class, even on a fresh compile. Gives the tensor's own attribute, or else `PASS`."""
     method = lookup(variable.python_type(), name)
     if variable.source is None or method is ABSENT or not callable(method) or name.startswith("__"):
@@ -46,16 +45,11 @@ def _own_attribute(variable: Any, tx: Any, name: str) -> Any:
     return VariableTracker.build(tx, vars(tensor)[name], AttrSource(variable.source, name))
 
 
-def _attribute_read(original: Any, variable: Any, tx: Any, name: str) -> Any:
-    return _own_attribute(variable, tx, name)
-
-
 def make_guards(trace: Trace) -> Iterator[Any]:
     for (source, name), stack in trace.assumed.tensor_methods.items():
-        if (tensor := trace.value(source)) is not UNREACHABLE and isinstance(tensor, torch.Tensor):
-            yield strict_guard(
-                Label("ABSENT_ATTRIBUTE", f"Tensor.{name}", type(tensor)), source, stack, _require, name
-            )
+        if isinstance(tensor := trace.value(source), torch.Tensor):
+            label = Label("ABSENT_ATTRIBUTE", f"Tensor.{name}", type(tensor))
+            yield strict_guard(label, source, stack, _require, name)
 
 
 def _require(cursor: GuardCursor, name: str) -> None:

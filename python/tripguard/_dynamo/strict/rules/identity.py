@@ -112,10 +112,8 @@ def _finishing(output: Any, *args: Any, **kwargs: Any) -> None:
                 fake = variable.as_proxy().node.meta.get("example_value")
                 # `storage.py` keeps apart the ordinary tensors that the graph writes to.
                 is_ordinary = kind in (torch.Tensor, torch.nn.Parameter) and variable.layout is torch.strided
-                kind, matters = (
-                    torch.Tensor,
-                    matters or not is_ordinary or id(fake) in assumed().scratch.told_apart,
-                )
+                matters = matters or not is_ordinary or id(fake) in assumed().scratch.told_apart
+                kind = torch.Tensor
             noted[variable.source] = kind, matters
 
 

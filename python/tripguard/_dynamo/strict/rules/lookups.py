@@ -92,10 +92,8 @@ def _class_attribute_read(variable: Any, tx: Any, name: str, *args: Any, **kwarg
 
 def _class_attribute_found(found: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
     """PyTorch 2.10 gives a class's literals and enum members no source, and 2.11 its `__match_args__`."""
-    if (
-        type(found).__name__ not in ("ConstantVariable", "EnumVariable", "TupleVariable")
-        or found.source is not None
-    ):
+    is_literal = type(found).__name__ in ("ConstantVariable", "EnumVariable", "TupleVariable")
+    if not is_literal or found.source is not None:
         return
     cls = variable.value
     written = tx.output.side_effects.has_pending_mutation_of_attr(variable, name)

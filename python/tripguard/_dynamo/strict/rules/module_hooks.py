@@ -49,8 +49,7 @@ def covers(trace: Trace, source: Any) -> bool:
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    # Stock has these guards, but skips them. Ours replace them, since only a guard with a label can be
-    # waived.
+    # Stock makes guards on empty hook dicts, but skips them. Ours replace them: `relax` needs a label.
     dormant = [guard for guard in trace.guards if guard.create_fn_name() == _EMPTY]
     trace.guards = [guard for guard in trace.guards if guard.create_fn_name() != _EMPTY]
     empty = {guard.name for guard in dormant}
@@ -79,9 +78,7 @@ def _require_global_hooks(root: GuardCursor, name: str) -> None:
 def _require_wrapper_hooks(wrapper: GuardCursor) -> None:
     attributes = wrapper.instance_dict(vars(wrapper.value))
     for name in _HOOKS:
-        attributes.step(
-            "dict_getitem", f"{wrapper.text}.{name}", attributes.value[name], name
-        ).require_length()
+        attributes.item(name, f"{wrapper.text}.{name}").require_length()
 
 
 def _require_empty(hooks: GuardCursor) -> None:

@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.fx.node import map_arg
 
 from tripguard._dynamo.assumptions import Guarded
+from tripguard._dynamo.operators import nodes_in
 from tripguard._engine import guards
 from tripguard._objects.lookups import instance_dict
 
@@ -103,14 +104,8 @@ class _Call:
         ]
         function = self.given[0].source is None and addresses[0]
         leaves = [_describe(it) for it in self.given]
-        self.signature = (
-            function,
-            leaves,
-            repeats,
-            str(fingerprint.treespec),
-            modes,
-            [it[1] for it in state.values()],
-        )
+        settings = [value for _, value in state.values()]
+        self.signature = function, leaves, repeats, str(fingerprint.treespec), modes, settings
 
 
 def _fake(variable: Any) -> Any:
@@ -219,15 +214,15 @@ def _saving(original: Any, tx: Any, function: Any, fingerprint: Any, *args: Any,
 
 
 def _remember(tx: Any, call: _Call, fingerprint: Any, body: Any) -> None:
-    record, graphs = assumed(), [it for it in body.modules() if isinstance(it, torch.fx.GraphModule)]
+    record = assumed()
     call.describe(tx, fingerprint)
     # These nodes hold one layer's own module or stream.
-    targets = {getattr(node.target, "__name__", "") for it in graphs for node in it.graph.nodes}
+    targets = {getattr(node.target, "__name__", "") for node in nodes_in(body)}
     _require(call.may_be_lent and not targets & {"invoke_leaf_function", "get_external_object_by_index"})
     # A lent trace is not run on fake tensors, so `storage.py` would miss its writes to them.
     versions = {storage: first for _, storage, first in record.scratch.tensor_inputs.values()}
     inputs = [it.meta.get("example_value") for it in body.graph.find_nodes(op="placeholder")]
-    _require(graph_writes.written_storages(graphs, versions).isdisjoint(graph_writes.storages(inputs)))
+    _require(graph_writes.written_storages(body, versions).isdisjoint(graph_writes.storages(inputs)))
 
     places = {it.name for it in call.sources if it is not None}
     for kind, key, origin in _all_facts(tx.output):
@@ -260,12 +255,9 @@ def _all_facts(output: Any) -> Iterator[tuple[str, tuple[Any, ...], Any]]:
 def _sources_in(key: Any) -> list[Any]:
     if isinstance(key, Source):
         return [key]
-    parts = (
-        [getattr(key, it.name) for it in dataclasses.fields(key)]
-        if dataclasses.is_dataclass(type(key))
-        else key
-    )
-    return [it for part in parts for it in _sources_in(part)] if isinstance(parts, tuple | list) else []
+    if dataclasses.is_dataclass(type(key)):
+        key = [getattr(key, it.name) for it in dataclasses.fields(key)]
+    return [it for part in key for it in _sources_in(part)] if isinstance(key, tuple | list) else []
 
 
 def _path(source: Any) -> list[str]:
@@ -376,9 +368,8 @@ class _Move:
         before, now, output = self.value(old), self.value(new), self.tx.output
         if kind == "TENSOR_MATCH":
             if old.name not in self.places:  # building its variable guards it
-                _require(
-                    old.clone(lambda it: self.by_stock.get(it, it)).name == new.name
-                )  # the graph's input
+                graph_input = old.clone(lambda it: self.by_stock.get(it, it))
+                _require(graph_input.name == new.name)
                 traced, built = (VariableBuilder(self.tx, it)(self.value(it)) for it in (old, new))
                 _require(_describe(traced) == _describe(built))
                 _require(torch._C._dispatch_keys(before) == torch._C._dispatch_keys(now))
@@ -425,14 +416,9 @@ class _Move:
                 isinstance(it, TensorVariable) and it in effects.store_attr_mutations
             )
             if is_old and effects.is_modified(it):
-                _require(
-                    isinstance(it, UserDefinedObjectVariable)
-                    and not getattr(it.mutation_type, "is_modified", 0)
-                )
-                _require(
-                    self.first.names.isdisjoint(written := effects.store_attr_mutations[it])
-                    and "__dict__" not in written
-                )
+                _require(isinstance(it, UserDefinedObjectVariable))
+                _require(not getattr(it.mutation_type, "is_modified", 0))
+                _require({*self.first.names, "__dict__"}.isdisjoint(effects.store_attr_mutations[it]))
                 _require(not any(getattr(whole, "member", "") == "__dict__" for whole in assumed().key_sets))
 
     def _check_other_paths(self) -> None:
@@ -447,7 +433,6 @@ class _Move:
             if getattr(self.places[old.name], "name", None) != old.name:
                 above = {it for it in _path(old) if it in ways and it != old.name}
                 is_fetched = any(not how.startswith("LOAD_FAST") for how in ways.get(old.name, ()))
-                _require(
-                    "LOAD_GLOBAL" not in ways.get(old.name, ()) and above <= objects | self.places.keys()
-                )
+                _require("LOAD_GLOBAL" not in ways.get(old.name, ()))
+                _require(above <= objects | self.places.keys())
                 _require(not (is_fetched and above & objects))

@@ -33,14 +33,6 @@ def _constant_key(key: Any) -> object:
     return vars(key).get("value", key)
 
 
-def _taken_whole(trace: Trace) -> list[Any]:
-    scratch = trace.assumed.scratch
-    if scratch.whole_dicts is None:
-        by_stock = (it.originating_source for it in trace.guards if it.create_fn_name() == "DICT_KEYS_MATCH")
-        scratch.whole_dicts = [*by_stock, *trace.assumed.key_sets]
-    return scratch.whole_dicts
-
-
 def _may_be_copied(table: object, keys: frozenset[object]) -> bool:
     return type(table) is dict and len(table) > 1 and all(values.is_plain(it) and it in keys for it in table)
 
@@ -50,8 +42,10 @@ def make_guards(trace: Trace) -> Iterator[Any]:
     ordered = (it for it in trace.output.guard_on_key_order if getattr(it, "member", None) != "__dict__")
     by_stock = {id(trace.value(source)) for source in ordered}
     walked_dicts = trace.assumed.walked_dicts
+    taken_whole = [it.originating_source for it in trace.guards if it.create_fn_name() == "DICT_KEYS_MATCH"]
+    taken_whole += trace.assumed.key_sets
     for keys, stack in trace.assumed.walked_keys.items():
-        walked_dicts |= {it: stack for it in _taken_whole(trace) if _may_be_copied(trace.value(it), keys)}
+        walked_dicts |= {it: stack for it in taken_whole if _may_be_copied(trace.value(it), keys)}
     for source, stack in walked_dicts.items():
         table = trace.value(source)
         is_whole = trace.stock_guards(source, "DICT_KEYS_MATCH") or source in trace.assumed.key_sets

@@ -67,8 +67,7 @@ def _require_member(cursor: GuardCursor, name: str, is_method: bool) -> bool:
     if not _LOOKS_STATICALLY:
         member = cursor.attribute(name)
     elif name in attributes and type(attributes) is dict:
-        table = cursor.instance_dict(attributes)
-        member = table.step("dict_getitem", f"{cursor.text}.{name}", attributes[name], name)
+        member = cursor.instance_dict(attributes).item(name, f"{cursor.text}.{name}")
     elif on_class is not ABSENT:
         member = class_attribute(_class_of(cursor), name)
         if is_method and type(attributes) is dict:

@@ -72,10 +72,8 @@ def _is_called_by_user() -> bool:
     """PyTorch registers some kernels of its own on first use, as `vmap` does."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
     callers = (it for it in files if not it.startswith(_REGISTRARS))
-    return (
-        next((it for it in map(owners.of_file, callers) if it is not owners.Owner.TRIPGUARD), None)
-        in owners.USERS
-    )
+    owner = next((it for it in map(owners.of_file, callers) if it is not owners.Owner.TRIPGUARD), None)
+    return owner in owners.USERS
 
 
 def _set_overrides(library: int, words: list[str]) -> None:
@@ -107,10 +105,8 @@ def _compiling(original: Any, output: Any, module: Any, *args: Any, **kwargs: An
 
 def make_guards(trace: Trace) -> Iterator[Any]:
     for name, stack in trace.assumed.operator_rules.items():
-        text = f"registrations[{name!r}]"
-        yield strict_guard(
-            Label("OPERATOR_RULES", name), None, stack, GuardCursor.require_item, registrations, name, text
-        )
+        label, text = Label("OPERATOR_RULES", name), f"registrations[{name!r}]"
+        yield strict_guard(label, None, stack, GuardCursor.require_item, registrations, name, text)
     for stack in trace.assumed.overrides.values():
         label = Label("OPERATOR_RULES", "aten")
         yield strict_guard(label, None, stack, GuardCursor.require_item, _table, "aten", "overrides['aten']")

@@ -41,14 +41,12 @@ def _read_items(variable: Any) -> Any:
     """Dynamo reads the members in many places. Each read counts, unless it cannot show their order."""
     if "items" not in vars(variable):
         raise AttributeError("items")
-    if vars(variable).get("source") is not None and (root := tracer()):
-        tx = root.output.current_tx
+    tx = (root := tracer()) and root.output.current_tx
+    if tx and vars(variable).get("source") is not None:
         is_blind = assumed().scratch.blind_builtins.get(id(tx)) or "original_items" not in vars(variable)
         if not is_blind and not _BLIND_INSTRUCTIONS.search(tx.current_instruction.opname):
             assumed().walked_sets.add(variable.source)
-    elif (root := tracer()) and _WALKING_INSTRUCTIONS.search(
-        (tx := root.output.current_tx).current_instruction.opname
-    ):
+    elif tx and _WALKING_INSTRUCTIONS.search(tx.current_instruction.opname):
         _note_if_literal(variable, tx)
     return vars(variable)["items"]
 

@@ -48,9 +48,8 @@ def _wrapped(variable: Any, builder: Any, value: object) -> None:
 def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
     inputs = assumed().scratch.tensor_inputs.values()
     if len(inputs) > 1:
-        graphs = [child for child in module.modules() if isinstance(child, torch.fx.GraphModule)]
         with torch._C.DisableTorchFunction():
-            written = graph_writes.written_storages(graphs, {storage: first for _, storage, first in inputs})
+            written = graph_writes.written_storages(module, {storage: first for _, storage, first in inputs})
         assumed().written_storages.update(dict.fromkeys(written))
         if written and traces_strictly(output.root_tx):
             _add_sharing_to_key(module)
@@ -87,10 +86,8 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         if storage in changed and len(group) > 1:
             yield _same_overlap(trace, group)
     if len(set(labels.values())) > 1:
-        label, text = (
-            Label("SEPARATE_STORAGE", "inputs"),
-            "no other input shares storage with one that is written to",
-        )
+        label = Label("SEPARATE_STORAGE", "inputs")
+        text = "no other input shares storage with one that is written to"
         yield strict_guard(label, None, None, require_apart, labels, trace.reader(list(labels)), text, True)
 
 

@@ -38,9 +38,8 @@ def make_guards(trace: Trace) -> Iterator[Any]:
     for (source, names), stack in trace.assumed.stored_constants.items():
         if (value := trace.value(source)) is not UNREACHABLE:
             fields = [it for it in names if it in instance_dict(value)]
-            yield strict_guard(
-                Label("EXACT_VALUE", source.name, type(value)), source, stack, _require_fields, fields
-            )
+            label = Label("EXACT_VALUE", source.name, type(value))
+            yield strict_guard(label, source, stack, _require_fields, fields)
 
 
 def _require_fields(cursor: GuardCursor, names: list[str]) -> None:

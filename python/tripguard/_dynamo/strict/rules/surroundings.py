@@ -89,9 +89,8 @@ def _global_source(original: Any, tx: Any, name: str) -> Any:
 def make_guards(trace: Trace) -> Iterator[Any]:
     if not isinstance(trace.output, OutputGraph):  # saved code is being loaded, with a copy of its globals
         return
-    yield strict_guard(
-        Label("OWN_GLOBALS", "__globals__"), None, None, _require_globals, trace.output.global_scope
-    )
+    label = Label("OWN_GLOBALS", "__globals__")
+    yield strict_guard(label, None, None, _require_globals, trace.output.global_scope)
     if skipped := trace.assumed.unskipped:
         trace.mark_strict(lambda it: any(name in it.name for name in skipped))
     for name, stack in trace.assumed.imports.items():
@@ -102,11 +101,9 @@ def make_guards(trace: Trace) -> Iterator[Any]:
 def _require_globals(root: GuardCursor, namespace: dict[str, Any]) -> None:
     """Functions that share a code object share its entries. PyTorch's entry keeps these globals alive."""
     code = root.builder.f_code
-    root.require(
-        guards.FrameGlobals(id(code), _core.frame_size(code), id(namespace)), "the globals are the same"
-    )
+    guard = guards.FrameGlobals(id(code), _core.frame_size(code), id(namespace))
+    root.require(guard, "the globals are the same")
 
 
 def _require_module(root: GuardCursor, name: str) -> None:
-    modules = root.held(sys, "sys").attribute("modules")
-    modules.step("dict_getitem", f"sys.modules[{name!r}]", sys.modules[name], name).require_same()
+    root.held(sys, "sys").attribute("modules").item(name).require_same()

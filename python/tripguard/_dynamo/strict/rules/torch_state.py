@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from tripguard._dynamo.operators import nodes_in
+
 from ..framework import GuardCursor, Label, Patches, Trace, assumed, backend_key, manifest, strict_guard
 
 _AUTOCAST = ("get_autocast_dtype", "get_autocast_gpu_dtype")  # Stock guards them only while autocast is on.
@@ -29,9 +31,8 @@ def install(patches: Patches) -> None:
 
 def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
     """`with torch.autocast(device)` takes the default dtype, and the backend compiles that in."""
-    graphs = (it.graph for it in module.modules() if isinstance(it, torch.fx.GraphModule))
-    for graph in graphs:
-        for node in graph.find_nodes(op="call_function", target=torch.amp._enter_autocast):
+    for node in nodes_in(module):
+        if node.target is torch.amp._enter_autocast:
             device, dtype, is_enabled = node.args[:3]
             if is_enabled and dtype is None:
                 assumed().torch_state.add((torch.get_autocast_dtype, (device,)))

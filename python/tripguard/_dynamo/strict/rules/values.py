@@ -46,10 +46,8 @@ def is_plain(value: object, depth: int = 16) -> bool:
 
 
 def require_exact(cursor: GuardCursor) -> None:
-    exact = (guards.SameBits if type(cursor.value) in (float, complex) else guards.Exact)(
-        _snapshot(cursor.value)
-    )
-    cursor.require(exact, f"{cursor.text} is exactly {reprlib.repr(cursor.value)}")
+    kind = guards.SameBits if type(cursor.value) in (float, complex) else guards.Exact
+    cursor.require(kind(_snapshot(cursor.value)), f"{cursor.text} is exactly {reprlib.repr(cursor.value)}")
 
 
 def _items(container: Any) -> Any:
@@ -76,11 +74,8 @@ def _is_ambiguous(value: Any) -> bool:
         return bool(value == 0 or value != value)
     if kind is complex:
         return bool(value != value or value.real == 0 or value.imag == 0)
-    return kind in _CONTAINERS and kind is not torch.Size and any(map(_is_ambiguous_item, _items(value)))
-
-
-def _is_ambiguous_item(item: object) -> bool:
-    return type(item) in _CONTAINERS or type(item) in (bool, int, float, complex)
+    items = _items(value) if kind in _CONTAINERS and kind is not torch.Size else ()
+    return any(type(it) in (*_CONTAINERS, bool, int, float, complex) for it in items)
 
 
 def _stock_compares_bits(value: object) -> bool:
@@ -117,12 +112,10 @@ def _specialized_floats(output: Any) -> Iterator[Any]:
 
     That may be in an expression: `2 * width == 0.0` holds of -0.0 too.
     """
-    floats = [
-        it for it in getattr(output, "tracked_fakes", None) or () if isinstance(it.fake, torch.SymFloat)
-    ]
-    equalities = (
-        [it.expr for it in output.shape_env.guards if isinstance(it.expr, sympy.Eq)] if floats else []
-    )
+    fakes = getattr(output, "tracked_fakes", None) or ()
+    if not (floats := [it for it in fakes if isinstance(it.fake, torch.SymFloat)]):
+        return
+    equalities = [it.expr for it in output.shape_env.guards if isinstance(it.expr, sympy.Eq)]
     for tracked in floats:
         node = tracked.fake.node
         if node.expr.is_number or any(it.free_symbols & node.expr.free_symbols for it in equalities):

@@ -162,11 +162,8 @@ def _is_bound_by_name(keywords: Any, translator: Any) -> bool:
 
 def _attributes_walked(attributes: Any) -> None:
     """This stands for an object's `__dict__`, whose keys stock leaves unguarded even in a copy."""
-    source = attributes.item.source
-    if source is not None and (shown := _shown_now(translator := _translator())) not in (
-        Shows.NOTHING,
-        Shows.NEW_DICTS,
-    ):
+    source, translator = attributes.item.source, _translator()
+    if source is not None and (shown := _shown_now(translator)) not in (Shows.NOTHING, Shows.NEW_DICTS):
         assumed().key_sets.add(AttrSource(source, "__dict__"))
         if shown is None and translator and translator.current_instruction.opname not in _BLIND_TO_ORDER:
             assumed().walked_dicts.add(AttrSource(source, "__dict__"))
