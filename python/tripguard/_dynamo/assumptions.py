@@ -18,7 +18,7 @@ Address = int
 
 
 class Guarded(dict[Key, Any]):
-    """A rule turns these into guards, and a saved entry has those too. Each maps to the user's stack."""
+    """Assumptions that become strict guards, also in a saved entry. Each maps to the user's stack."""
 
     def add(self, key: Key) -> None:
         if key not in self:
@@ -26,7 +26,7 @@ class Guarded(dict[Key, Any]):
 
 
 class Question(NamedTuple):
-    """A call whose answer was compiled in. `function` must be one that a module gives a name to."""
+    """A call whose result was compiled in. `function` must be reachable by name from a module."""
 
     words: str
     function: Callable[..., object]
@@ -34,11 +34,11 @@ class Question(NamedTuple):
 
 
 class AskedOnLoading(dict[object, Question]):
-    """A process keeps giving one answer, so these need no guard. A restart asks each again."""
+    """Calls whose result is fixed within a process, so they need no guard. Loading repeats each call."""
 
 
 class Reasons(dict[str, None]):
-    """Nothing can check these, so the entry is not saved. Each is in words for the user."""
+    """Why the entry cannot be saved: what nothing can check on loading, in words for the user."""
 
     def add(self, reason: str) -> None:
         self[reason] = None
@@ -46,48 +46,48 @@ class Reasons(dict[str, None]):
 
 @dataclasses.dataclass
 class BackendKey:
-    """What changes the backend's code, though not the graph's text. See `strict/framework/backend_key.py`."""
+    """Additions to AOTAutograd's cache key, for what the graph's text omits. See `backend_key.py`."""
 
     texts: set[str] = dataclasses.field(default_factory=set)
-    """Each is the same in every process where it is true."""
+    """Facts that change the backend's code, each worded the same in every process where it is true."""
     is_required: bool = False
-    """The cache on disk needs AOTAutograd's record of the graph, which only a graph with a key gets."""
+    """Force a key: the cache on disk needs AOTAutograd's record, which only a graph with a key gets."""
     may_be_shared: bool = True
 
 
 class Scratch:
-    """What rules remember while they work. None of it is an assumption."""
+    """The rules' working notes during one compile. None of them is an assumption."""
 
     def __init__(self) -> None:
         self.class_requests: set[object] = set()
         self.noted_classes: dict[Address, type] = {}
         self.existing_classes: set[Address] = set()
-        """Those that are known to be older than the trace."""
+        """The noted classes that are known to have existed before the trace began."""
         self.class_uses: dict[tuple[Address, str], Any] = {}
         self.folded_functions: set[Address] = set()
-        """Those that were inlined with no source."""
+        """The functions that Dynamo inlined with no source."""
         self.tensor_classes: dict[Address, type] = {}
         self.checked_classes: dict[Address, type] = {}
         self.namespaces: dict[Address, dict[str, Any]] = {}
         self.slot_tables: dict[tuple[object, Address], tuple[type, object]] = {}
         self.first_sources: dict[Any, Any] = {}
         self.tracked_objects: dict[Source, tuple[type, bool]] = {}
-        """The class of each, and whether the traced code has written to it or can see its identity."""
+        """For each object that Dynamo tracks: its class, and whether it is written or its identity seen."""
         self.tensor_inputs: dict[Address, tuple[Source, Address, int]] = {}
-        """The source, the fake storage and the first version of each."""
+        """For each input tensor: its source, its fake storage, and its version before the graph."""
         self.seeded_generators: set[Source] = set()
         self.unseeded_generators: dict[Address, object] = {}
         self.watched_items: dict[Address, Any] = {}
         self.blind_builtins: dict[Address, int] = {}
-        """For each translator, how many calls it is in whose result cannot show a set's order."""
+        """For each translator: how many calls it is inside, such as `len`, that cannot show a set's order."""
         self.told_apart: set[Address] = set()
         """The fake tensors whose identity the traced code can see."""
         self.open_regions: list[Any] = []
         self.region_traces: dict[Address, Any] = {}
         self.refusals = 0
-        """How often stock would have reused the trace of a region, and that was refused."""
+        """How often we refused to reuse a nested region's trace where stock would have reused it."""
         self.watch: Any = None
-        """Of untraced code."""
+        """The object that watches this compile's untraced code."""
 
 
 class Assumptions:
@@ -110,7 +110,7 @@ class Assumptions:
         self.stored_constants = Guarded[tuple[Source, tuple[str, ...]]]()
         self.printed_objects = Guarded[Source]()
         self.comparisons = Guarded[tuple[Source, Source, bool]]()
-        """The last part says whether it was with `is`."""
+        """Two sources that the code compared, and whether it compared them with `is`."""
         self.twins = Guarded[tuple[Source, Source]]()
         self.searched_for = Guarded[tuple[Source, type]]()
         self.module_calls = Guarded[None]()
@@ -118,7 +118,7 @@ class Assumptions:
         # Containers.
         self.absent_keys = Guarded[tuple[Source, object]]()
         self.found_keys = Guarded[tuple[Source, object, Source]]()
-        """The dict, the key and the item."""
+        """Keys that `get` has found: the dict's source, the key, and the item's source."""
         self.key_views = Guarded[Source]()
         self.key_sets = Guarded[Source]()
         self.walked_dicts = Guarded[Source]()
@@ -136,7 +136,7 @@ class Assumptions:
         """The sources under which stock would have dropped every guard."""
         self.imports = Guarded[str]()
         self.environment = Guarded[Any]()
-        """The keys are as `os.environ` encodes them."""
+        """The environment variables that were read, with their names encoded as `os.environ` stores them."""
         self.torch_state = Guarded[tuple[Any, tuple[Any, ...]]]()
         self.operator_rules = Guarded[str]()
         self.overrides = Guarded[None]()
@@ -149,14 +149,14 @@ class Assumptions:
 
         self.questions = AskedOnLoading()
         self.unseen = Reasons()
-        """What no guard can see. An audit names the function for it."""
+        """What the compile relied on that no guard can see. An audit reports the function as unaudited."""
         self.of_this_process = Reasons()
         """What has a guard that would mean nothing in another process."""
         self.backend_key = BackendKey()
         self.scratch = Scratch()
 
     def obstacles_to_saving(self) -> Iterator[str]:
-        """A field of a new type makes its entries unsaveable, until this is told how a restart checks it."""
+        """Why the entry cannot be saved. A field of a type that is not listed here is itself a reason."""
         for name, field in vars(self).items():
             if isinstance(field, Reasons):
                 yield from field
@@ -170,14 +170,14 @@ def tracer() -> Any:
 
 
 def of(output: Any) -> Assumptions:
-    """Those of the trace that has this OutputGraph."""
+    """The assumptions of the trace that has this OutputGraph."""
     if (known := vars(output).get("_tripguard_assumed")) is None:
         known = vars(output)["_tripguard_assumed"] = Assumptions()
     return known  # type: ignore[no-any-return]
 
 
 def assumed() -> Assumptions:
-    """Those of the compile that is under way. Outside a compile, a record that nobody reads."""
+    """The assumptions of the compile that is under way. Outside a compile, a record that nobody reads."""
     try:
         return symbolic_convert.tls.current_tx.output._tripguard_assumed  # type: ignore[no-any-return]
     except AttributeError:
@@ -185,7 +185,7 @@ def assumed() -> Assumptions:
 
 
 def take(output: Any) -> Assumptions:
-    """Dynamo keeps an OutputGraph for long. Only what an audit will ask for stays with it."""
+    """Take the assumptions off an OutputGraph, which Dynamo keeps for long. `unseen` stays, for audits."""
     taken = of(output)
     vars(output)["_tripguard_assumed"] = left = Assumptions()
     left.unseen = taken.unseen

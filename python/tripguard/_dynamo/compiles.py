@@ -28,29 +28,29 @@ from tripguard._warnings import warn_once
 
 
 class Reporter(Protocol):
-    """Whoever explains misses to the user."""
+    """The callbacks through which misses and their causes are reported to the user."""
 
     def begin(self, frame: Any, frame_state: dict[str, Any], backend: object) -> Callable[[Any, bool], Any]:
-        """Dynamo is about to compile. The result turns its outcome into the answer to the miss.
+        """Called before Dynamo compiles. Returns a function that turns the outcome into the miss's answer.
 
-        That gets None after an error, and whether the new entry only runs the function's own code.
+        Its arguments: the outcome (None after an error), and whether the entry just runs the original code.
         """
 
     def pass_over(self, frame: Any, backend: object) -> Any:
-        """The call will run eagerly, past the budget for variants. Gives the answer to the miss."""
+        """Called when the call is to run eagerly, as past the variants' budget. Returns the miss's answer."""
 
     def loaded(self, outcome: Any) -> Any:
-        """An entry has come from disk. Gives the answer to the miss."""
+        """Called when an entry has been loaded from disk. Returns the miss's answer."""
 
     def warn(self, attempt: budget.Attempt) -> None:
         """Give the attempt's warning, if it has one."""
 
     def guarded(self, managed: ManagedEntry, output_graph: Any, as_stock: Callable[[Any], None]) -> None:
-        """An entry has its guards. `as_stock` initialises another CheckFunctionManager, as stock would."""
+        """Called once an entry has guards. `as_stock` initialises another CheckFunctionManager like stock."""
 
 
 def _lower(draft: Draft | None, output_graph: Any) -> ManagedEntry | str:
-    """Return the cause if the entry has to stay on stock guards."""
+    """Build the engine's entry from the draft, or return why the entry has to stay on stock guards."""
     if draft is None or draft.problem is not None:
         return (draft and draft.problem) or "the guards were built in an unknown way"
     order = feeding.order_of(output_graph)
@@ -89,7 +89,7 @@ def is_passed_over() -> bool:
 
 
 def _is_surely_passed_over() -> bool:
-    """This is asked for each frame under a mode, and reading the config would take longer than both tests."""
+    """A quick part of `is_passed_over`, run for each frame under a mode. It skips the slow config reads."""
     return bool(_is_in_a_mode() and _is_on_the_stack())
 
 
@@ -104,14 +104,14 @@ class _Follower:
     attachment: Attachment
     reporter: Reporter
     is_strict: Callable[[Any], bool] | None
-    """Tells the guards that strictness adds. None without strictness."""
+    """Says whether a Dynamo guard is one that strictness adds. None if strictness is off."""
 
     def before_miss(self, callback: Any, frame: Any, _cache_entry: Any, frame_state: dict[str, Any]) -> Any:
-        """Gives the outcome itself, or else a function to call with Dynamo's. See `MissHook`."""
+        """Answer a miss at once, or return a function to call with Dynamo's outcome. See `MissHook`."""
         code, backend, attempt = frame.f_code, entries.innermost_backend(callback), None
         if _core.is_replaying_eager_run(code):
             return self.reporter.pass_over(frame, backend)
-        # `skip_guard_eval_unsafe` keeps the guards that have failed, which only the stock tree counts.
+        # Run the stock trees, since only they count failed guards, which `skip_guard_eval_unsafe` keeps.
         for known in [managed_entry(it.guard_manager) for it in entries.live_entries(code)]:
             if known and known.thin_root:
                 entries.passes_stock_tree(known.stock_root, frame.f_locals)

@@ -10,14 +10,14 @@ _NOT_FOR_CPP = "triton. cuda. cutlass. rocm. xpu. mtia. halide. cuda_backend xpu
 _changed: dict[str, str] = {}
 """The text of each setting that was last given another value than its default, in any thread."""
 texts: dict[str, str] = {"__name__": "torch._inductor.config"}
-"""Recent releases keep each setting in a context variable, which no witness can watch, so guards read this.
+"""The changed settings as guards read them. No witness can watch the context variables of recent releases.
 
 A key lists the settings that some compile ignores. Its value is the rest of `_changed`, as one text.
 """
 
 
 def note(name: str, text: str | None) -> None:
-    """A setting has been assigned. None stands for its default."""
+    """Record a setting's new value, as text. None means that it is back at its default."""
     if _changed.get(name) != text:
         _changed.update({name: text}) if text else _changed.pop(name, None)
         for ignored in texts.keys() - {"__name__"}:
@@ -25,7 +25,7 @@ def note(name: str, text: str | None) -> None:
 
 
 def watch(options: dict[str, Any], *, is_cpp: bool) -> str:
-    """The key in `texts` for a compile. One that makes only C++ for the CPU ignores the settings for GPUs."""
+    """Add a compile's key to `texts`, and return it. One that makes only CPU C++ ignores the GPU settings."""
     _refresh(ignored := " ".join([*sorted(options), *[_NOT_FOR_CPP] * is_cpp]))
     return ignored
 
@@ -49,5 +49,5 @@ def options_of(backend: Any) -> dict[str, Any] | None:
 
 
 def freezes(backend: Any) -> bool:
-    """Another backend may call Inductor in turn, so the config counts for it too."""
+    """Whether Inductor would freeze parameters. Its config counts for any backend, as that may call it."""
     return not torch.is_grad_enabled() and (options_of(backend) or {}).get("freezing", config.freezing)

@@ -15,7 +15,7 @@ from tripguard._dynamo import inductor, operators
 from tripguard._objects import bytecode
 
 Name = tuple[Any, ...]
-"""A function of this module, and the arguments with which it gives the object."""
+"""How to find an object: a function of this module, followed by the arguments to call it with."""
 
 
 def module(name: str) -> Any:
@@ -88,7 +88,7 @@ def _searched(value: object, module_name: Any) -> Iterator[Name]:
 
 
 def find(function: Any, *arguments: Any) -> Any:
-    """Follows a `Name`, but raises LookupError where that would take an import."""
+    """The object that a `Name` leads to. Raises LookupError instead of importing a module."""
     if function in (module, namespace, member) and arguments[0] not in sys.modules:
         raise LookupError(arguments[0])
     return function(*arguments)

@@ -8,11 +8,11 @@ import torch
 KINDS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
 
 registrations: dict[str, Any] = {"__name__": "registrations"}
-"""By operator, from when a trace first relies on it. Reports call the table by its `__name__`."""
+"""How often each operator's kernels have changed since a trace first used it. Reports show `__name__`."""
 
 
 def name_of(operator: Any) -> str:
-    """As in `namespace::name`, without the overload."""
+    """An operator's `namespace::name`, without the overload."""
     is_definition = isinstance(operator, torch.library.CustomOpDef)
     packet = operator._overloadpacket if isinstance(operator, torch._ops.OpOverload) else operator
     return str(operator._qualname if is_definition else packet._qualified_op_name)

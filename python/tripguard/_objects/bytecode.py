@@ -22,7 +22,7 @@ class Instruction(NamedTuple):
     start: int
     """Its offset, or that of the first EXTENDED_ARG before it."""
     effects: tuple[int, int]
-    """On the depth of the value stack, if it does not jump and if it does."""
+    """How it changes the depth of the value stack: if it does not jump, and if it does."""
     jumps: bool
 
 
@@ -75,7 +75,7 @@ def stack_ends(code: types.CodeType, listed: list[Instruction]) -> dict[int, int
 
 
 def nested_codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Of the functions, classes and comprehensions in it, at every depth."""
+    """The code of the functions, classes and comprehensions inside this code, at every depth."""
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield constant
@@ -83,7 +83,7 @@ def nested_codes(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def global_reads(code: types.CodeType) -> list[tuple[str, ...]]:
-    """Each is a global's name, followed by the attributes that are read from it: `("F", "gelu")`."""
+    """Each global that the code reads, with the attributes read from it, as in `("F", "gelu")`."""
     if (known := _reads.get(code)) is None:
         chains: list[list[str]] = []
         in_chain = False

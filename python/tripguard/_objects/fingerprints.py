@@ -14,7 +14,7 @@ def digest(*parts: object) -> str:
 
 
 def constant_text(value: object) -> str:
-    """Of a constant, or of one among a code object's."""
+    """A constant as text that is the same in every process. It may be, or hold, a code object."""
     if isinstance(value, types.CodeType):
         return code_digest(value)
     if isinstance(value, tuple | frozenset | set | list):
@@ -32,7 +32,7 @@ def _digest_at(code: types.CodeType, _address: int) -> str:
 
 
 def code_digest(code: types.CodeType) -> str:
-    """Of what the code does: not of its name, its file or its line numbers."""
+    """A digest of what the code does. Its name, its file and its line numbers are left out."""
     return _digest_at(code, id(code))
 
 

@@ -28,7 +28,7 @@ def lookup(cls: type, name: str) -> Any:
 
 
 def instance_dict(value: object) -> Any:
-    """An empty tuple if it has none."""
+    """An object's `__dict__`, or an empty tuple if it has none."""
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:

@@ -34,7 +34,7 @@ _PACKAGES = {
 
 @functools.cache
 def folders() -> tuple[tuple[str, Owner], ...]:
-    """The first prefix that fits a file gives its owner. Packages may lie inside the standard library."""
+    """Path prefixes and their owners. The first that fits wins: packages may lie in the standard library."""
     found = []
     for name, owner in _PACKAGES.items():
         if (spec := importlib.util.find_spec(name)) and spec.origin:
@@ -59,7 +59,7 @@ def of_file(file: str) -> Owner:
 
 
 def of_namespace(namespace: Mapping[str, object]) -> Owner:
-    """Of the module that has these globals."""
+    """The owner of the module that has these globals."""
     name, file = namespace.get("__name__"), namespace.get("__file__")
     if type(name) is not str or name == "__main__":
         return Owner.PROGRAM
@@ -72,7 +72,7 @@ def of_namespace(namespace: Mapping[str, object]) -> Owner:
 
 
 def of_module(name: object) -> Owner:
-    """`name` is what a class or a function has as its `__module__`."""
+    """The owner of the module with this name, as a class or a function has it in `__module__`."""
     if (module := sys.modules.get(str(name))) is None:
         return of_namespace({"__name__": name})
     try:
@@ -82,7 +82,7 @@ def of_module(name: object) -> Owner:
 
 
 def is_users(module_name: object) -> bool:
-    """The program's own code, or a library's."""
+    """Whether a module is the program's own, or from an installed package that `_PACKAGES` does not list."""
     return of_module(module_name) in USERS
 
 

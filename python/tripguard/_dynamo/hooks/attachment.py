@@ -39,7 +39,7 @@ class Attachment:
         self._reasons[feature] = reason
 
     def attach(self, feature: str, install: Callable[[Patches], object]) -> None:
-        """If the feature is off, or `install` fails, nothing is changed."""
+        """Call `install` to patch PyTorch for a feature. If it is off, or that fails, nothing changes."""
         if not self.is_on(feature):
             return
         self._attached.append(patches := Patches(feature))

@@ -7,7 +7,7 @@ class Feature(NamedTuple):
     kind: Literal["protection", "shortcut", "report"]
     title: str
     needs: tuple[str, ...] = ()
-    """Other features, which come earlier in the table."""
+    """The features that must be on for this one to be. They come earlier in the table."""
     in_stock_since: int | None = None
     """The release from which PyTorch guards this itself, and our rule is off."""
     guards: tuple[str, ...] = ()

@@ -326,7 +326,7 @@ FUNCTION_COMPILED = Hook(".eval_frame:_TorchDynamoContext", "__call__(self, fn)"
 
 
 def _reproduced(place: str, needed_by: str, digests: str, patched: bool = False) -> Hook:
-    """`place` is an owner and a name. Each digest follows the release from which it holds."""
+    """A row for code that we reimplement. `place` is "owner name"; `digests` has "first release:digest"s."""
     (owner, name), pairs = place.split(), (it.split(":") for it in digests.split())
     return Hook(owner, {int(since): Digest(name, it) for since, it in pairs}, needed_by, patched=patched)
 

@@ -18,7 +18,7 @@ PASS: Any = object()
 """What a handler given to `Patches.instead` returns to let PyTorch's own function run."""
 
 failed_features: set[str] = set()
-"""Those whose own code has raised an error in this process."""
+"""The features whose own code has raised an error in this process."""
 
 _ABSENT = object()
 _PACKAGE = str(Path(__file__).parents[2])
@@ -45,7 +45,7 @@ def first_line(error: BaseException) -> str:
 
 
 def report_failure(feature: str, error: BaseException) -> None:
-    """An error in Tripguard's own code must not fail the compile that it was watching."""
+    """Warn of an error in Tripguard's own code, which must not fail the compile that it was watching."""
     failed_features.add(feature)
     kind, title, *_ = FEATURES[feature]
     ours = [it for it in traceback.extract_tb(error.__traceback__) if it.filename.startswith(_PACKAGE)]
@@ -58,7 +58,7 @@ def report_failure(feature: str, error: BaseException) -> None:
 
 
 def _is_dynamo(error: BaseException, kind: str) -> bool:
-    """Dynamo steers its own tracing with exceptions."""
+    """Whether the error is of this class in `torch._dynamo.exc`. Dynamo steers its tracing with those."""
     return any(it.__name__ == kind and it.__module__ == "torch._dynamo.exc" for it in type(error).__mro__)
 
 
@@ -151,7 +151,7 @@ class Patches:
             self._undo.pop()()
 
     def _despite(self, error: Exception, proceed: Callable[[], Any]) -> Any:
-        """Go on as stock would after an observer's error. That is no failure if stock raises the like."""
+        """Go on as stock would after an observer's error, and report it unless stock raises the same type."""
         if _is_dynamo(error, "RestartAnalysis"):
             raise error
         is_ours = True

@@ -72,7 +72,7 @@ ACCESSORS: dict[str, Accessor] = {
 
 
 def adopt(draft: Draft, child: Any, lower: Accessor, parent: Spot, *arguments: Any, **keywords: Any) -> None:
-    """Give a new stock manager its place. Every accessor ends with the same three parameters."""
+    """Find the place in the draft for a new stock manager. Every accessor's last parameters are `_COMMON`."""
     common = {name: keywords.pop(name) for name in _COMMON if name in keywords} if keywords else {}
     own = len(arguments) - (len(_COMMON) - len(common))
     common.update(zip(_COMMON, arguments[own:], strict=False), at_root=parent is draft.tree.root)

@@ -15,12 +15,12 @@ def _compiled(expression: str) -> CodeType:
 
 
 def _evaluate(expression: str, global_names: dict[str, Any], local_names: dict[str, Any]) -> Any:
-    """A source takes one step from its base by evaluating text such as `tmp.weight`."""
+    """`eval` with a cache of compiled text. Dynamo evaluates text such as `tmp.weight` for each source."""
     return eval(_compiled(expression), global_names, local_names)
 
 
 def _without_collections(original: Any, *arguments: Any, **keywords: Any) -> None:
-    """Most objects that the building makes die with it, but by their number they set off full collections."""
+    """Build guards with the garbage collector off: their many temporary objects set off full collections."""
     collecting = gc.isenabled()
     gc.disable()
     try:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tripguard._engine.builder import Place, TreeBuilder
 
 MARK = "strict guard"
-"""What the text of a strict guard has in logs, before its label."""
+"""The words that mark a strict guard in logs. Its label follows them."""
 
 
 class Note(NamedTuple):
@@ -15,7 +15,7 @@ class Note(NamedTuple):
     verbose_parts: list[str]
     user_stack: Any
     strict: bool
-    """Only strictness adds this guard."""
+    """Whether only strictness adds this guard."""
     label: str | None = None
     """The strict guard's name, where `relax` can waive it by itself."""
 
@@ -36,10 +36,10 @@ class Draft:
         self.strict = False
         self.source_text: tuple[list[str], Mapping[str, object]] | None = None
         self.tensors: list[Spot] = []
-        """Values whose layout is guarded."""
+        """The places of the tensors whose sizes and strides are guarded."""
         self.kept_alive: list[object] = []
         """Objects that guards know by address, and that nothing else pins."""
-        # Holding a manager keeps its Python object, and so its identity.
+        # The place of each stock manager. Holding the manager keeps its Python wrapper, and so its identity.
         self._places: dict[Any, Spot] = {builder.guard_manager.root: self.tree.root}
         self._leaf_kinds: dict[Any, list[str]] = {}
 
@@ -61,7 +61,7 @@ class Draft:
         return Note(verbose_parts, user_stack, self.strict, label=str(label) if label else None)
 
     def stock_dropped(self, manager: Any, kind: str) -> bool:
-        """Call this once for each leaf guard. Stock drops the second of some kinds on one value."""
+        """Whether stock drops this leaf guard as the second of its kind on a value. Call it once for each."""
         kinds = self._leaf_kinds.setdefault(manager, [])
         if kind in kinds and kind not in _REPEATABLE:
             return True

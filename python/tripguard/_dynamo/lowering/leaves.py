@@ -44,7 +44,7 @@ def _lambda(leaf: Leaf, function: Callable[[Any], object]) -> None:
 
 
 def _annotation(leaf: Leaf, expected: dict[str, object] | None) -> None:
-    """What `torch.fx.traceback.annotate` has set around the call."""
+    """Guard the annotation that `torch.fx.traceback.annotate` has set around the call."""
     current = leaf.module_variable(torch.fx.traceback, "current_meta")
     if expected is None:
         current.require(guards.DictItemIsEmpty("custom"))
@@ -53,7 +53,7 @@ def _annotation(leaf: Leaf, expected: dict[str, object] | None) -> None:
 
 
 def _saved_tensors_hooks(leaf: Leaf, _graph_module: type) -> None:
-    """Stock's guard is native, and knows which hooks the graph has inlined, so it is called as it is."""
+    """Guard the saved tensor hooks by calling stock's native guard, which knows which ones were inlined."""
     check, has_none = leaf.manager.get_leaf_guards()[-1], not _core.has_saved_tensor_hooks()
     leaf.require(guards.NoSavedHooksOr(check) if has_none else guards.Predicate(check))
 
@@ -70,7 +70,7 @@ def _dispatch_keys(keys: Any) -> GuardKind:
 def _tensor(leaf: Leaf, value: Any, sizes: Any, strides: Any, _name: str, *rest: Any, **named: Any) -> None:
     kind, keys, *device_index_is_current = [*rest, *named.values()]
     if any(device_index_is_current):
-        # Stock lets the tensor be on whichever device is current. A process keeps to one, so both are fixed.
+        # Stock allows any device that is the current one. A process keeps to one, so pin it and the tensor's.
         current = leaf.draft.tree.root.at(steps.Constant(torch._C._accelerator_getDeviceIndex), steps.Call())
         current.require(leaf.note, guards.Equals(value.device.index))
     leaf.require(tensors.tensor_guard(value, kind, keys.raw_repr(), sizes, strides))
@@ -80,7 +80,7 @@ def _tensor(leaf: Leaf, value: Any, sizes: Any, strides: Any, _name: str, *rest:
 def _markings_fit(
     expected: dict[str, set[int]], absent: list[str], dependent: dict[str, tuple[object, str]], tensor: Any
 ) -> bool:
-    """A marked tensor may ask for no more than the entry was compiled with."""
+    """Whether a tensor's marks, as by `mark_dynamic`, ask for no more than the entry was compiled with."""
     return (
         all(getattr(tensor, name, set()).issubset(marked) for name, marked in expected.items())
         and not any(hasattr(tensor, name) for name in absent)
@@ -97,7 +97,7 @@ def _dimension_markings(expected: Any, absent: Any, dependent: Any) -> GuardKind
 
 
 def _dynamic_indices(indices: set[int]) -> GuardKind:
-    """What PyTorch had before 2.13 in place of the guard above."""
+    """The guard on `mark_dynamic` that PyTorch had before 2.13, in place of `_dimension_markings`."""
     name = "_dynamo_dynamic_indices"
     return guards.Unflagged(name, functools.partial(_markings_fit, {name: indices}, [], {}))
 
@@ -128,7 +128,7 @@ def _fake_tensor(leaf: Leaf, wanted: bool) -> None:
 
 
 def _just(make: Callable[..., GuardKind]) -> Callable[..., None]:
-    """For a leaf that becomes one guard on the same value."""
+    """Make the lowering of a leaf that becomes one guard, `make(*arguments)`, on the same value."""
     return lambda leaf, *arguments: leaf.require(make(*arguments))
 
 

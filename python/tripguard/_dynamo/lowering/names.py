@@ -32,7 +32,7 @@ class Names:
         self.syntax = ast.parse(self._line, mode="eval").body
 
     def path(self, node: ast.expr) -> Path | None:
-        """None if the node names no source."""
+        """The path to the source that a syntax node spells, or None if it spells none."""
         if not isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
             return None
         if place := self._draft.named(self._line[node.col_offset : node.end_col_offset].decode()):

@@ -22,7 +22,7 @@ class Related:
     relation: RelationKind
     managers: list[Any]
     steps: tuple[StepKind, ...]
-    """From each manager's value to its operand."""
+    """The steps that lead from each manager's value to the relation's operand."""
 
     def __call__(self, variables: dict[str, Any]) -> bool:
         return self.test(variables)
@@ -58,7 +58,7 @@ def _call_compiled(function: Any, _library: object, integers: int, *values: Any)
 def _compiled_shapes(
     draft: Draft, note: Note, managers: list[Any], integers: int, _floats: int, address: int, library: object
 ) -> None:
-    """What `enable_cpp_symbolic_shape_guards` makes: a C function, which lives as long as its library."""
+    """Lower the C function that `enable_cpp_symbolic_shape_guards` makes. It lives as long as `library`."""
     function = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_void_p, ctypes.c_void_p)(address)
     call = functools.partial(_call_compiled, function, library, integers)
     draft.tree.relate(note, map(draft.place, managers), relations.Predicate(call))

@@ -20,12 +20,12 @@ from tripguard._dynamo.runtime import entries, lookup_settings, trampolines
 
 
 def _setter(name: str) -> Callable[[Any], object]:
-    """For a setting that this PyTorch lacks, a C function that says it was -1, which means none."""
+    """PyTorch's setter of this name. If it has none, a C function that gives -1 (unset) as the old value."""
     return getattr(frame_hooks, name, functools.partial(min, -1))
 
 
 def _nested_compile_switch() -> tuple[Callable[[Any], object], object]:
-    """What `fullgraph` sets so that frames inside its graph are skipped, and the value that it gives."""
+    """The setter with which `fullgraph` has frames inside its graph skipped, and the value to pass it."""
     if survey.release() == 11:
         return frame_hooks.set_eval_frame_override, frame_hooks._EvalFrameOverride.SKIP
     return _setter("set_fullgraph_error_on_nested_compile"), False
@@ -36,7 +36,7 @@ def _resolve(code: types.CodeType, callback: object, region: int) -> _core.Cache
     siblings = entries.sibling_entries(code, entries.innermost_backend(callback), region)
     if frame_hooks._debug_get_precompile_entries(code) or any(map(_has_breakpoint, siblings)):
         return None
-    # Their setters are patched too, but a program may hold one from before that.
+    # Read these settings afresh: their setters are patched, but a program may hold an unpatched one.
     if lookup_settings.runs_collectives() or (len(siblings) > 1 and lookup_settings.keeps_a_fixed_order()):
         return None
     return entries.cache_of(siblings)
@@ -49,7 +49,7 @@ def _has_breakpoint(entry: Any) -> bool:
 
 
 def _on_error(error: BaseException) -> BaseException:
-    """Dynamo's own errors reach the user without the compiler's frames."""
+    """Strip the compiler's frames from one of Dynamo's own errors, as stock does before the user sees it."""
     if isinstance(error, exc.Unsupported | exc.UncapturedHigherOrderOpError | exc.UserError):
         if not config.verbose:
             cause: BaseException | None = error
@@ -106,7 +106,10 @@ def _connect_host(*, knows_disable: bool, knows_modules: bool) -> None:
 
 
 class _Replacer:
-    """Some programs call `torch.compile` for every call, so all that can be is worked out beforehand."""
+    """Swaps stock's `compile_wrapper` for the native one.
+
+    Some programs call `torch.compile` for every call, so as much as possible is worked out beforehand.
+    """
 
     def __init__(self, attachment: Attachment) -> None:
         self._stock_code = target_of(manifest.COMPILE_WRAPPER)

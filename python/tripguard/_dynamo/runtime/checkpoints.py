@@ -8,7 +8,7 @@ from tripguard._dynamo.hooks.patches import Patches
 
 
 def _following(hook_class: type, *, is_replay: bool) -> type:
-    """PyTorch runs each pass of a checkpoint inside a `with` block of such a class."""
+    """Subclass the context manager around a checkpoint's pass, to log the entries run or to replay them."""
 
     class Hook(hook_class):  # type: ignore[misc]
         def __init__(self, checkpoint: Any, *arguments: Any) -> None:

@@ -35,7 +35,7 @@ class Mark:
     code: "weakref.ref[types.CodeType]"
     backend: object
     note: Any
-    """For reports."""
+    """Whatever the reports want to remember about the decision."""
     count: _core.EagerCount
 
     def listen(self, listener: Callable[["Mark", EagerFrame], object], period: int) -> None:
@@ -50,7 +50,7 @@ def _tell(listener: Callable[[Mark, EagerFrame], object], mark: "weakref.ref[Mar
     return (alive := mark()) and listener(alive, EagerFrame(*frame))
 
 
-# Each lies in Dynamo's state for its code, and so goes when that is reset.
+# Dynamo's state for a code object owns that code's marks, so they go when it is reset.
 _marks: weakref.WeakSet[Mark] = weakref.WeakSet()
 _installed: list[Patches] = []
 
@@ -66,7 +66,7 @@ def marks() -> list[Mark]:
 def take(
     code: types.CodeType, frame_state: dict[str, Any], outcome: Any, backend: object, note: object
 ) -> Mark | None:
-    """Start to count, if this outcome of a miss gives up on the code for good."""
+    """Start to count the code's eager calls, if this outcome of a miss gives up on it for good."""
     strategy, region = outcome.frame_exec_strategy, entries.current_region()
     if not (_installed and outcome.apply_to_code) or strategy.cur_action == _Action.DEFAULT:
         return None
@@ -90,7 +90,7 @@ def _end_count(count: _core.EagerCount, code: "weakref.ref[types.CodeType]") -> 
 
 @never_compile
 def _marked_by_the_program(original: Any, code: types.CodeType, strategy: Any) -> None:
-    """From now on the code runs eagerly because the program wants that."""
+    """Stop counting a code's eager calls once the program sets its strategy: now it wants them."""
     original(code, strategy)
     for mark in marks():
         if mark.code() is code:

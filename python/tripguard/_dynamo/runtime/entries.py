@@ -57,15 +57,15 @@ class ManagedEntry:
     is_original: bool = True
     """Whether stock would have compiled it too. See `variants`."""
     conditions: Sequence[Callable[[dict[str, Any]], bool]] = ()
-    """Of a variant: all are true of a call's variables while the change that called for it lasts."""
+    """For a variant: tests of a call's variables that all pass while the change that caused it lasts."""
     variants: Any = None
     """The `VariantGroup` of its variants."""
     on_drop: list[Callable[[], object]] = dataclasses.field(default_factory=list)
     invalidate: Callable[[str], None] | None = None
-    """Has PyTorch drop a variant."""
+    """For a variant: the function that makes PyTorch drop it."""
 
     def call_on_stock_hit(self, listener: Callable[[dict[str, Any]], object]) -> None:
-        """Without a thin root: have the stock tree show `listener` the variables of each call that passes."""
+        """For an entry with no thin root: call `listener` with the variables of each call that passes."""
 
         def hear(variables: dict[str, Any]) -> bool:
             with torch._C._EnableTorchFunction():  # stock's tree has turned it off, and guards would see that
@@ -121,7 +121,7 @@ def cache_of(siblings: list[Any]) -> _core.Cache | None:
 
 
 def _for_direct_calls(code: types.CodeType) -> types.CodeType:
-    """A copy, which Dynamo is to run as it is."""
+    """A copy of an entry's code, marked so that Dynamo runs it and does not compile it again."""
     copy = code.replace()
     frame_hooks.set_code_exec_strategy(copy, _SKIP)
     if code in variant_codes:
@@ -140,14 +140,14 @@ def _restore_root(name: str, manager: Any, value: object) -> None:
 
 @functools.cache
 def _manager_class(name: str) -> type:
-    """PyTorch assigns the attribute `name` once it has read the root."""
+    """A guard manager class that puts the stock root back when PyTorch, having read the root, sets `name`."""
     hook = _core.assignment_hook(functools.partial(_restore_root, name))
     members = {name: hook, "check_verbose": _check_verbose}
     return type(GuardManagerWrapper.__name__, (GuardManagerWrapper,), members)
 
 
 def _check_verbose(manager: Any, variables: dict[str, Any]) -> Any:
-    """Dynamo explains a recompile with this. Stock's guards raise on some tensors, such as nested ones."""
+    """The check that explains a recompile. It catches what stock's guards raise on, say, a nested tensor."""
     try:
         return _core.call_stock_check(manager.root.check_verbose, variables)
     except RuntimeError as error:
@@ -176,7 +176,7 @@ def _suits_stock(reference: "weakref.ref[ManagedEntry]", variables: dict[str, An
 
 
 def put_engine_in_charge(managed: ManagedEntry, manager: Any) -> None:
-    """Call this just before PyTorch makes its cache entry."""
+    """Give the manager a thin root that runs the engine. Call this just before PyTorch makes its entry."""
     root = RootGuardManager()
     gate = _core.gate(managed.entry, functools.partial(_suits_stock, weakref.ref(managed)))
     root.add_lambda_guard(gate, *survey.explanation(["tripguard"], None))
@@ -213,7 +213,7 @@ def drop(managed: ManagedEntry) -> None:
 
 
 def _invalidating(original: Callable[..., None]) -> Callable[..., None]:
-    """Dynamo binds this method as it builds guards, so their entry goes on calling it after `disable()`."""
+    """Make `invalidate` drop our entry too. Dynamo binds it with the guards, so it outlives `disable()`."""
 
     @never_compile
     def invalidate(owner: Any, obj_str: str) -> None:
@@ -253,7 +253,7 @@ def _resetting(original: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 def leave_to_stock_lookup(code: types.CodeType) -> None:
-    """PyTorch treats this code specially from now on, as after `skip_code` or at the recompile limit."""
+    """End direct lookups for code that PyTorch now treats specially, as after `skip_code` or at its limit."""
     for entry in live_entries(code):
         if managed := managed_entry(entry.guard_manager):
             managed.needs_stock_lookup = True

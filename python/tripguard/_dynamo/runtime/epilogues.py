@@ -8,7 +8,7 @@ from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.runtime import feeding
 from tripguard._dynamo.runtime.temporary_lists import without_temporary_lists
 
-# Past this, the lists are a small part of the work, and removing them would take long.
+# In an epilogue of more instructions, the lists are a small part of the work, and slow to remove.
 _LONGEST = 600
 
 

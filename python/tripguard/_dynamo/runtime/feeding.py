@@ -53,11 +53,11 @@ class Order:
     notes: dict[str, Any]
     """What the feed passes on to `plans.planner.make_plan`."""
     last_instruction: Any
-    """Of those that call the graph."""
+    """The last of the instructions that call the graph."""
     entry: _core.Entry | None = None
 
     def places(self, draft: Draft) -> list[Spot] | None:
-        """None if a source cannot be followed. The bytecode then fetches everything itself."""
+        """The place of each fed input. None if one cannot be found: the bytecode then fetches them all."""
         paths = [names.resolve(draft, name) for name in self.source_names]
         return [path.place() for path in paths if path] if all(paths) else None
 
@@ -79,7 +79,7 @@ class Order:
 
     @never_compile
     def verify(self, inputs: Callable[[], list[Any]], *fetched: object) -> None:
-        """The bytecode calls this under `verify`, with what stock's bytecode would give the graph."""
+        """Under `verify`, compare the fed inputs with those that stock's bytecode has `fetched`."""
         for index, (fed, expected) in enumerate(zip(inputs(), fetched, strict=True)):
             if is_same(fed.item() if index in self.as_tensor else fed, expected):
                 continue
@@ -97,7 +97,7 @@ def _layout(place: Spot) -> tuple[Any, ...] | None:
 
 
 def _address(place: Spot) -> int:
-    """That of the one object that the guards allow, or else 0."""
+    """The address of the one object that the guards allow at this place, or else 0."""
     return next((guards.Is.of(it).address for it in place.guards if it.kind == guards.Is.name), 0)
 
 
@@ -114,7 +114,7 @@ def _is_feedable(source: Any) -> bool:
 
 
 def _keeps_stock_bytecode(output: Any) -> bool:
-    """PyTorch cannot save a feed, so it is only for code that is compiled on a miss, to run here.
+    """Whether to emit no feed. PyTorch cannot save one, so it is only for code compiled on a miss here.
 
     A bytecode hook may decompile the code, or run it on its own.
     """

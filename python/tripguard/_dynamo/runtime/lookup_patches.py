@@ -39,7 +39,7 @@ def _set_unusual(setting: str, unusual: bool) -> None:
 
 
 def _deferred_while_checking(original: Function) -> Function:
-    """A reset frees the list that PyTorch's lookup is walking."""
+    """Put off a reset until no check is running, since it frees the list that PyTorch's lookup walks."""
 
     def reset() -> None:
         if not _core.defer_while_checking(original):

@@ -20,7 +20,7 @@ def runs_collectives() -> bool:
 
 
 def keeps_a_fixed_order() -> bool:
-    """True after `_set_lru_cache(False)`. Of two entries made for the purpose, see which comes first."""
+    """Whether `_set_lru_cache(False)` is in force, going by the order of two throwaway entries."""
 
     def probe() -> None:
         pass

@@ -45,7 +45,7 @@ def _only_stores_the_stream(instructions: list[Any]) -> bool:
 
 
 def _has_touched_the_stream(tracer: Any) -> bool:
-    """Dynamo makes the current stream's variable only when the trace first looks at it."""
+    """Whether the trace has looked at the current stream. Dynamo's variable for it is lazy until then."""
     match list(getattr(getattr(tracer, "symbolic_stream_state", None), "cur_stream_stack", ())):
         case [stream] if type(stream) is LazyVariableTracker:
             return bool(stream.is_realized())
@@ -53,7 +53,7 @@ def _has_touched_the_stream(tracer: Any) -> bool:
 
 
 def _names_a_stream(output: Any) -> bool:
-    """Dynamo can put the stream's index into an operator or an annotation without looking at the stream."""
+    """Whether a node has a stream's index, which Dynamo can put in an operator or annotation unobserved."""
     modules = [it for it in output.nn_modules.values() if isinstance(it, torch.fx.GraphModule)]
     return any(_uses_the_table(it) for nodes in (output.graph.nodes, *map(nodes_in, modules)) for it in nodes)
 

@@ -112,7 +112,7 @@ class _Model:
         return True
 
     def _edits_a_list(self, instruction: Any) -> bool:
-        """Subscripts, where the list has not been built and the index is a constant."""
+        """Model a subscript of an unbuilt list by a constant. False if the instruction is anything else."""
         name = instruction.opname
         if name == "BINARY_OP" and sys.version_info >= (3, 14) and instruction.arg == _subscript_operator():
             name = "BINARY_SUBSCR"
@@ -155,7 +155,7 @@ class _Model:
         operands = self._pop(1 if name == "RETURN_VALUE" else (name in _WITH_A_RESULT) - effect)
         for operand in operands:
             self._build(operand)
-        # If a call raises, the stack is emptied, but a traceback keeps the variables.
+        # Park variables on the stack during a call: if it raises, a traceback keeps variables but not that.
         parked = list(dict.fromkeys(_variables(self._stack))) if name.startswith("CALL") else []
         self.code += [create_instruction("LOAD_FAST", argval=it) for it in parked]
         for operand in operands:
@@ -213,7 +213,7 @@ def _subscript_operator() -> int:
 
 
 def without_temporary_lists(instructions: list[Any], new_variable: Callable[[], str]) -> list[Any] | None:
-    """They start with one value on the stack, and end in a return. None if the model does not cover them."""
+    """Rewrite instructions that start with one value on the stack and end in a return. None if it cannot."""
     model = _Model(new_variable)
     try:
         for instruction in instructions:

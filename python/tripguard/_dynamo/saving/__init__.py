@@ -33,7 +33,7 @@ def _most_bytes() -> int:
 
 
 def _attach(attachment: Attachment, strict: bool) -> None:
-    """Raises ValueError, with the reason, if entries cannot be saved."""
+    """Patch PyTorch for saving, once. Raises ValueError, with the reason, if entries cannot be saved."""
     if not attachment.applies("saving"):
         raise ValueError("it needs PyTorch 2.14 or later")
     if not strict:

@@ -27,14 +27,14 @@ def _resumed_from(code: types.CodeType) -> tuple[types.CodeType, tuple[Any, ...]
 
 
 def fingerprint(code: types.CodeType) -> str:
-    """The code that resumes a function has names in it that differ from one process to the next."""
+    """A digest of the code. Resume code has names that vary by process, so its origin is digested instead."""
     if (resumed := _resumed_from(code)) is None:
         return code_digest(code)
     return digest(code_digest(resumed[0]), descriptions.contents(resumed[1]))
 
 
 def _lines(code: types.CodeType) -> Lines:
-    """For each unit of two bytes."""
+    """The line number of each two-byte unit of the bytecode."""
     return [line for start, end, line in code.co_lines() for _ in range(start, end, 2)]
 
 
@@ -44,7 +44,7 @@ def _moves(old: Lines, code: types.CodeType) -> dict[int | None, int | None]:
 
 
 def _line_table(lines: Lines, first: int) -> bytes:
-    """In CPython's format (`InternalDocs/code_objects.md`), without columns."""
+    """Encode lines as a `co_linetable` without columns. See CPython's `InternalDocs/code_objects.md`."""
     table, previous = bytearray(), first
     for line, units in itertools.groupby(lines):
         for left in range(len(list(units)), 0, -8):  # an entry covers at most eight units
@@ -92,7 +92,7 @@ def _own_code(reader: Any) -> types.CodeType:
 
 
 def _resume_code(original: types.CodeType, old_lines: Lines, line: int, key: tuple[Any, ...]) -> Any:
-    """Dynamo makes it again, so that it knows the code as its own, and can break the graph in it."""
+    """Have Dynamo make resume code again, so that it knows the code as its own and can break graphs in it."""
     if type(original) is not types.CodeType:
         raise Rejected("a function in which it breaks the graph is gone")
     now = _moves(old_lines, original).get(line) or original.co_firstlineno
@@ -100,7 +100,7 @@ def _resume_code(original: types.CodeType, old_lines: Lines, line: int, key: tup
 
 
 def _resume_function(code: types.CodeType, scope: dict[str, Any], name: str, is_direct: bool) -> Any:
-    """As Dynamo and `runtime.resuming` make it. One that has a closure is made anew on each call."""
+    """Make a resume function as Dynamo and `runtime.resuming` do, or for a closure a factory of them."""
     if code.co_freevars and is_direct:
         return _core.resume_factory(code, scope, name)
     if code.co_freevars:

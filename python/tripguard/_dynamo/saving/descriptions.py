@@ -25,21 +25,21 @@ from tripguard._objects import fingerprints, owners
 from tripguard._objects.lookups import instance_dict, is_mutable, members, mro
 from tripguard._phrases.values import class_name
 
-# Their state changes, and is guarded where it is read.
+# Classes whose descriptions leave out their state: it changes, and is guarded where it is read.
 _STATEFUL = (
     *(dict, list, set, collections.deque, types.MappingProxyType, types.CellType, types.SimpleNamespace),
     *(torch.Tensor, torch.Generator, torch.optim.Optimizer, random.Random, threading.local, weakref.ref),
 )
 _NAMED = (logging.Logger, contextvars.ContextVar)
 _LAYOUT = ("_fields", "_field_defaults", "__slots__", "__match_args__", "__dataclass_params__")
-# Python or a library fills these in along the way, or they are about the source file.
+# Class attributes to ignore: Python or a library fills them in later, or they describe the source file.
 _INCIDENTAL = re.compile(
     r"__(doc|repr|str|firstlineno|static_attributes|slotnames|annotat\w+|protocol_attrs|signature)__|___.*"
 )
 
 
 def describe(value: Any) -> str:
-    """Raises NotSaveable for an object whose contents cannot be read."""
+    """The description of an object. Raises NotSaveable if its contents cannot be read."""
     kind = type(value)
     if issubclass(kind, type):
         return _class(value)
@@ -112,7 +112,7 @@ def _fields(value: object) -> list[tuple[str, object]]:
 
 
 def _part(value: object) -> str:
-    """Of something that an object holds. Its class is enough, unless it is as good as a constant."""
+    """Describe something that an object holds: only by its class, unless it is as good as a constant."""
     kind = type(value)
     is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
     is_fixed = issubclass(kind, tuple | frozenset | enum.Enum | types.FunctionType | functools.partial)
@@ -149,7 +149,7 @@ def _structure(members: Any) -> list[object]:
 
 
 def _plain(value: Any) -> str:
-    """It never describes a class in full, since that may be the class that is being described."""
+    """Describe a value in a class body. A class gets only its name, as it may be the one being described."""
     if type(value) in (dict, list, tuple):
         return str([_plain(it) for it in (value.items() if type(value) is dict else value)])
     if type(value).__name__ == "_DataclassParams":
@@ -158,7 +158,7 @@ def _plain(value: Any) -> str:
 
 
 def title(value: Any) -> str:
-    """A few words for the user. They never give a value, which may be a secret."""
+    """Name an object in a few words for the user. It never shows a value, which may be a secret."""
     kind = type(value)
     if issubclass(kind, type):
         return f"class {class_name(value)}"

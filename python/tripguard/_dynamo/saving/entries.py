@@ -34,11 +34,11 @@ class _Code(NamedTuple):
     code: Any
     order: feeding.Order | None
     matched_by_identity: dict[str, Any]
-    """Dynamo counts a function's entries apart for each such set of arguments."""
+    """The arguments that are guarded by identity. Dynamo's recompile limit counts each such set apart."""
 
 
 def _order_special(order: feeding.Order | None, scope: dict[str, Any]) -> Any:
-    """The bytecode holds the feed and, under `verify`, the order. The pickle makes them once, together."""
+    """How to pickle the feed and (under `verify`) the order that the bytecode holds: once, and together."""
     if order is None:
         return lambda _writer, _value: None
     fields = {
@@ -62,7 +62,7 @@ def dump(
     spell: Callable[[int], str],
     resumes_directly: bool,
 ) -> Parts:
-    """Raises NotSaveable."""
+    """Pickle an entry into the parts of its file. Raises NotSaveable."""
     built = trees.without(managed.built, managed.conditions) if managed.conditions else managed.built
     scope = frame.f_globals
     generated = {name: scope[name] for name in seen.generated if name in scope}
@@ -99,7 +99,7 @@ def recall_shapes(code: types.CodeType, part: bytes) -> None:
 
 
 def load_guards(reader: Reader, parts: Parts) -> tuple[trees.SavedTree, Built[Note]]:
-    """Raises Rejected if an object has no match. The guards have yet to be checked."""
+    """Build a saved entry's guard tree, without checking it. Raises Rejected if an object has no match."""
     with torch._C.DisableTorchFunction():
         saved: trees.SavedTree = reader.read(parts["guards"])
     return saved, saved.build(parts["notes"], [])
@@ -110,7 +110,7 @@ def _passes(tree: _core.Tree, variables: dict[str, Any]) -> bool:
 
 
 def _manager_for(built: Built[Note], scope: dict[str, Any]) -> Any:
-    """There is no stock tree. The plain evaluator stands in for it, such as after `disable()`."""
+    """A guard manager for a loaded entry. It runs the plain evaluator, as is needed after `disable()`."""
     manager = GuardManagerWrapper()
     text = survey.explanation(
         ["the guards of an entry from Tripguard's cache; see tripguard.explain()"], None
@@ -121,7 +121,10 @@ def _manager_for(built: Built[Note], scope: dict[str, Any]) -> Any:
 
 
 def _owner_for(manager: Any, reader: Reader, kept_alive: list[object]) -> Any:
-    """It drops the entry when an object dies that a guard knows by address. The others must be kept alive."""
+    """A CheckFunctionManager that drops the entry when an object dies that a guard knows by address.
+
+    Objects that it cannot watch for that go into `kept_alive`.
+    """
     owner = CheckFunctionManager.__new__(CheckFunctionManager)
     owner._weakrefs, owner.guard_manager = {}, manager
     for value, source in reader.by_address.values():
@@ -136,7 +139,7 @@ def _owner_for(manager: Any, reader: Reader, kept_alive: list[object]) -> Any:
 def load_code(
     reader: Reader, parts: Parts, tree: trees.SavedTree, built: Built[Note], frame_state: dict[str, Any]
 ) -> tuple[GuardedCode, ManagedEntry, Any]:
-    """For an entry whose guards have passed. Also gives the owner of its guards, which the caller keeps."""
+    """Load an entry whose guards have passed. The caller must keep the last result, which owns the guards."""
     reader.read(parts["requirements"])
     with torch._C.DisableTorchFunction():
         saved: _Code = reader.read(parts["code"])

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 class Event(NamedTuple):
     kind: Literal["loaded", "saved", "rejected", "unsaveable"]
-    """`rejected` is of a miss for which there were saved entries, none of which fitted. It was compiled."""
+    """`rejected` means that a miss had saved entries, but none fitted, so it was compiled."""
     reasons: tuple[str, ...] = ()
     """How the nearest saved entry differs from the call, or why the new entry could not be saved."""
     seconds: float = 0.0
@@ -15,4 +15,4 @@ class Event(NamedTuple):
 
 
 listeners: list[Callable[[Any, Event], object]] = []
-"""Each gets the frame that missed, with its `f_code`, `f_locals` and `f_globals`, and the event."""
+"""Functions to call with the frame that missed (`f_code`, `f_locals`, `f_globals`) and each event."""

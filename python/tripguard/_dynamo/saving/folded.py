@@ -47,7 +47,7 @@ def _same_answer(words: str, function: Any, arguments: tuple[Any, ...], expected
 
 def checks(asked: Iterable[Question], writer: Writer) -> Iterator[Call]:
     for words, function, arguments in asked:
-        # A class that no way leads to was made by the traced code, which is guarded.
+        # Skip a question about a class that cannot be found: the traced code, which is guarded, made it.
         if all(writer.locations.find(it) for it in (function, *arguments) if isinstance(it, type)):
             yield Call(_same_answer, words, function, arguments, _answer(function, arguments))
 

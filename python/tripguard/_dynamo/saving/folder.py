@@ -26,7 +26,7 @@ _ABANDONED_AFTER = 3600  # seconds, for a file that was never finished
 
 
 class UnsafeError(OSError):
-    """Another user could put code there."""
+    """Another user could write to the folder or file, and so have us run their code."""
 
 
 class DamagedError(Exception):
@@ -92,7 +92,7 @@ class Folder:
     most_bytes: int = 0
 
     def open(self) -> None:
-        """Create it if need be. Raises OSError if it cannot be used."""
+        """Create the folder if need be. Raises OSError if it cannot be used."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         _require_private(self.path, self.path.stat())
 
@@ -100,16 +100,16 @@ class Folder:
         return [it for entry in _listed(self.path, _SUBFOLDER) for it in _files_in(Path(entry))]
 
     def entries_of(self, function: str) -> list[File]:
-        """`function` is a digest. The most recently used come first."""
+        """The finished files of the function with this digest, the most recently used first."""
         found = [it for it in _files_in(self.path / function[:16]) if it.is_finished]
         return sorted(found, key=lambda it: -it.used)
 
     def path_for(self, function: str, key: str, number: int, guards: str) -> Path:
-        """All but `number` are digests. That says how many entries the function had before this one."""
+        """An entry's path. `number` counts the function's earlier entries; the others are digests."""
         return self.path / function[:16] / f"{key[:16]}-{min(number, 999):03}-{guards[:16]}.tripguard"
 
     def write(self, path: Path, archive: Archive) -> None:
-        """Readers see the whole file or none of it."""
+        """Write an entry atomically, so that readers see all of it or none, and then trim the folder."""
         if sum(map(len, archive.parts.values())) > self.most_bytes:
             raise OSError(f"an entry is larger than the limit of {self.most_bytes / 2**20:g} MB")
         self.open()

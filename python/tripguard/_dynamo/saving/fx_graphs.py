@@ -35,7 +35,7 @@ def _literal(data: bytes) -> Any:
 
 
 def _attribute(writer: Writer, module: fx.GraphModule, name: str) -> object:
-    """A tensor that the code spells out, as in `torch.tensor([1, 2])`, is a part of the graph."""
+    """What to save for a graph's attribute. A literal, as in `torch.tensor([1, 2])`, is saved by value."""
     value = fx.graph_module._get_attr(module, name)
     is_literal = name.startswith("_tensor_constant") and id(value) not in writer.locations.by_address
     return Call(_literal, pickle.dumps(value)) if is_literal and type(value) is torch.Tensor else value

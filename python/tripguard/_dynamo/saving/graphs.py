@@ -25,7 +25,7 @@ _FOR_SAVING = {
     "force_non_lazy_backward_lowering": True,  # the entry is saved whole, at once
     "donated_buffer": False,  # or a backward that is compiled so early could not keep its graph
 }
-# Only logs read these. One of them lists environment variables.
+# Fields of Inductor's result that are saved blank. Only logs read them, and one lists environment variables.
 _LOGGED = ("runnable_graph_str", "inductor_post_grad_graph_str")
 
 
@@ -38,13 +38,13 @@ def recording(backend: str) -> Iterator[None]:
 
 
 def wrapper_made(_wrapper: Any, _compiled_fn: Any, *, runtime_metadata: Any, **_: Any) -> None:
-    """Where no buffer was looked at for donation, AOTAutograd would refuse `retain_graph` all the same."""
+    """Record that no buffer is donated. If that is left unset, AOTAutograd refuses `retain_graph` anyway."""
     if runtime_metadata.bw_donated_idxs is None:
         runtime_metadata.bw_donated_idxs = []
 
 
 class _RecordPickler(pickle.Pickler):
-    """It sets aside what needs more than pickle can do: graphs, and classes that may be local."""
+    """Pickles AOTAutograd's record, and leaves graphs and the user's classes (maybe local) to `Writer`."""
 
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
@@ -87,7 +87,7 @@ def _saved_record(forward: Any) -> Call:
 
 
 def _if_built(record: Any) -> dict[str, bool]:
-    """Inductor runs the C++ preprocessor to prepare its headers, even where it has nothing left to build."""
+    """Config that stops Inductor from preprocessing its C++ headers, if it has nothing left to build."""
     from torch._inductor.codecache import get_path
 
     halves = [it.result for it in (record.compiled_fw, record.compiled_bw) if it]

@@ -13,7 +13,7 @@ from tripguard._objects.fingerprints import digest
 
 
 def digest_of(name: str) -> str:
-    """A digest of its schemas, and of the dispatch keys for which it has kernels."""
+    """A digest of an operator's schemas, and of the dispatch keys for which it has kernels."""
     space, _, short = name.partition("::")
     if (packet := getattr(getattr(torch.ops, space), short, None)) is None:
         return ""

@@ -30,11 +30,11 @@ class Location:
     value: Any
     parent: "Location | None" = None
     step: _core.Step | None = None
-    """From the parent or, without one, from the frame's variables."""
+    """The step that leads here from the parent or, without one, from the frame's variables."""
     position: int | None = None
-    """In the tree, to name the value to the user."""
+    """The position in the guard tree, which serves to name the value to the user."""
     name: names.Name | None = None
-    """In place of a step."""
+    """How to find the value by name, where no step leads to it."""
 
 
 @dataclasses.dataclass
@@ -47,12 +47,12 @@ class _Root:
 
 
 def is_held_table(value: object) -> bool:
-    """See `GuardCursor.held`."""
+    """Whether this is the dict, keyed by address, in which `GuardCursor.held` keeps objects."""
     return type(value) is dict and bool(value) and all(type(key) is int for key in value)
 
 
 def is_trusted_by_name(value: Any) -> bool:
-    """A function of the user's is not: its name says nothing of whether it is the one that will be called."""
+    """Whether to find an object by name. Not a user's function: the code may call another of that name."""
     if type(value) is types.FunctionType:
         return not owners.is_users(value.__globals__.get("__name__"))
     return issubclass(type(value), type | types.ModuleType) or not owners.is_users(type(value).__module__)
@@ -74,7 +74,7 @@ class Locations:
         self.at_nodes: dict[_core.Node, Any] = {}
         """One of the values that each node has guarded."""
         self.values: dict[int, Any] = {}
-        """By position."""
+        """The value at each position of the tree."""
         self._variables, self._generated_keys = frame.f_locals, [(it,) for it in generated]
         self._edges: dict[_core.Node, _Edges] = {}
         self._roots: list[_Root] = []
@@ -103,7 +103,7 @@ class Locations:
                 self._add(Location(constant, constants, steps.TupleItem(index).native(), outer.position))
 
     def _edges_of(self, node: _core.Node) -> _Edges:
-        """Each with its child's offset."""
+        """A node's edges: the step, the child, and the child's position relative to the node's."""
         if (edges := self._edges.get(node)) is None:
             edges = self._edges[node] = []
             offset = 1
@@ -139,7 +139,7 @@ class Locations:
         self._roots += self._children(root) if is_held_table(value) else [root]
 
     def _walk_roots(self) -> None:
-        """A root waits for a way to it from those that come before, and only then falls back on its name."""
+        """Walk below each root. A root is found by name only if no walk from an earlier one leads to it."""
         while self._roots:
             roots, self._roots = [it for root in self._roots for it in self._unwrapped(root)], []
             ready = [it for it in roots if id(it.value) in self.by_address]

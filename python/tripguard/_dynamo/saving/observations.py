@@ -28,7 +28,7 @@ _COMPUTES_WITH_AN_ADDRESS = "it computes with an id() or a hash(), which differs
 
 @dataclasses.dataclass
 class Observations:
-    """Of one miss. It holds the user's objects, so it must not outlive the miss."""
+    """What was observed during one miss. It holds the user's objects, so it must not outlive the miss."""
 
     backend: str
     obstacles: list[str] = dataclasses.field(default_factory=list)
@@ -41,7 +41,7 @@ class Observations:
     addresses: set[int] = dataclasses.field(default_factory=set)
     """What `id()` and `hash()` have given. Loading replaces the id of each object that it finds."""
     inlined: dict[int, types.FunctionType] = dataclasses.field(default_factory=dict)
-    """Also in attempts that ended at a graph break, and left no guard."""
+    """The functions that Dynamo inlined, even in attempts that ended at a graph break and left no guard."""
     resumes: dict[str, tuple[types.CodeType, dict[str, Any]]] = dataclasses.field(default_factory=dict)
     """The code and globals of each resume function, by its name."""
     generated: set[str] = dataclasses.field(default_factory=set)
@@ -66,7 +66,7 @@ def _inlined(variable: Any, *_: Any, **__: Any) -> None:
 
 
 def _builtin_called(result: Any, builtin: Any, tx: Any, args: Any, _kwargs: Any) -> None:
-    """An id or a hash may be a key, or be compared. Nothing may be computed from it."""
+    """Note what `id` and `hash` give. Such a number may be a key or be compared, but not be computed with."""
     if (seen := _current.get()) is None:
         return
     if builtin.fn is id or builtin.fn is hash:

@@ -49,12 +49,12 @@ class _Unpickler(pickle.Unpickler):
     reader: Reader
 
     def persistent_load(self, made: Any) -> Any:
-        """In place of an id, the pickle has the call that makes the object. None stands for the reader."""
+        """Return the "id" itself: the pickle's call has already made the object. None means the reader."""
         return self.reader if made is None else made
 
 
 class _Missing:
-    """What is found where a way has ended early."""
+    """The result of looking for an object that this process does not have."""
 
 
 def of_frame(reader: Reader, field: str) -> Any:
@@ -83,7 +83,7 @@ def named(function: Callable[..., object], *arguments: object) -> Any:
 
 
 def bind(reader: Reader, value: Any, expected: str, source: str, title: str) -> Any:
-    """Let `value` take the place of the object that had this description."""
+    """Accept `value` in place of the saved object, or raise Rejected if it has another description."""
     if value is _Missing:
         raise Rejected(f"{source}: {title} -> absent")
     try:
@@ -110,7 +110,7 @@ def address(reader: Reader, value: object, source: str) -> int:
 
 
 def add_global(reader: Reader, name: str, value: object) -> str:
-    """Gives the name under which the value has been put, since the old one may be taken."""
+    """Add one of Dynamo's generated globals, and return its new name: the saved one may be taken."""
     scope = reader.frame.f_globals
     if name.startswith("__import_") and scope.setdefault(name, value) is value:
         return name  # Dynamo shares these among entries, and never removes one

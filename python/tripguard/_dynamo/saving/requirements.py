@@ -20,7 +20,7 @@ def _same_result(function: Any, args: list[Any], kwargs: dict[str, Any], expecte
 
 
 def _codes_named(module: str, path: str) -> list[str]:
-    """Of the function that has this name, and of what it wraps."""
+    """The code digests of the function that has this name, and of the function that it wraps."""
     try:
         function = names.member(module, path)
         codes = (getattr(it, "__code__", None) for it in (function, inspect.unwrap(function)))

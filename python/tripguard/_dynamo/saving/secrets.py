@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._objects.fingerprints import digest
 
-# A shorter value is hidden only where the trace has read the variable. Elsewhere it is a coincidence.
+# A shorter value is kept out only if the trace has read its variable. Any other match is a coincidence.
 _SHORTEST = 8
-# So is a word or a path that turns up inside other text.
+# It is a coincidence too when a value that is a plain word or a path turns up inside other text.
 _COMMONPLACE = re.compile(r"[A-Za-z_.]+|/.*", re.DOTALL)
 
 
@@ -27,7 +27,7 @@ class Secrets:
         self._distinctive = [it for it in long.values() if not _COMMONPLACE.fullmatch(it)]
 
     def value_inside(self, text: str) -> str:
-        """As a token is inside a URL. Empty if there is none."""
+        """A variable's value that is part of `text`, as a token is of a URL. Empty if there is none."""
         if len(text) >= _SHORTEST:
             for value in self._distinctive:
                 if value in text:
@@ -35,7 +35,7 @@ class Secrets:
         return ""
 
     def value_around(self, text: str) -> str:
-        """One that the trace has read, and may have cut `text` out of. Empty if there is none."""
+        """A value that the trace has read, and may have cut `text` out of. Empty if there is none."""
         if not self._read or len(text) < _SHORTEST or _COMMONPLACE.fullmatch(text):
             return ""
         return next((it for it in self._read.values() if text in it), "")
@@ -51,7 +51,7 @@ class Secrets:
         return any(self.is_in(it, depth - 1) for it in items)  # type: ignore[attr-defined]
 
     def require_absent(self, data: bytes) -> None:
-        """The trace may have made the value a part of other text."""
+        """Raise NotSaveable if the bytes hold a value that the trace read, and may have put in other text."""
         for name, value in self._read.items():
             if len(value) >= _SHORTEST and os.fsencode(value) in data:
                 raise NotSaveable(f"it would hold the value of the environment variable {name}")

@@ -26,7 +26,7 @@ from tripguard._objects import owners
 from tripguard._objects.fingerprints import digest
 
 _CONFIGS = ("_dynamo", "_inductor", "_functorch", "compiler", "fx.experimental")
-# These say where files go, what is logged, and how often or in which process PyTorch compiles.
+# Settings left out of the key: where files go, what is logged, and how often or where PyTorch compiles.
 _NO_SAY = re.compile(
     r"^(trace\.|log_|repro_|verbose|worker_|quiesce_|compile_threads|job_id|error_on_recompile|fail_on_)"
     r"|(_dir|_dir_root|_path|recompile_limit|cache_size_limit|remote_cache|_pgo)$"
@@ -35,7 +35,7 @@ _PLAIN = (bool, int, float, type(None))
 
 
 def backend_name(backend: Any) -> str:
-    """Raises NotSaveable for any other backend, whose code could have changed, or do more than compile."""
+    """The name of a known backend. Any other raises NotSaveable: it could change, or do more than compile."""
     if type(backend) is torch._TorchCompileInductorWrapper:
         return "inductor"
     function = backend.compiler_fn if type(backend) is torch._TorchCompileWrapper else backend
@@ -47,7 +47,7 @@ def backend_name(backend: Any) -> str:
 
 
 def _value_of(entry: Any) -> object:
-    """As an attribute of the config would give it, but quickly, and with no warning for a deprecated one."""
+    """A config entry's value. This is quicker than the attribute, and does not warn if it is deprecated."""
     override = entry.user_override
     override = override.get() if type(override) is contextvars.ContextVar else override
     for value in (entry.env_value_force, override, entry.env_value_default):
@@ -57,7 +57,7 @@ def _value_of(entry: Any) -> object:
 
 
 def _text(name: str, value: Any) -> str:
-    """Short for a number or a flag. Other values are hashed, since they may come from the environment."""
+    """A setting's value as text. All but numbers and flags are hashed: they may come from the environment."""
     if type(value) in _PLAIN:
         return repr(value)
     if type(value) is not str and "_dynamo" not in name:
@@ -66,7 +66,7 @@ def _text(name: str, value: Any) -> str:
 
 
 def _pass_names(name: str, value: Any) -> object:
-    """Inductor knows a custom pass by its `uuid()`. Without one, nobody can tell what it will do."""
+    """Replace each custom pass by its `uuid()`, as Inductor does. One that has none raises NotSaveable."""
     if type(value) in (list, tuple):
         return [_pass_names(name, it) for it in value]
     kind = type(value)
@@ -98,7 +98,7 @@ def _sizes_of_sources(package: str) -> Iterator[int]:
 
 
 def _own_version() -> str:
-    """Two checkouts with one version number may differ in their guards."""
+    """The version and a digest of the source files' sizes: checkouts of one version may differ in guards."""
     return f"{tripguard.__version__} #{digest(list(_sizes_of_sources(tripguard.__path__[0])))[:8]}"
 
 

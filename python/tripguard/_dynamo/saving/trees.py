@@ -30,7 +30,7 @@ _NOTES_PER_CHUNK = 256
 
 
 class _WholeDict(NamedTuple):
-    """Stands for a guard that a dict stays as it is when the tree is built."""
+    """A saved guard that a whole dict is unchanged. It goes by the dict as it is when the tree is built."""
 
     table: Any
     by_version: bool
@@ -44,7 +44,7 @@ class _WholeDict(NamedTuple):
 
 class SavedTree(NamedTuple):
     nodes: list[tuple[list[Any], list[tuple[Any, int]], bool]]
-    """The guards, the edges and `kept` of each. An edge has the index of its node, which comes earlier."""
+    """Each node's guards, edges and `kept` flag. An edge has the index of its child, which comes earlier."""
     relations: list[tuple[RelationKind, list[int]]]
     outputs: list[int]
     first_note: bytes
@@ -99,7 +99,7 @@ class _Flattener:
         return self._shared.setdefault(step, step)
 
     def _table(self, table: dict[Any, Any]) -> object:
-        """A table of held objects is made anew. Any other dict is the program's."""
+        """What to save for a constant dict: a copy of a table of held objects, or else a reference to it."""
         if locations.is_held_table(table):
             held = {key: self._writer.reference(it) if type(it) is dict else it for key, it in table.items()}
             return {key: it for key, it in held.items() if key in self._writer.locations.by_address}
@@ -137,7 +137,7 @@ def without(built: Built[Note], conditions: Sequence[object]) -> Built[Note]:
 
 
 def saved(built: Built[Note], writer: Writer) -> tuple[SavedTree, Iterator[Call]]:
-    """Also gives further checks, to be taken from the iterator once the tree has been written."""
+    """The tree in saveable form, and checks for loading. Take those only once the tree has been written."""
     flattener, tree = _Flattener(writer), built.tree
     flattener.add(tree.root)
     relations = [(kind, it.operands) for kind, it in zip(built.relation_kinds, tree.relations, strict=True)]
@@ -153,7 +153,7 @@ def saved(built: Built[Note], writer: Writer) -> tuple[SavedTree, Iterator[Call]
 
 
 def _items(table: dict[Any, Any], bound: dict[int, Any]) -> str:
-    """Of the pytree classes, only those count that the entry has met: any import may add others."""
+    """A digest of a dict's items. For pytree, only of classes that the entry has met: imports add others."""
     items = list(dict.items(table))
     if table is pytree.SUPPORTED_NODES:
         met = (it for it in items if id(it[0]) in bound or it[0].__module__ in ("builtins", "collections"))
@@ -175,7 +175,7 @@ def _hooks_check() -> object:
 
 
 def special(_writer: Writer, value: object) -> Call | None:
-    """PyTorch's native guard on saved tensor hooks cannot be pickled."""
+    """Replace PyTorch's native guard on saved tensor hooks, which cannot be pickled, by a Python test."""
     if type(value).__name__ != "AUTOGRAD_SAVED_TENSORS_HOOKS":
         return None
     if not _has_no_hooks_to_inline():

@@ -33,16 +33,16 @@ _MOST_REASONS = 5
 
 
 class Wording(Protocol):
-    """Whoever knows the user's own names for things."""
+    """What the cache needs from the reports, which know the user's own names for things."""
 
     def is_auditing(self) -> bool:
-        """An audit needs the trace of each entry."""
+        """Whether an audit is running. It needs the trace of each entry, so nothing is loaded or saved."""
 
     def speller(self, frame: Any, built: Built[Note]) -> Callable[[int], str]:
-        """The result gives the source at a position."""
+        """A function that gives the source at a position of the tree, in the user's names."""
 
     def differences(self, frame: Any, built: Built[Note], failures: list[Failure]) -> list[str]:
-        """One line for each."""
+        """Describe each failing guard in one line."""
 
 
 @dataclasses.dataclass
@@ -56,7 +56,7 @@ class DiskCache:
     def visit(
         self, frame: Any, frame_state: dict[str, Any], callback: Any, backend: object
     ) -> "Visit | None":
-        """None for a frame that Dynamo will not compile."""
+        """Start a visit for a miss. None for a frame that Dynamo will not compile."""
         is_passed_over = config.disable or torch._C._len_torch_dispatch_stack() > 0
         if is_passed_over or trace_rules.check(frame.f_code, frame=frame):
             return None
@@ -87,7 +87,7 @@ def _obstacle(code: Any, callback: Any, wording: Wording) -> str | None:
 
 
 class Visit:
-    """It holds the frame, so it must not outlive the miss."""
+    """Loads or saves the entry for one miss. It holds the frame, so it must not outlive the miss."""
 
     def __init__(
         self, cache: DiskCache, frame: Any, frame_state: dict[str, Any], callback: Any, backend: object
@@ -115,7 +115,7 @@ class Visit:
     # Loading.
 
     def load(self, variant: budget.Attempt | None) -> Any:
-        """Gives Dynamo's answer to the miss, or None if the frame has to be compiled."""
+        """Load an entry that fits, and return Dynamo's answer to the miss. None if it must be compiled."""
         if self._seen.obstacles or (variant is None and self._is_at_the_limit()):
             return None
         try:
@@ -123,7 +123,7 @@ class Visit:
         except OSError as error:
             self._warn_of(self._cache.folder.path, error)
             return None
-        # An entry for fixed sizes was compiled before the one for any size, and is faster.
+        # Try entries in the order of their compiles: one for fixed sizes comes first, and runs faster.
         alike = sorted(
             (it for it in files if it.name.startswith(self._key[:16])), key=lambda it: it.name[:20]
         )
@@ -142,7 +142,7 @@ class Visit:
         return None
 
     def _is_at_the_limit(self) -> bool:
-        """Dynamo's limits hold for loaded entries too. Past them, Dynamo has its own answer."""
+        """Whether the function is at a recompile limit. Loading then leaves the miss to Dynamo."""
         listed = frame_hooks._debug_get_cache_entry_list(self._frame.f_code)
         variants = getattr(self._frame_state.get("_tripguard"), "compile_ids", ())
         originals = [it for it in listed if it.compile_id not in variants]
@@ -277,7 +277,7 @@ class Visit:
         cache.met.add(path)
 
     def _try_out(self, parts: entries.Parts) -> None:
-        """An entry that this process would reject is of no use to the next."""
+        """Check the saved guards on this call: an entry that this process rejects is no use to the next."""
         reader = Reader(self._frame, self._backend)
         try:
             self._check(reader, parts, explains=True)

@@ -25,12 +25,12 @@ _CONTAINERS = (tuple, list, set, frozenset, dict)
 _SMALLEST_ADDRESS = 1 << 16
 _PRINTED_ADDRESS = re.compile(" at 0x[0-9a-f]{6,}>")
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-# These compare by identity, and yet are nothing but their fields.
+# Classes that are saved by value: they compare by identity, but are nothing more than their fields.
 _COPIED = (functools.partial, torch._C._dynamo.guards.GlobalStateGuard)
 
 
 class Call:
-    """Stands for what `function(*arguments)` gives when the entry is read. It is called just once."""
+    """Pickles as a call: reading the entry runs `function(*arguments)` once, and uses the result instead."""
 
     __slots__ = ("arguments", "function")
 
@@ -46,7 +46,7 @@ def _nothing() -> None:
 
 
 READER: Any = object()
-"""Stands for the `reading.Reader`."""
+"""A placeholder that becomes the `reading.Reader` when the entry is read."""
 
 Special = Callable[["Writer", Any], Call | None]
 
@@ -81,7 +81,7 @@ class Writer(pickle.Pickler):
         self._generated, self._spell, self._specials = generated, spell, specials
         self._addresses = addresses
         self.bound: dict[int, Any] = {}
-        """As `Reader.bound` will be."""
+        """The objects written by reference, by address. `Reader.bound` will have their counterparts."""
         self._ties: list[Call] = []
         self._calls: dict[object, tuple[Call | None, object]] = {}
 
@@ -117,7 +117,7 @@ class Writer(pickle.Pickler):
         return self._once(id(value), value, self._object)
 
     def _once(self, key: object, value: Any, make: Callable[[Any], Call | None]) -> Any:
-        """One `Call` for each object, so that the reader makes one object. The value keeps its address."""
+        """Cache `make(value)`, so that the reader makes one object. Holding the value keeps its id in use."""
         if key not in self._calls:
             self._calls[key] = make(value), value
         return self._calls[key][0]
@@ -136,7 +136,7 @@ class Writer(pickle.Pickler):
         return Call(secrets.value_of, _Verbatim(name), secrets.fingerprint(name), isinstance(text, bytes))
 
     def _object(self, value: Any) -> Call | None:
-        """None has pickle copy the value."""
+        """The call that finds or remakes an object on loading, or None to have pickle copy it."""
         kind = type(value)
         if value is READER:
             return Call(_nothing)
@@ -163,7 +163,7 @@ class Writer(pickle.Pickler):
         return None if _is_copied(value, is_known) else self.reference(value)
 
     def reference(self, value: Any) -> Call:
-        """Stands for the object that takes this one's place."""
+        """A call that finds this object's counterpart in the loading process, and checks its description."""
         return self._once(("reference", id(value)), value, self._bound)  # type: ignore[no-any-return]
 
     def _bound(self, value: Any) -> Call:
@@ -249,7 +249,7 @@ def _is_nested_code(code: types.CodeType, name: tuple[str, str, int]) -> bool:
 
 
 def _is_our_own(value: Any) -> bool:
-    """Tripguard's version is in the key, so pickle may write its functions and classes by name."""
+    """Whether this is a function or class of ours. Pickle may name those, since our version is in the key."""
     if type(value) is types.FunctionType:
         module = value.__globals__.get("__name__")
     else:

@@ -58,7 +58,7 @@ class VariantGroup:
         return spent >= limit or len(self.compile_ids) >= config.accumulated_recompile_limit
 
     def has_waited_enough(self, change: object) -> bool:
-        """A change that stays is compiled in the end. Each such compile doubles the wait for the next."""
+        """Count an eager call, and say whether to compile its change now. Each compile doubles the wait."""
         if len(self.waiting) >= _MOST_WAITING:
             self.waiting = collections.Counter(dict(self.waiting.most_common(_MOST_WAITING // 2)))
         self.waiting[change] += 1
@@ -71,7 +71,7 @@ class VariantGroup:
 
 @dataclasses.dataclass
 class _FunctionState:
-    """Of one function. They lie in Dynamo's state for its code, and so go when its entries do."""
+    """The variants of one function. This lies in Dynamo's state for its code, and goes with its entries."""
 
     compile_ids: set[Any] = dataclasses.field(default_factory=set)
     without_original: VariantGroup = dataclasses.field(default_factory=VariantGroup)
@@ -84,11 +84,11 @@ class Attempt:
     frame: Any
     state: _FunctionState
     group: VariantGroup | None
-    """None for a miss that stock would have had too."""
+    """The group that the new variant joins. None for a miss that stock would have had too."""
     cause: StrictMiss | None
-    """None if the function has no original."""
+    """The original, and its strict guards that fail. None if the function has no original."""
     is_unrelated: bool = False
-    """Its entry is the one that stock would compile for this call, so it serves when no variant runs too."""
+    """Whether stock would compile this same entry for the call, so that it also serves outside variants."""
     reached_tracing: bool = False
     conditions: list[Callable[[dict[str, Any]], bool]] = dataclasses.field(default_factory=list)
     runs_eagerly: bool = False
@@ -100,7 +100,7 @@ class Attempt:
 
 
 _attempt = contextvars.ContextVar[Attempt | None]("attempt", default=None)
-"""Greenlets can take turns to compile on one thread, and each has a context of its own."""
+"""The miss being compiled. It is not thread-local, since greenlets can take turns to compile on a thread."""
 
 
 def current_variant() -> Attempt | None:
@@ -109,17 +109,17 @@ def current_variant() -> Attempt | None:
 
 
 def _entries_among(code: types.CodeType, compile_ids: set[Any]) -> list[Any]:
-    """Dead ones too, since Dynamo counts those."""
+    """The code's cache entries that have these ids, including dead ones, since Dynamo counts those."""
     return [it for it in frame_hooks._debug_get_cache_entry_list(code) if it.compile_id in compile_ids]
 
 
 def _count_alike(frame: Any, among: Iterable[Any]) -> int:
-    """Dynamo keeps a separate count for each set of objects that it matches by identity."""
+    """How many entries match the same objects by identity as this frame. Dynamo's limit is per such set."""
     return sum(cache_size._has_same_id_matched_objs(frame, it) for it in among)
 
 
 def _codes_up_to_a_variant() -> list[types.CodeType]:
-    """Those on the stack, from here up to the nearest variant. Empty if none is running."""
+    """The code objects on the stack, from here up to the nearest variant. Empty if none is running."""
     addresses, codes = entries.variant_codes.values, []
     frame: types.FrameType | None = sys._getframe() if addresses else None
     while frame and id(frame.f_code) not in addresses:
@@ -173,7 +173,7 @@ def begin(attempt: Attempt) -> None:
 
 
 def end(attempt: Attempt, outcome: Any, error: BaseException | None) -> Any:
-    """Gives the outcome that Dynamo is to act on, or None to let the error through."""
+    """Finish an attempt. Returns the outcome that Dynamo is to act on, or None to let the error through."""
     _attempt.set(attempt.outer)
     group, guarded = attempt.group, outcome and outcome.guarded_code
     if group is None or (error and not (attempt.reached_tracing and isinstance(error, Exception))):
@@ -209,7 +209,7 @@ def _evict_oldest(attempt: Attempt, group: VariantGroup) -> None:
 
 
 def _age(variant: ManagedEntry) -> int:
-    """Direct calls reorder only the engine's list."""
+    """A variant's rank by last use, from the engine's list: direct calls do not reorder PyTorch's."""
     return variant.cache.entries.index(variant.entry) if variant.cache else -1
 
 

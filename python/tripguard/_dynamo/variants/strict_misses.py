@@ -18,13 +18,13 @@ _MOST_CONDITIONS = 16
 
 @dataclasses.dataclass
 class StrictMiss:
-    """It holds the call's values, so it must not be kept."""
+    """A miss that only strict guards cause. It holds the call's values, so it must not be kept."""
 
     original: ManagedEntry
     """The entry that stock would have run."""
     failures: list[Failure]
     labels: set[str | None]
-    """The guards that fail, as `relax` names them. None for one that only a whole function can be rid of."""
+    """The failing guards, as `relax` names them. None for one that is waived only with its whole function."""
 
     @property
     def change(self) -> int:
@@ -52,7 +52,7 @@ def _identity(value: object) -> object:
 
 
 def _originals(code: types.CodeType, backend: object) -> Iterable[ManagedEntry]:
-    """The entries that stock would have now. It keeps those that die with a strict guard's object."""
+    """The entries that stock would have now, including those that died with a strict guard's object."""
     for entry in frame_hooks._debug_get_cache_entry_list(code):
         manager, is_here = entry.guard_manager, entries.region_of(entry) in (-1, entries.current_region())
         it = entries.managed_entry(manager) or vars(manager).get("_tripguard_outlived")

@@ -43,7 +43,7 @@ def _with_strict_guards(makers: dict[str, GuardMaker], original: Any, *args: Any
 
 
 def _strict_guards_last(original: Any, manager: Any, guards: list[Any], *args: Any, **kwargs: Any) -> Any:
-    """Guards run in the order that they are added, and ours count on stock's type checks."""
+    """Build strict guards last: guards run in the order of building, and ours need stock's type checks."""
     guards = sorted(guards, key=lambda it: hasattr(it.create_fn, "strict_label"))
     return original(manager, guards, *args, **kwargs)
 

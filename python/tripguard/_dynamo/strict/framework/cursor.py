@@ -41,7 +41,7 @@ class GuardCursor:
         return GuardCursor(self.builder, self.guard, manager, source.name, self.builder.get(source))
 
     def _in_module_dict(self, source: Any) -> "GuardCursor | None":
-        """The way that stock takes to a module's own attribute, without its search of the module's classes.
+        """A quick `at` for an nn.Module's own attribute: stock's path, without its search of the classes.
 
         Most strict guards sit there, on the dicts of hooks.
         """
@@ -143,7 +143,7 @@ class GuardCursor:
         self.builder.guard_manager.root.add_epilogue_lambda_guard(test, *self.explain(condition))
 
     def require_same(self) -> None:
-        """The value stays this very object. If it dies, so does the entry."""
+        """Require that the value stays this very object. If it dies, so does the entry."""
         address = self.builder.id_ref(self.value, self._name_in_logs())
         self.add("id_match", f"___check_obj_id({self.text}, {address})", address)
 
@@ -159,12 +159,12 @@ class GuardCursor:
         self.require_key(key, present=False)
 
     def require_item(self, table: dict[str, Any], key: str, text: str) -> None:
-        """An item of one of Tripguard's own tables keeps its value. `text` is its name in logs."""
+        """Require that an item of one of Tripguard's tables keeps its value. `text` is its name in logs."""
         item = self.held(table, table["__name__"]).item(key, text)
         item.add("equals_match", f"{text} == {item.value!r}", item.value)
 
     def require_code(self) -> None:
-        """The value stays a function with this code."""
+        """Require that the value stays a function with this code."""
         self.require_type()
         self.step("code", f"{self.text}.__code__", self.value.__code__).require_same()
 
@@ -189,5 +189,5 @@ def _create(builder: Any, guard: Any, build: Callable[..., object], arguments: t
 
 @functools.cache
 def _creator(kind: str) -> Callable[..., None]:
-    """Dynamo, and so `guard_filter_fn`, knows a guard's kind by the name of its function."""
+    """A copy of `_create` named `kind`. Dynamo and `guard_filter_fn` know a guard's kind by that name."""
     return types.FunctionType(_create.__code__, globals(), kind)

@@ -11,7 +11,7 @@ from tripguard._dynamo.hooks.patches import target_of
 
 @contextlib.contextmanager
 def in_this_thread(strict: bool) -> Iterator[None]:
-    """Decide the shortcuts while guards are built, which is when most of them are read.
+    """Override the settings that skip guards while guards are built, which is when most of them are read.
 
     A thread may have overridden the defaults, if only by leaving a `config.patch` block.
     """

@@ -14,7 +14,7 @@ from tripguard._dynamo import assumptions
 
 
 class _Unreachable:
-    """A class of its own, so that no test of a value's type can take it for the user's."""
+    """The class of UNREACHABLE. No test of a value's type can mistake it for one of the user's."""
 
 
 UNREACHABLE: Any = _Unreachable()
@@ -45,7 +45,7 @@ class Trace:
         return [guard for guard in guards if guard.create_fn_name() in kinds]
 
     def mark_strict(self, is_ours: Callable[[Any], bool]) -> None:
-        """For guards that Dynamo has made only because a rule changed how it traces."""
+        """Mark as strict those of Dynamo's guards that exist only because a rule changed how it traces."""
         for index, guard in enumerate(self.guards):
             if is_ours(guard):
                 create: Any = functools.partial(guard.create_fn)

@@ -20,13 +20,13 @@ def install(patches: Patches) -> None:
 
 
 def _wrapped(builder: Any, value: object) -> None:
-    """Older releases guard a view of keys by comparing it with itself."""
+    """Note a view of a dict's keys, which older releases guard only by comparing it with itself."""
     if type(value) is _KEYS_VIEW:
         assumed().key_views.add(builder.source)
 
 
 def got(variable: Any, key: Any, item: Any) -> None:
-    """From PyTorch 2.16, `get` and its like go straight to the table of items, past the methods above."""
+    """Note what `get` or the like found. From PyTorch 2.16 those bypass the methods patched in `install`."""
     if item is None:
         _tested(False, variable, key.vt)
     elif type(source := item.source) is DictGetItemSource and values.is_plain(source.index):

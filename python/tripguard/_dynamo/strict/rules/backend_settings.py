@@ -18,18 +18,18 @@ from . import values
 
 class _Setting(NamedTuple):
     name: str
-    """Under `torch.backends`."""
+    """The setting's name under `torch.backends`."""
     getter: str
     """A function of `torch._C`, which the engine calls with no Python in between. It must never raise."""
     operators: str
     """A pattern for the names of the functions that it affects. An empty one fits every graph."""
     devices: str = "cpu cuda xpu"
     arguments: tuple[str, ...] = ()
-    """For the getter."""
+    """The arguments to call the getter with."""
 
 
 def _precision(owner: str, operators: str, device: str, *arguments: str) -> _Setting:
-    """The older getters, such as that of `cudnn.allow_tf32`, raise once a program has set one of these.
+    """An `fp32_precision` setting. Older getters, as of `cudnn.allow_tf32`, raise once one of these is set.
 
     This getter always answers, and its answer follows the older switches and those that it inherits from.
     """
@@ -75,8 +75,9 @@ def install(patches: Patches) -> None:
 
 
 def _add_to_inductor_key(_result: None, key: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-    """Inductor's own convolutions have their precision compiled in, but before 2.16 its cache ignores that.
+    """Add the convolutions' precision to Inductor's cache key, which before 2.16 leaves it out.
 
+    Inductor's own convolutions have it compiled in.
     The compile that a failed guard causes would get the old kernels back.
     """
     targets = {it.target for it in nodes_in(module) if _is_on_cuda(it.meta.get("val"))} if module else set()
@@ -109,7 +110,7 @@ def _is_idle(setting: _Setting, backend: Any) -> bool:
 
 
 def rely_on(operators: set[str], module: Any, backend: Any) -> None:
-    """`operators` are the names of all that the graph `module` may call."""
+    """Note the settings that affect the graph `module`. `operators` names all that it may call."""
     methods = {it.target for it in module.graph.nodes if it.op == "call_method"}
     settings = {it for name in {*operators, *methods, ""} for it in _affecting(name)}
     examples = (it.meta.get("example_value") for it in module.graph.nodes)
@@ -127,7 +128,7 @@ def make_guards(trace: Trace) -> Iterator[Any]:
 
 @functools.cache
 def getters() -> dict[str, Any]:
-    """Reports call a setting by the table's `__name__` and its key."""
+    """The getter of each setting that this PyTorch has. Reports name one by `__name__` and its key."""
     table: dict[str, Any] = {"__name__": "torch.backends"}
     for setting in _SETTINGS:
         if getter := getattr(torch._C, setting.getter, None):

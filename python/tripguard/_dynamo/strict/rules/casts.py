@@ -22,7 +22,7 @@ def _cast(original: Any, polyfill: Any, tx: Any, args: Any, kwargs: Any) -> Any:
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    """Dynamo has guarded the keys that the code asked for. Stock would not have, so that is strict."""
+    """Mark Dynamo's guards on the keys of a cast dict as strict, since stock would not have made them."""
     if cast := trace.assumed.cast_dicts:
         trace.mark_strict(lambda it: it.name in cast and it.create_fn_name() in _ON_KEYS)
     yield from ()

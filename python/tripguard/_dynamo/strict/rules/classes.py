@@ -135,7 +135,7 @@ def _has_state(function: types.FunctionType) -> bool:
 
 
 def _require_owner(root: GuardCursor, cls: type, name: str) -> None:
-    """Stock reads an attribute from the class that held it, so no class before that may gain it."""
+    """Require that no earlier class in the MRO gains the name, since stock reads the class that held it."""
     for base in mro(cls):
         if name in members(base):
             return
@@ -182,7 +182,7 @@ def require_contents(cursor: GuardCursor, use: Use, seen: set[int]) -> None:
 
 
 def _inside(cursor: GuardCursor, use: Use) -> Iterator[GuardCursor]:
-    """The parts of a container, a bound function or a plain object. A container may gain no others."""
+    """Cursors on the parts of a container, bound function or plain object. It guards against new items."""
     value, kind = cursor.value, type(cursor.value)
     if issubclass(kind, list | tuple):
         cursor.require_length()

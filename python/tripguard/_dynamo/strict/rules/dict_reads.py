@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 Listener = Callable[[bool], None]
-"""Hears of a read of all the keys, and whether their order shows in the result."""
+"""Called when all of a dict's keys are read, with whether their order shows in the result."""
 
 
 def _forwarded(name: str, *, in_order: bool | None = None, writes: bool = False) -> Any:
@@ -22,14 +22,14 @@ def _forwarded(name: str, *, in_order: bool | None = None, writes: bool = False)
 
 
 class WatchedItems(dict[Any, Any]):
-    """It is also a copy of the stored dict, for code that avoids its methods, as `dict.items(it)` does."""
+    """A proxy for a dict that reports reads. It holds a copy too, for code such as `dict.items(proxy)`."""
 
     stored: dict[Any, Any]
     listener: Listener
     on_get: Callable[[Any, Any], None]
-    """Hears of the key that `get` was given, and of what it found."""
+    """Called with the key that `get` was given, and with what it found."""
     is_current: bool
-    """False once a write has outdated that copy."""
+    """Whether the copy still equals `stored`. False after a write."""
 
     def __new__(cls) -> Any:
         return {}  # Dynamo makes an empty table with `type(items)()`
@@ -65,5 +65,5 @@ class WatchedItems(dict[Any, Any]):
         self.stored.update(other.copy() if type(other) is WatchedItems else other, **more)
 
     def __bool__(self) -> bool:
-        """Dynamo asks this on the way to a key, and that key is guarded."""
+        """Report a read only if the dict is empty. Dynamo asks this before reading a key, which it guards."""
         return bool(self.stored) or len(self) > 0

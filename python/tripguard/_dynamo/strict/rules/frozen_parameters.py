@@ -13,7 +13,7 @@ def install(patches: Patches) -> None:
 
 
 def _compiling(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-    """AOTAutograd lists the graph's tensors in this order, and Inductor blanks those that it freezes."""
+    """Note the frozen tensors: Inductor blanks them in `params_flat`, which has the same order as `held`."""
     held = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     sources = dict(output.param_name_to_source or {})
     compiled = original(output, module, *args, **kwargs)

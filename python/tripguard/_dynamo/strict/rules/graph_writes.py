@@ -31,7 +31,7 @@ def version(tensor: Any) -> int:
 
 
 def written_storages(module: Any, first_versions: dict[int, int]) -> set[int]:
-    """`first_versions` gives the version that the inputs on each storage had before the graph."""
+    """The storages that a graph writes to. `first_versions` has each input storage's version before it."""
     written: set[int] = set()
     for node in nodes_in(module):
         for tensor in _examples(node):
@@ -48,7 +48,7 @@ def _examples(node: object) -> list[Any]:
 
 
 def _written_arguments(node: Any) -> Any:
-    """What a node writes to. Versions miss kernels, running statistics, and inference tensors."""
+    """What a node writes to, by its name. Versions miss kernels, running statistics and inference tensors."""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
     name = name.partition(".")[0]
     if name == "triton_kernel_wrapper_mutation":

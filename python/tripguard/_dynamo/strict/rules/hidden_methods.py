@@ -28,7 +28,7 @@ def install(patches: Patches) -> None:
 
 
 def _attribute_read(original: Any, variable: Any, tx: Any, name: str) -> Any:
-    """Dynamo goes by the class, even on a fresh compile. Gives the tensor's own attribute, or else `PASS`."""
+    """Trace a tensor's own attribute if it hides a method, or else `PASS`. Stock always takes the method."""
     method = lookup(variable.python_type(), name)
     if variable.source is None or method is ABSENT or not callable(method) or name.startswith("__"):
         return PASS

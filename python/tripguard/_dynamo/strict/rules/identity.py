@@ -59,7 +59,7 @@ def _tell_apart(arguments: Any) -> None:
 def _node_made(
     tracer: Any, kind: str, target: Any, args: Any = (), kwargs: Any = None, *_: Any, **__: Any
 ) -> None:
-    """An operator sees only values. Untraced Python, autograd and a few methods see which tensor it is."""
+    """Note the tensors whose identity a node sees. Untraced Python, autograd and a few methods do."""
     if kind == "call_function":
         module = getattr(target, "__module__", None) or "torch"
         is_operator = isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
@@ -77,13 +77,13 @@ def _builtin_called(result: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) 
 
 
 def _method_called(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> None:
-    """Before PyTorch 2.13, a comparison is traced as a call of its method."""
+    """Note `==` and `!=` before PyTorch 2.13, which traces a comparison as a call of its method."""
     if name in ("__eq__", "__ne__") and len(args) == 1:
         _searched_for(variable, tx, args[0])
 
 
 def _searched_for(variable: Any, tx: Any = None, other: Any = None, *args: Any, **kwargs: Any) -> None:
-    """An object that has no `__eq__` is found in a set, dict or list by its identity."""
+    """Note a hashed or compared object with no `__eq__`: a set, dict or list finds it by its identity."""
     kind: Any = type(variable.value)
     if kind.__eq__ is object.__eq__ and not issubclass(kind, enum.Enum):
         for party in (variable, other):
@@ -157,7 +157,7 @@ def _is_open(first: object, second: object, by_identity: bool) -> bool:
 
 
 def _groups(trace: Trace) -> Iterator[Any]:
-    """An object that is written to or searched for stays apart from all others of its class.
+    """Guards that keep each object that is written to or searched for apart from all others of its class.
 
     Writes are replayed after the graph, so a read of the same object would miss them. Objects that are only
     read may repeat as they like, so they all have the label 0.

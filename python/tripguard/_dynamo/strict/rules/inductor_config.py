@@ -15,7 +15,7 @@ from tripguard._objects.fingerprints import name_of
 
 from ..framework import GuardCursor, Label, Patches, Trace, assumed, backend_key, manifest, strict_guard
 
-# Each word is how some names begin. These say what is logged, where code is cached, and who compiles it.
+# Prefixes of the settings to ignore. They say what is logged, where code is cached, and who compiles it.
 _NO_SAY = """trace. debug verbose_ disable_progress log_ developer_warnings warn_ comment_origin save_args
 enabled_metric_tables autoheuristic_log_path autotune_num_choices_displayed max_autotune_report_choices_stats
 fx_graph_ autotune_local_cache autotune_remote_cache bundle remote_ non_blocking_remote_ global_cache_dir

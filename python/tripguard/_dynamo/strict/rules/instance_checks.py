@@ -61,7 +61,7 @@ def _ask_again_on_loading(cls: type, target: type) -> None:
 
 
 def _is_subclass(cls: type, target: Any) -> bool:
-    """A protocol with data members would refuse `issubclass`."""
+    """`issubclass` for an abstract class, even a protocol with data members, which would refuse that."""
     return abc.ABCMeta.__subclasscheck__(target, cls)
 
 
@@ -114,7 +114,7 @@ def _test(check: Any, target: type, answer: bool) -> Callable[[object], bool]:
 
 
 def _until_registration(test: Callable[[object], bool]) -> Any:
-    """Python itself keeps an abstract class's answers until `register` is called on some class."""
+    """A guard that reruns `test` only after an `ABCMeta.register`. Python caches its answers just as long."""
     return guards.Versioned(abc.get_cache_token, test)
 
 

@@ -91,7 +91,7 @@ def _class_attribute_read(variable: Any, tx: Any, name: str, *args: Any, **kwarg
 
 
 def _class_attribute_found(found: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
-    """PyTorch 2.10 gives a class's literals and enum members no source, and 2.11 its `__match_args__`."""
+    """Note class attributes with no source: literals and enum members in 2.10, `__match_args__` in 2.11."""
     is_literal = type(found).__name__ in ("ConstantVariable", "EnumVariable", "TupleVariable")
     if not is_literal or found.source is not None:
         return

@@ -31,7 +31,7 @@ def install(patches: Patches) -> None:
 
 
 def _compiled_module(original: Any, builder: Any, value: object) -> Any:
-    """Dynamo traces the module inside `torch.compile`'s wrapper, and drops the wrapper's hooks."""
+    """Break the graph at a compiled module whose wrapper has hooks. Stock traces past it, and drops them."""
     if type(value) is not OptimizedModule or not traces_strictly(builder.tx):
         return PASS
     assumed().compiled_modules.add(builder.source)

@@ -19,7 +19,7 @@ def install(patches: Patches) -> None:
 
 
 def _builtin_called(builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
-    """`getattr` answers for a function's name itself."""
+    """Note `getattr` of a function's name, which Dynamo answers without asking the function's variable."""
     if builtin.fn is getattr and isinstance(args[0], UserFunctionVariable) and args[1].is_python_constant():
         _read(args[0], tx, args[1].as_python_constant())
 

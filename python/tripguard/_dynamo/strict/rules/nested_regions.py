@@ -63,7 +63,7 @@ _IN_THE_SIGNATURE = (
 
 
 class _Differs(Exception):
-    """The trace does not fit this call."""
+    """A region's earlier trace does not fit this call."""
 
 
 def _require(condition: object) -> None:
@@ -76,7 +76,7 @@ class _Call:
     """One call of a region."""
 
     given: list[Any]
-    """The function and its arguments. `describe` adds the leaves of those."""
+    """The variables of the function and its arguments. `describe` appends the arguments' pytree leaves."""
     arguments: tuple[Any, Any]
     names: set[str] = dataclasses.field(default_factory=set)
     """The attributes that its trace has read, of any object."""
@@ -141,7 +141,7 @@ def install(patches: Patches) -> None:
 
 
 def _are_same(original: Any, name: str, *graphs_and_mode: Any) -> bool:
-    """Dynamo merges graphs whose constants are equal by `==`, as 0.0 and -0.0 are."""
+    """Whether two graphs may be merged. Stock compares their constants by `==`, which takes 0.0 for -0.0."""
     nodes = (it.graph.nodes for it in graphs_and_mode[:2])
     first, second = (
         [repr(map_arg((it.args, it.kwargs), type)) for it in graph if it.op != "placeholder"]
@@ -180,19 +180,19 @@ def _pushed(tx: Any, variable: Any) -> None:
 
 
 def _attribute_read(side_effects: Any, item: Any, name: str, *args: Any, **kwargs: Any) -> None:
-    """Before Dynamo reads an attribute, it asks whether the traced code has written it."""
+    """Note an attribute that the region reads. Before each read, Dynamo asks whether it has been written."""
     if calls := _open_calls():
         calls[-1].names.add(name)
 
 
 def _run_by_dynamo(tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> None:
-    """An `assume_constant_result` function can read anything of its arguments."""
+    """Lend no trace that gives arguments to an `assume_constant_result` function: it may read all of them."""
     if (calls := _open_calls()) and (args or kwargs):
         calls[-1].may_be_lent = False
 
 
 def _traced(tx: Any, result: Any, fingerprint: Any, tracing_info: Any, *args: Any, **kwargs: Any) -> None:
-    """A lent trace has no side effects, and gives plain tensors."""
+    """Lend a trace only if it has no side effects, and returns plain tensors."""
     if calls := _open_calls():
         results = vars(result).get("items", [result])
         is_plain = all(isinstance(it, TensorVariable) and it.python_type() is torch.Tensor for it in results)
@@ -238,7 +238,7 @@ def _remember(tx: Any, call: _Call, fingerprint: Any, body: Any) -> None:
 
 
 def _all_facts(output: Any) -> Iterator[tuple[str, tuple[Any, ...], Any]]:
-    """Those from before the region too: Dynamo guards a value only when it first meets it."""
+    """Every guard and assumption so far, even from before the region: Dynamo guards a value only once."""
     for guard in output.guards:
         other = [it for it in getattr(guard.create_fn, "keywords", {}).values() if isinstance(it, Source)]
         yield guard.create_fn_name(), (guard.originating_source, *other), guard
@@ -311,7 +311,7 @@ def _lend(tx: Any, entry: Any, fingerprint: Any) -> bool:
 
 
 class _Move:
-    """From the call that was traced to a later one. Each method raises if they differ."""
+    """Moves facts from the call that was traced to a later one. Each method raises if the calls differ."""
 
     def __init__(self, tx: Any, first: _Call, later: _Call) -> None:
         self.tx, self.first = tx, first
@@ -392,7 +392,7 @@ class _Move:
             yield functools.partial(assumed().twins.setdefault, (old, new), origin)
 
     def _is_alike(self, before: Any, now: Any) -> bool:
-        """Stock's tests take 0.0 for -0.0, and one closure for another."""
+        """Whether `now` can stand in for `before`. Stock takes 0.0 for -0.0, and one closure for another."""
         kind, tracked = type(before), self.tx.output.side_effects
         if before is now or kind is not type(now):
             return before is now
@@ -409,7 +409,7 @@ class _Move:
         return not isinstance(before, type) and (is_looked_into or not callable(before))
 
     def _check_writes(self) -> None:
-        """A source leads to the value from before any write, so the region must read nothing written."""
+        """Require that the region reads nothing that was written, since a source gives the old value."""
         effects = self.tx.output.side_effects
         for it in effects.id_to_variable.values():
             is_old = it.source is not None or (
@@ -422,7 +422,7 @@ class _Move:
                 _require(not any(getattr(whole, "member", "") == "__dict__" for whole in assumed().key_sets))
 
     def _check_other_paths(self) -> None:
-        """A region that is given `layers[0]`, and reads it as a global too, has one source for both."""
+        """Refuse an argument that the region also reads another way, as a global: both have one source."""
         ways: dict[str, set[str]] = {}
         objects = set()
         for variable, how in self.first.loaded:

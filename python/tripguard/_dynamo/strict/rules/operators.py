@@ -83,7 +83,7 @@ def _used(names: tuple[str, ...], variable: Any, /, *args: Any, **kwargs: Any) -
 
 
 def _slots_of_this_compilation(cached: Any, cls: type) -> Any:
-    """Stock remembers a class's operators for good, so that even a recompile would miss a new one."""
+    """Cache a class's operators for one compile. Stock's cache lasts, and hides a new one from recompiles."""
     if not is_mutable(cls):
         return PASS
     known, key = assumed().scratch.slot_tables, (cached, id(cls))

@@ -12,7 +12,7 @@ from . import values
 
 
 def walked(items: dict[Any, Any]) -> None:
-    """A copy's values still have the sources that they had in the original, under the same keys."""
+    """Note the dicts that a walked dict may be a copy of. Its values keep their sources and their keys."""
     origins: collections.Counter[Any] = collections.Counter()
     for key, value in items.items():
         source: Any = getattr(value, "source", None)
@@ -27,7 +27,7 @@ def walked(items: dict[Any, Any]) -> None:
 
 
 def _constant_key(key: Any) -> object:
-    """A lazy key is left as it is, since making it real would guard it."""
+    """The constant in a key's variable. A lazy one is left as it is, since realising it would guard it."""
     if type(key) is TupleVariable and key.is_python_constant():
         return key.as_python_constant()
     return vars(key).get("value", key)

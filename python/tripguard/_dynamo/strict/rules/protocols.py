@@ -35,7 +35,10 @@ def members_of(protocol: Any) -> list[str]:
 def require_same_answer(
     cursor: GuardCursor, protocol: Any, answer: bool, test: Callable[[object], bool]
 ) -> bool:
-    """False if attributes alone cannot tell. The caller sees to the classes that get registered later."""
+    """Guard the attributes that decide `isinstance`, or return False if they alone cannot tell.
+
+    The caller guards against classes that are registered with the protocol later.
+    """
     value, members = cursor.value, members_of(protocol)
     cursor.require_type()
     if not members or abc.ABCMeta.__instancecheck__(protocol, value):
@@ -62,7 +65,7 @@ def _class_of(cursor: GuardCursor) -> GuardCursor:
 
 
 def _require_member(cursor: GuardCursor, name: str, is_method: bool) -> bool:
-    """A method counts as absent if it is None."""
+    """Guard that a member stays present, and for a method not None. False if it cannot be guarded."""
     attributes, on_class = instance_dict(cursor.value), lookup(type(cursor.value), name)
     if not _LOOKS_STATICALLY:
         member = cursor.attribute(name)

@@ -83,7 +83,7 @@ def _draw_live(original: Any, variable: Any, tx: Any, name: str, args: Any, kwar
 
 
 def _refuse_to_hoist(tx: Any, generator: Any, method: str) -> None:
-    """A draw is made once, before the graph. The body of `checkpoint` or `cond` may run twice, or never."""
+    """Break the graph inside `checkpoint` or `cond`, whose body may run twice or never. We draw just once."""
     if not tx.output.is_root_tracer():
         tx.output.side_effects.check_allowed_side_effect(generator)  # stock's own refusal, where it has one
         _break_graph(f"{method}() inside a higher-order operator")

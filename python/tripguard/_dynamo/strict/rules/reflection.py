@@ -28,7 +28,7 @@ def class_printed(variable: Any, *_: Any) -> None:
 
 
 def _class_folded(variable: Any) -> None:
-    """Dynamo formats a constant itself."""
+    """Note a class that is being formatted into text, which Dynamo does by taking it as a constant."""
     if (root := tracer()) and root.output.current_tx.current_instruction.opname.startswith(
         ("FORMAT", "CONVERT", "BINARY_OP")
     ):

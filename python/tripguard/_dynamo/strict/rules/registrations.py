@@ -18,7 +18,7 @@ from tripguard._objects import owners
 
 from ..framework import GuardCursor, Label, Patches, Trace, assumed, backend_key, manifest, strict_guard
 
-# These kernels are called while the compiled code runs.
+# The dispatch keys whose kernels are called while the compiled code runs, and so are not compiled in.
 _LIVE_KEYS = ("CPU", "CUDA", "XPU", "MPS", "XLA", "HPU", "PrivateUse1")
 _REGISTRARS = (torch.library.__file__, torch._library.__path__[0])
 
@@ -42,7 +42,7 @@ def install(patches: Patches) -> None:
 
 
 def _name(library: Any, operator: Any) -> str:
-    """With the namespace and the overload."""
+    """An operator's full name, with its namespace and its overload."""
     name = operator if isinstance(operator, str) else operator.name()
     return name if "::" in name else f"{library.ns}::{name}"
 
@@ -69,7 +69,7 @@ def _registered(_result: None, library: Any, op_name: Any, fn: Any, dispatch_key
 
 
 def _is_called_by_user() -> bool:
-    """PyTorch registers some kernels of its own on first use, as `vmap` does."""
+    """Whether the user's code registers this kernel. PyTorch registers some on first use, as `vmap` does."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
     callers = (it for it in files if not it.startswith(_REGISTRARS))
     owner = next((it for it in map(owners.of_file, callers) if it is not owners.Owner.TRIPGUARD), None)

@@ -38,7 +38,7 @@ def _calling_builtin(original: Any, builtin: Any, tx: Any, args: Any, kwargs: An
 
 
 def _read_items(variable: Any) -> Any:
-    """Dynamo reads the members in many places. Each read counts, unless it cannot show their order."""
+    """The getter of a set variable's `items`. A read counts as a walk, unless it cannot show their order."""
     if "items" not in vars(variable):
         raise AttributeError("items")
     tx = (root := tracer()) and root.output.current_tx
@@ -52,7 +52,7 @@ def _read_items(variable: Any) -> Any:
 
 
 def _note_if_literal(variable: Any, tx: Any) -> None:
-    """A set that the code spells out needs no guard, but its strings have another order in each process."""
+    """Note a walk over a set literal with strings. It needs no guard, but its order differs by process."""
     if not type(variable).__name__.lower().endswith("setvariable"):
         return
     members = [vars(getattr(it, "vt", it)).get("value") for it in vars(variable).get("items", ())]

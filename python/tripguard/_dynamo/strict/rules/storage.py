@@ -56,7 +56,7 @@ def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _add_sharing_to_key(module: Any) -> None:
-    """AOTAutograd builds in which inputs overlap a written one, and leaves that out of its cache's key."""
+    """Add to AOTAutograd's cache key which inputs overlap a written one, since it compiles that in."""
     sharing = collections.defaultdict(list)
     with torch._C.DisableTorchFunction():
         for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
@@ -119,7 +119,7 @@ def _do_not_overlap(*tensors: Any) -> bool:
 def require_apart(
     root: GuardCursor, labels: dict[Any, int], read: Reader, text: str, by_storage: bool = False
 ) -> None:
-    """Two sources may lead to one object, or one storage, only if their labels are equal."""
+    """Require that two sources lead to one object, or one storage, only if their labels are equal."""
     numbers, address = list(labels.values()), torch._C._storage_id if by_storage else id
 
     def test(variables: dict[str, Any]) -> bool:

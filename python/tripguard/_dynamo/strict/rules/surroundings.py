@@ -43,19 +43,19 @@ def _guarded(source: Any, tx: Any) -> Any:
 
 
 def _guarded_global(original: Any, tx: Any, name: str) -> Any:
-    """Stock drops all guards on the globals of a module that has a name from the standard library."""
+    """Keep the guards that stock drops on the globals of any module with a name from the standard library."""
     namespace, variable, source = original(tx, name)
     return namespace, variable, _guarded(source, tx)
 
 
 def _guarded_signature(variable: Any, builder: Any, value: object) -> None:
-    """It also drops those on the parts of these objects."""
+    """Keep the guards that stock drops on the parts of an `inspect.Signature` or `inspect.Parameter`."""
     if type(value) in (inspect.Signature, inspect.Parameter):
         variable.source = _guarded(variable.source, builder.tx)
 
 
 def _is_outdated(name: str) -> bool:
-    """Dynamo remembers the first module that it imports under each name."""
+    """Whether Dynamo's cached import, the first under this name, is no longer what `sys.modules` has."""
     return name not in sys.modules or symbolic_convert._import_module(name) is not sys.modules[name]
 
 
@@ -74,7 +74,7 @@ def _module_source(original: Any, tx: Any, name: str, *module: Any) -> Any:
 
 
 def _global_source(original: Any, tx: Any, name: str) -> Any:
-    """Dynamo reads an inlined function's globals from the module of that name, which need not be the same."""
+    """Read an inlined function's own globals, where stock would read another module that has their name."""
     namespace, module = tx.f_globals, tx.f_globals.get("__name__")
     if not isinstance(module, str) or not owners.is_users(module) or "torch_package" in module:
         return PASS
@@ -99,7 +99,7 @@ def make_guards(trace: Trace) -> Iterator[Any]:
 
 
 def _require_globals(root: GuardCursor, namespace: dict[str, Any]) -> None:
-    """Functions that share a code object share its entries. PyTorch's entry keeps these globals alive."""
+    """Guard the frame's globals: functions with one code share entries. PyTorch's entry keeps them alive."""
     code = root.builder.f_code
     guard = guards.FrameGlobals(id(code), _core.frame_size(code), id(namespace))
     root.require(guard, "the globals are the same")

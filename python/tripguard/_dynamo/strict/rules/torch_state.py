@@ -30,7 +30,7 @@ def install(patches: Patches) -> None:
 
 
 def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-    """`with torch.autocast(device)` takes the default dtype, and the backend compiles that in."""
+    """Note the default dtype that `with torch.autocast(device)` takes, since the backend compiles it in."""
     for node in nodes_in(module):
         if node.target is torch.amp._enter_autocast:
             device, dtype, is_enabled = node.args[:3]

@@ -27,8 +27,9 @@ def install(patches: Patches) -> None:
 
 
 def _keeping_constant(original: Any, builder: Any, value: float) -> Any:
-    """A symbol has no negative zero, and would turn into 0.0 when it is specialized.
+    """Keep a float constant if it is -0.0, or if a nested region captures it.
 
+    A symbol has no negative zero, and would turn into 0.0 when it is specialized.
     Nor can a nested region capture a float that is a symbol: Dynamo raises an error.
     """
     is_captured = any(builder.source not in it.sources for it in assumed().scratch.open_regions)

@@ -36,7 +36,7 @@ class Shows(enum.Enum):
 class _Operation(threading.local):
     shows: Shows | None = None
     translator: Any = None
-    """Code that is inlined meanwhile has another translator, and is no part of the operation."""
+    """The translator that runs the operation. Code inlined meanwhile has another, and is no part of it."""
 
 
 _operation = _Operation()
@@ -70,7 +70,7 @@ def _shown_now(translator: Any) -> Shows | None:
 
 
 def _operation_that(shows: Callable[..., Shows | None]) -> Callable[[Function], Function]:
-    """Of operations that call each other, the outermost decides."""
+    """Make a wrapper that sets what an operation shows while it runs. If they nest, the outermost decides."""
 
     def wrap(original: Function) -> Function:
         def operation(*args: Any, **kwargs: Any) -> Any:
@@ -89,7 +89,7 @@ def _operation_that(shows: Callable[..., Shows | None]) -> Callable[[Function], 
 
 
 def _measures_only(*_: object) -> Shows | None:
-    """To test or measure a list, Dynamo makes a constant of it, and so of each dict in it."""
+    """NOTHING for a list's truth or length, for which Dynamo makes a constant of it and each dict in it."""
     opname = _translator().current_instruction.opname
     return Shows.NOTHING if _tests_truth(opname) or opname == "GET_LEN" else None
 
@@ -161,7 +161,7 @@ def _is_bound_by_name(keywords: Any, translator: Any) -> bool:
 
 
 def _attributes_walked(attributes: Any) -> None:
-    """This stands for an object's `__dict__`, whose keys stock leaves unguarded even in a copy."""
+    """Note a walk over an object's `__dict__`, whose keys stock leaves unguarded even in a copy."""
     source, translator = attributes.item.source, _translator()
     if source is not None and (shown := _shown_now(translator)) not in (Shows.NOTHING, Shows.NEW_DICTS):
         assumed().key_sets.add(AttrSource(source, "__dict__"))
