@@ -37,7 +37,7 @@ class Reporter(Protocol):
         """
 
     def pass_over(self, frame: Any, backend: object) -> Any:
-        """Called when the call is to run eagerly, as past the variants' budget. Returns the miss's answer."""
+        """Called when a call is to run eagerly, say past the variants' budget. Returns the miss's answer."""
 
     def loaded(self, outcome: Any) -> Any:
         """Called when an entry has been loaded from disk. Returns the miss's answer."""

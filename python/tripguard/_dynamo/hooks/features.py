@@ -20,8 +20,8 @@ def _rule(title: str, *needs: str, guards: str = "", in_stock_since: int | None 
     return Feature("protection", title, ("assembly", *needs), in_stock_since, tuple(guards.split()))
 
 
-# Each of these has a module of the same name in `strict/rules`. They make their guards from the last to the
-# first, so a rule may ask one that is listed before it, as many ask `classes`, for more.
+# Each rule has a module of the same name in `strict/rules`. Rules make their guards from the last to the
+# first, so a rule may ask one that is listed before it for more guards, as many ask `classes`.
 RULES = {
     "settings": _rule("the guards that PyTorch skips for speed"),
     "module_hooks": _rule("module hooks", guards="EMPTY_NN_MODULE_HOOKS_DICT GLOBAL_MODULE_HOOKS"),

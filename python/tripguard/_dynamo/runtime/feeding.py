@@ -114,7 +114,7 @@ def _is_feedable(source: Any) -> bool:
 
 
 def _keeps_stock_bytecode(output: Any) -> bool:
-    """Whether to emit no feed. PyTorch cannot save one, so it is only for code compiled on a miss here.
+    """Whether to leave the feed out. PyTorch cannot save one, so it is only for code compiled on a miss.
 
     A bytecode hook may decompile the code, or run it on its own.
     """

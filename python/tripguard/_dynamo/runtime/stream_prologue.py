@@ -18,7 +18,7 @@ from torch._dynamo.variables.lazy import LazyVariableTracker
 from tripguard._dynamo.operators import nodes_in
 
 _TABLE = "torch._dynamo.graph_bytecode_inputs"
-# These only move values between the stack and the prologue's own temporary variables.
+# Instructions that only move values between the stack and the prologue's own temporary variables.
 _MOVES = ("COPY", "SWAP", "PUSH_NULL", "PRECALL", "LOAD_FAST", "STORE_FAST")
 
 

@@ -46,9 +46,9 @@ def never_compile(function: Function) -> Function:
 
 
 def hide_from_dynamo(patches: Patches) -> None:
-    """Compiled code can reach any of Tripguard's patches, say by calling `torch.compile` itself, as compiled
-    autograd does. Dynamo skips PyTorch's own frames there, and so must skip ours.
+    """Make Dynamo skip Tripguard's frames, as it skips PyTorch's own.
 
+    Compiled code can reach any of our patches, say by calling `torch.compile`, as compiled autograd does.
     What outlives `disable()` is marked on its own code, as by `never_compile`.
     """
     home = Path(__file__).parents[2]

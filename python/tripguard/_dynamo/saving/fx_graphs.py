@@ -1,4 +1,4 @@
-"""Saves an FX graph node by node. Its own pickle would be traced again, and would find functions by name."""
+"""Saves an FX graph node by node. Unpickling a GraphModule would retrace it, and find functions by name."""
 
 import dataclasses
 import pickle

@@ -1,4 +1,4 @@
-"""All that has a say in a compile and that no guard reads: versions, configs, the backend, the hardware."""
+"""What affects a compile and is read by no guard: versions, configs, the backend and the hardware."""
 
 import contextvars
 import functools

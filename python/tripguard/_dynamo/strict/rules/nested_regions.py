@@ -79,9 +79,9 @@ class _Call:
     """The variables of the function and its arguments. `describe` appends the arguments' pytree leaves."""
     arguments: tuple[Any, Any]
     names: set[str] = dataclasses.field(default_factory=set)
-    """The attributes that its trace has read, of any object."""
+    """The names of the attributes that the region's trace has read, of any object."""
     loaded: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
-    """Each value that its trace has had on the stack, and how it got there."""
+    """Each value that the region's trace has had on the stack, with the instruction that put it there."""
     may_be_lent: bool = True
     signature: object = None
     facts: list[tuple[str, tuple[Any, ...], Any]] = dataclasses.field(default_factory=list)
@@ -216,7 +216,7 @@ def _saving(original: Any, tx: Any, function: Any, fingerprint: Any, *args: Any,
 def _remember(tx: Any, call: _Call, fingerprint: Any, body: Any) -> None:
     record = assumed()
     call.describe(tx, fingerprint)
-    # These nodes hold one layer's own module or stream.
+    # A trace with these nodes cannot be lent, since they hold one layer's own module or stream.
     targets = {getattr(node.target, "__name__", "") for node in nodes_in(body)}
     _require(call.may_be_lent and not targets & {"invoke_leaf_function", "get_external_object_by_index"})
     # A lent trace is not run on fake tensors, so `storage.py` would miss its writes to them.

@@ -18,13 +18,13 @@ _ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow
 _SHIFTS = ("lshift", "rshift")
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
-# Python falls back on something else where one of these is missing.
+# Special methods whose absence matters, since Python then falls back on something else.
 _OPTIONAL = (
     *("__bool__", "__len__", "__contains__", "__iter__", "__getitem__", "__call__", "__index__"),
     *("__int__", "__float__", "__missing__", "__reversed__", "__format__"),
     *(f"__{form}{name}__" for name in _ARITHMETIC + _SHIFTS for form in ("", "i", "r")),
 )
-# Dynamo runs these for real, on a value that it takes for a constant.
+# Special methods that Dynamo really calls, on a value that it takes for a constant.
 _OF_CONSTANTS = (*_COMPARISONS, "__hash__", "__bool__", "__str__", "__repr__", "__format__")
 _OF_METACLASSES = ("__eq__", "__ne__", "__bool__", "__len__")
 _BY_HOOK = {

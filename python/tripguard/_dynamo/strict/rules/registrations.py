@@ -23,7 +23,7 @@ _LIVE_KEYS = ("CPU", "CUDA", "XPU", "MPS", "XLA", "HPU", "PrivateUse1")
 _REGISTRARS = (torch.library.__file__, torch._library.__path__[0])
 
 _overrides: dict[int, list[str]] = {}
-"""By library, the program's kernels for PyTorch's operators that a backend may compile in."""
+"""For each `torch.library.Library`: the user's kernels for PyTorch's operators that may be compiled in."""
 _table = {"__name__": "overrides", "aten": ""}
 
 
