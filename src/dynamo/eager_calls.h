@@ -4,6 +4,8 @@
 // that arrives with the function's own code is running eagerly.
 #pragma once
 
+#include <optional>
+
 #include "base/native_type.h"
 #include "base/shared.h"
 

@@ -1,6 +1,7 @@
 #include "watch/dict_watch.h"
 
 #include <algorithm>
+#include <memory>
 #include <span>
 #include <tuple>
 #include <unordered_map>
