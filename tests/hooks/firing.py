@@ -14,6 +14,7 @@ import math
 import os
 import random
 import sys
+import types
 import typing
 import warnings
 import weakref
@@ -45,6 +46,9 @@ def noting(key, function):
         return function(*args, **kwargs)
 
     eval_frame.skip_code(noted.__code__)
+    # With these globals it counts as a part of Tripguard, and is not watched as the user's untraced code.
+    ours = {"__name__": "noting", "__file__": tripguard.__file__, "fired": fired}
+    noted = types.FunctionType(noted.__code__, ours, closure=noted.__closure__)
     return functools.update_wrapper(
         noted, function, updated=() if isinstance(function, type) else ["__dict__"]
     )

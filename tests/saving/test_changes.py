@@ -154,13 +154,29 @@ def test_a_package_that_is_installed_or_upgraded(job, tmp_path, monkeypatch):
 def test_a_constant_result_is_asked_for_again(job, tmp_path):
     source = f"""
         path = {str(tmp_path / "f")!r}
-        gain = torch.compiler.assume_constant_result(lambda power: os.path.getsize(path) ** power)
+        gain = torch.compiler.assume_constant_result(lambda power: len(os.readlink(path)) ** power)
         target = lambda x: x * gain(2)
     """
     for text, traced in (("ab", 1), ("cd", 0), ("abc", 1)):
-        (tmp_path / "f").write_text(text)
+        (tmp_path / "f").unlink(missing_ok=True)
+        (tmp_path / "f").symlink_to(text)
         assert job.run(source).traced == traced
     assert "gives another result" in job.said[0]
+
+
+def test_a_file_that_untraced_code_reads_is_checked(job, tmp_path):
+    source = f"""
+        @torch.compiler.allow_in_graph
+        def scaled(x):
+            with open({str(tmp_path / "gain")!r}) as file:
+                return x * int(file.read())
+
+        target = lambda x: scaled(x)
+    """
+    for text, traced in (("2", 1), ("2", 0), ("3", 1)):
+        (tmp_path / "gain").write_text(text)
+        assert job.run(source).traced == traced
+    assert "file_contents" in job.said[0]
 
 
 def test_a_graph_break_that_has_been_mended_is_gone(job):
@@ -282,23 +298,20 @@ UNSAVEABLE = {
         run = lambda function: function(torch.ones(2))[0]
     """,
     "walks a set of strings": "target = lambda x: x * sum([len(it) for it in {'q', 'k', 'v'}])",
-    "reads a file": """
-        @torch.compiler.allow_in_graph
-        def scaled(x):
-            with open(os.devnull) as file:
-                return x * len(file.read())
-
-        target = lambda x: scaled(x)
-    """,
     "compiled in the kernel": """
-        @torch.library.custom_op("saving::decomposed", mutates_args=())
-        def twice(x: torch.Tensor) -> torch.Tensor:
+        library = torch.library.Library("saving", "FRAGMENT")
+        library.define("sine(Tensor x) -> Tensor")
+        library.impl("sine", torch.sin, "CompositeImplicitAutograd")
+        target = lambda x: torch.ops.saving.sine(x)
+    """,
+    "function kernel, which a new process could not find": """
+        def kernel(x):
             return x * 2
 
-        twice.register_fake(lambda x: torch.empty_like(x))
-        overload = torch.ops.saving.decomposed.default
-        overload.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(lambda x: x * 2)
-        target = lambda x: twice(x)
+        library = torch.library.Library("saving", "FRAGMENT")
+        library.define("composite(Tensor x) -> Tensor")
+        library.impl("composite", kernel, "CompositeImplicitAutograd")
+        target = lambda x: torch.ops.saving.composite(x)
     """,
     "assume_constant_result": """
         table = torch.compiler.assume_constant_result(lambda: torch.ones(4))

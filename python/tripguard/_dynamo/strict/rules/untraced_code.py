@@ -151,9 +151,7 @@ def _compile(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any)
         if cls and use is classes.Use.OPAQUE and name != "__torch_function__":
             seen.start_at(cls)
             seen.look_up(cls, name)
-    for node in (
-        it for part in module.modules() if isinstance(part, torch.fx.GraphModule) for it in part.graph.nodes
-    ):
+    for node in operators.nodes_in(module):
         if node.op == "call_function":  # Dynamo adds some without running them
             _start_at_target(seen, node.target)
     backend_key.add("with the reads of untraced code")
