@@ -1,8 +1,13 @@
 """Untraced code depends on what it has really read: no more, and no less."""
 
+import array
 import functools
+import importlib
+import itertools
+import operator
 import os
 import pathlib
+import sys
 import tempfile
 import types
 
@@ -134,6 +139,197 @@ def method_in_c_past_one_in_python():
 
     table = Defaults(gain=2)
     return scaled_by(lambda: table.get("gain")), item_setter(table, "gain", 3), item_setter(table, "b", 3)
+
+
+class Slotted:
+    __slots__ = ("gain", "other")
+
+
+@both_ways
+def attribute_that_c_gets_by_name():
+    model, gain_of = nn.Sequential(nn.LayerNorm(2, eps=2)), operator.attrgetter("0.eps")
+    return scaled_by(lambda: gain_of(model)), setter(model[0], "eps", 3), model.eval
+
+
+@both_ways
+def attribute_that_a_key_in_c_gets():
+    options = Options()
+    function = scaled_by(lambda: sum(map(operator.attrgetter("gain"), [options])))
+    return function, setter(options, "gain", 3), setter(options, "other", 3)
+
+
+@both_ways
+def slot_that_c_formats():
+    options, spare = Slotted(), Slotted()
+    options.gain = 2
+    function = scaled_by(lambda: int("{it.gain}".format(it=options)))  # noqa: UP032
+    return function, setter(options, "gain", 3), setter(spare, "gain", 3)
+
+
+@both_ways
+def method_in_c_that_c_calls():
+    table = {"gain": 2}
+    function = scaled_by(lambda: sum(map(table.get, ["gain"])))
+    return function, item_setter(table, "gain", 3), item_setter(table, "gain", 2)
+
+
+@both_ways
+def method_in_c_that_is_replaced():
+    holder = types.SimpleNamespace(change="a".upper)
+    function = scaled_by(lambda: 2 + holder.change().isupper())
+    return function, setter(holder, "change", "a".lower), setter(holder, "change", "a".upper)
+
+
+@both_ways
+def getattr_that_is_a_method_in_c():
+    class Config(dict):
+        __getattr__ = dict.get
+
+    config = Config(gain=2)
+    return scaled_by(lambda: config.gain), item_setter(config, "gain", 3), item_setter(config, "other", 3)
+
+
+@both_ways
+def dict_that_is_its_own_attributes():
+    class Config(dict):
+        pass
+
+    config = Config(gain=2)
+    config.__dict__ = config
+    return scaled_by(lambda: config.gain), item_setter(config, "gain", 3), item_setter(config, "other", 3)
+
+
+@both_ways
+def tuple_as_a_key():
+    holder, table = types.SimpleNamespace(size=(1, 2)), {(1, 2): 2, (1, 3): 3}
+    function = scaled_by(lambda: table[holder.size])
+    return function, setter(holder, "size", (1, 3)), setter(holder, "size", (1, *[2]))
+
+
+@both_ways
+def tensor_as_a_key():
+    weight = torch.ones(2)
+    state = {weight: {"gain": 2}}
+    return scaled_by(lambda: state[weight]["gain"]), item_setter(state[weight], "gain", 3), weight.zero_
+
+
+@both_ways
+def objects_as_keys():
+    table = {(options := Slotted()): None}
+    options.gain = 2
+    function = scaled_by(lambda: sum(it.gain for it in table))
+    return function, setter(options, "gain", 3), setter(options, "other", 3)
+
+
+@both_ways
+def object_that_c_compares():
+    layers = [Slotted(), last := Slotted()]
+    return scaled_by(lambda: 2 + layers.index(last)), layers.reverse, setter(last, "gain", 3)
+
+
+@both_ways
+def list_that_a_generator_gives_to_c():
+    options = types.SimpleNamespace(gains=[2], other=[2])
+    function = scaled_by(lambda: sum(itertools.chain.from_iterable(it.gains for it in [options])))
+    return function, options.gains.clear, options.other.clear
+
+
+@both_ways
+def list_that_an_iterator_gives_to_c():
+    rows = [[2], [1]]
+    function = scaled_by(lambda: 2 + max(enumerate(rows), key=operator.itemgetter(1))[0])
+    return function, item_setter(rows[1], 0, 3), item_setter(rows, 0, [2])
+
+
+@both_ways
+def weights_that_c_only_passes_on():
+    model = nn.Sequential(nn.Linear(2, 2))
+    function = scaled_by(
+        lambda: sum(it.numel() for it in itertools.chain(model.parameters(), model.buffers()))
+    )
+    return function, lambda: model.append(nn.Linear(2, 2)), model[0].reset_parameters
+
+
+@both_ways
+def view_that_is_kept():
+    gains = (table := {"gain": 2}).values()
+    return scaled_by(lambda: sum(gains)), item_setter(table, "gain", 3), item_setter(table, "gain", 2)
+
+
+@both_ways
+def dict_of_a_class():
+    class Defaults:
+        gain = 2
+
+    function = scaled_by(lambda: vars(Defaults)["gain"])
+    return function, setter(Defaults, "gain", 3), setter(Defaults, "other", 3)
+
+
+@both_ways
+def shape_of_an_array():
+    holder = types.SimpleNamespace(rows=numpy.ones(2))
+    function = scaled_by(lambda: holder.rows.shape[0])
+    return function, setter(holder, "rows", numpy.ones(3)), setter(holder, "rows", numpy.zeros(2))
+
+
+@both_ways
+def row_of_an_array():
+    gains = numpy.ones((50, 2))
+    function = scaled_by(lambda: float(gains[7][1]) * len(gains))
+    return function, item_setter(gains, 7, 3), item_setter(gains, 8, 3)
+
+
+@both_ways
+def array_of_the_standard_library():
+    gains = array.array("i", [2])
+    return scaled_by(lambda: gains[0]), item_setter(gains, 0, 3), item_setter(gains, 0, 2)
+
+
+@both_ways
+def module_that_is_imported_by_name():
+    sys.modules["settings_of_a_case"] = module = types.ModuleType("settings_of_a_case")
+    module.gain = 2
+    function = scaled_by(lambda: importlib.import_module("settings_of_a_case").gain)
+    return function, setter(module, "gain", 3), setter(module, "other", 3)
+
+
+@both_ways
+def setting_of_a_scaler():
+    scaler = torch.amp.GradScaler("cpu")
+    function = scaled_by(lambda: scaler.get_growth_factor())
+    return function, lambda: scaler.set_growth_factor(3.0), lambda: scaler.set_backoff_factor(0.1)
+
+
+@both_ways
+def gradient_that_is_looked_for():
+    weight = torch.ones(2, requires_grad=True)
+    function = scaled_by(lambda: 2 + (weight.grad is None))
+    return function, setter(weight, "grad", torch.ones(2)), weight.detach().zero_
+
+
+@both_ways
+def hook_of_a_module():
+    layer = nn.ReLU()
+    hook = layer.register_forward_hook(lambda _layer, _inputs, y: y * 2)
+    return opaque(lambda x: layer(x)), hook.remove, layer.eval
+
+
+@both_ways
+def name_that_eval_reads():
+    names = {"gain": 2}
+    function = scaled_by(lambda: eval("gain * 2", names))
+    return function, item_setter(names, "gain", 3), item_setter(names, "gain", 2)
+
+
+@both_ways
+def branch_of_a_cond():
+    options = Options()
+    scaled = torch.compiler.allow_in_graph(lambda x: x * options.gain)
+
+    def function(x):
+        return torch.cond(x.abs().sum() > 0, lambda x: scaled(x), lambda x: x + 1, (x,))
+
+    return function, setter(options, "gain", 3), setter(options, "other", 3)
 
 
 def backward_rule_reading(read):

@@ -5,6 +5,7 @@ import functools
 import gc
 import types
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from tripguard._dynamo.untraced import steps
 from tripguard._dynamo.untraced.facts import ENVIRONMENT, claim_of, is_held_by_guards, title
 from tripguard._dynamo.untraced.reads import Reads
 from tripguard._objects import owners
-from tripguard._objects.lookups import ABSENT, instance_dict, is_importable, is_mutable, lookup, mro
+from tripguard._objects.lookups import ABSENT, instance_dict, is_importable, is_mutable, lookup, members, mro
 
 _DICTS: tuple[dict[Any, Any], ...] = ({}, collections.OrderedDict())
-_VIEWS = {type(view) for it in _DICTS for view in (it.keys(), it.values(), it.items())}
+_VIEWS: set[type] = {type(view) for it in _DICTS for view in (it.keys(), it.values(), it.items())}
+_VIEWS |= {types.MappingProxyType}
 _OPERATOR_SPACES = (torch._ops._Ops, torch._ops._OpNamespace, *operators.KINDS)
 # C calls these with no instruction of ours to show what it takes from them.
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -51,9 +53,19 @@ class Accesses(Reads):
         """The names of the C functions, tensor methods and operators that have been called."""
         self.texts: set[object] = {"__getattr__"}
         """Those that are part of the program, and so no secret."""
+        self.takers: dict[types.CodeType, Callable[[Any], object]] = {}
+        """For the functions and generators that C has been given: what becomes of what they give back."""
         self._counts: collections.Counter[str] = collections.Counter()
         self.add_root(ENVIRONMENT, ("environment",), is_namespace=True)
         self.named[("environment",)] = ENVIRONMENT
+
+    def call(self, called: Any, given: Sequence[Any], keywords: dict[str, Any]) -> object:
+        raise NotImplementedError
+
+    def _call_hook(self, hook: Any, *given: Any) -> None:
+        """One in C runs no instruction, as in `__getattr__ = dict.get`."""
+        if callable(hook) and type(hook) is not types.FunctionType:
+            self.call(hook, given, {})
 
     def start_at(self, value: Any) -> None:
         """For an object that no read has led to, such as a function that the dispatcher holds."""
@@ -138,7 +150,7 @@ class Accesses(Reads):
         elif is_hooked and type(lookup(cls, "__getattribute__")) is types.FunctionType:
             self.look_up(cls, "__getattribute__")
         elif not self._found_attribute(owner, cls, name) and is_hooked:
-            self.look_up(cls, "__getattr__")
+            self._call_hook(self.look_up(cls, "__getattr__"), owner, name)
             if issubclass(cls, types.ModuleType):
                 self.read(self.own_dict(owner), "key", "__getattr__")
 
@@ -148,14 +160,18 @@ class Accesses(Reads):
         if id(owner) not in self.known or name == "__class__":
             return found is not ABSENT
         if issubclass(cls, torch.Tensor) and found is not ABSENT:
-            if name not in LAYOUT:
+            if name == "grad" and owner.is_leaf:
+                self.read(owner, "attribute", name)
+            elif name not in LAYOUT:
                 self.take_whole(owner)
             return True
-        if is_data and name == "__dict__" and not issubclass(cls, type):
+        if is_data and name == "__dict__":
             self.own_dict(owner)
         elif is_data and type(found) in (types.MemberDescriptorType, types.GetSetDescriptorType):
             return self._asked_of_c(owner, name)
         elif is_data:  # a property or the like, whose Python we will see
+            if issubclass(type(found), property):
+                self._call_hook(found.fget, owner)
             if not self.special(found, "__get__") and not issubclass(type(found), property):
                 self._asked_of_c(owner, name)
         elif issubclass(cls, type):
@@ -167,15 +183,18 @@ class Accesses(Reads):
         return True
 
     def _asked_of_c(self, owner: object, name: str) -> bool:
-        value = steps.take("attribute", name, owner)
-        if steps.is_same("attribute", value, steps.take("attribute", name, owner)):
-            self.open_wrapper(self.read(owner, "attribute", name, value=value))
+        value, again = (steps.take("attribute", name, owner) for _ in range(2))
+        if steps.is_same("attribute", value, again):
+            self.open_wrapper(kept := self.read(owner, "attribute", name, value=value))
+            self.take_whole(*[kept] * (value is not again))  # the code gets a copy, as of an array's shape
         else:  # it is made anew each time, as an array's `T` is
             self.take_whole(owner, opens_objects=True)
         return value is not ABSENT
 
-    def own_dict(self, owner: object) -> Any:
-        if type(attributes := instance_dict(owner)) is not dict or id(owner) not in self.known:
+    def own_dict(self, owner: Any) -> Any:
+        if issubclass(type(owner), type):
+            return self.read(owner, "viewed", is_used=False) if is_mutable(owner) else {}
+        if not issubclass(type(attributes := instance_dict(owner)), dict) or id(owner) not in self.known:
             return {}
         if issubclass(type(owner), types.ModuleType):
             self.add_root(attributes, is_namespace=True)
@@ -203,9 +222,10 @@ class Accesses(Reads):
     def key(self, key: Any) -> Any:
         """What a guard can hold in its place, or ABSENT."""
         if steps.is_named(key) or type(key) is weakref.ref:
+            self.take_whole(*[key] * (type(key) is tuple))
             return key
         if not _inherits_from_object(key, "__hash__") and not issubclass(type(key), torch.Tensor):
-            self.take_whole(key, opens_objects=True)
+            self.take_whole(key, opens_objects=True, compares=True)
             return key if steps.take("call", ((key,), ()), hash) is not ABSENT else ABSENT
         if (
             id(key) not in self.known
@@ -216,11 +236,17 @@ class Accesses(Reads):
         self.pin(key)
         return steps.WeakKey(key)
 
+    def viewed(self, value: Any) -> Any:
+        """The dict, if this is its `keys()`, `values()`, `items()` or a proxy of it."""
+        if type(value) in _VIEWS and issubclass(type(steps.take("viewed", None, value)), dict):
+            return self.read(value, "viewed", is_used=False)
+        return value
+
     def item(self, owner: Any, key: Any) -> None:
         """As a builtin container finds it."""
-        base = steps.builtin_base(owner)
+        base = steps.builtin_base(owner := self.viewed(owner))
         if id(owner) not in self.known:
-            self.take_whole(*[key] * (base is None))
+            (self.compare if base else self.take_whole)(key)
         elif base in (list, tuple) and type(key) in (int, bool, slice) and _core.is_constant(key):
             ends = (key.start or 0, key.stop, key.step or 1) if type(key) is slice else (key,)
             needs_length = any(it is None or it < 0 for it in ends)
@@ -230,7 +256,7 @@ class Accesses(Reads):
             if type(key) is slice and not needs_length and key.stop > len(chosen):
                 self.read(owner, "length")
         elif (held := self.key(key)) is ABSENT:
-            self.take_whole(owner, is_deep=False)
+            self.search(owner, key)
         elif issubclass(type(owner), dict):
             self.texts.update([key] * (owner is ENVIRONMENT))
             if (value := self.read(owner, "key", held)) is ABSENT:
@@ -238,7 +264,7 @@ class Accesses(Reads):
             self.open_wrapper(value)
         elif base or type(owner) is types.MappingProxyType:
             self.read(owner, "item", held)
-        elif steps.is_array(owner) and _is_one_element(owner, key):
+        elif steps.is_array(owner) and _core.is_constant(key):
             self.take_whole(self.read(owner, "item", held))
         else:
             self.take_whole(owner, opens_objects=True)
@@ -246,62 +272,105 @@ class Accesses(Reads):
 
     def contains(self, owner: Any, key: Any) -> None:
         """A test for a member assumes only its answer."""
-        is_keys = type(owner) in _VIEWS and issubclass(type(owner), type({}.keys()))
-        owner = _viewed(owner) if is_keys else owner
+        if issubclass(type(owner), type({}.keys()) | types.MappingProxyType):
+            owner = self.viewed(owner)
         is_plain = steps.builtin_base(owner) or type(owner) is types.MappingProxyType
         if is_plain and id(owner) in self.known and (held := self.key(key)) is not ABSENT:
             self.texts.update([key] * (owner is ENVIRONMENT))
             self.read(owner, "contains", held)
         else:
-            self.take_whole(owner, key)
-            if is_equal_only_to_itself(key):
-                self.pin(key)
+            self.search(owner, key)
+
+    def search(self, owner: Any, key: Any) -> None:
+        """For a key that no guard can hold, or a container that the code has made."""
+        base = steps.builtin_base(owner)
+        is_hashed = base in (dict, collections.OrderedDict, set, frozenset)
+        if is_hashed and id(owner) not in self.known:  # its members were hashed on their way in
+            self.compare(key)
+            return
+        self.take_whole(owner, is_deep=False)
+        keys = list(base.__iter__(owner)) if is_hashed else [owner]
+        if is_hashed and any(it is key for it in keys):
+            self.found.add(id(key))
+        elif not is_hashed or id(key) in self.known or not issubclass(type(key), torch.Tensor):
+            self.compare(key, *keys)
 
     def measure(self, owner: Any) -> None:
         """For `len`, and a test of truth."""
-        owner = _viewed(owner)
-        if steps.builtin_base(owner) or type(owner) is types.MappingProxyType:
+        owner = self.viewed(owner)
+        is_array = steps.is_array(owner) and owner.size > 1
+        if steps.builtin_base(owner) or type(owner) is types.MappingProxyType or is_array:
             self.read(owner, "length")
         elif steps.is_data(owner) or issubclass(type(owner), torch.Tensor):
             self.take_whole(owner)
 
+    def compare(self, *values: Any) -> None:
+        self.take_whole(*values, compares=True)
+
     def take_whole(
-        self, *values: Any, is_deep: bool = True, is_ordered: bool = True, opens_objects: bool = False
-    ) -> None:
-        """What goes into C code is assumed whole.
+        self,
+        *values: Any,
+        is_deep: bool = True,
+        is_ordered: bool = True,
+        opens_objects: bool = False,
+        compares: bool = False,
+        names: Sequence[str] = (),
+    ) -> list[Any]:
+        """What goes into C code is assumed whole. Gives the values and their parts.
 
         Args:
             is_deep: False if the parts only come back to the code that we watch, as in a loop.
             opens_objects: False if the callee reaches objects only through their special methods.
+            compares: True if the callee hashes them, or tests them for equality.
+            names: The attributes that the callee gets by name.
         """
-        pending, seen = list(values), set()
-        for value in map(_viewed, pending):
-            if id(value) not in seen and claim_of(value) != "exact" and not is_held_by_guards(value):
-                seen.add(id(value))
-                parts = self._parts(value, is_ordered, opens_objects)
-                pending += parts if is_deep else ()
+        pending, met, seen = list(values), list(values), set()
+        for value in map(self.viewed, pending):
+            if id(value) in seen or (claim := claim_of(value)) == "exact":
+                continue
+            seen.add(id(value))
+            by_identity = claim == "layout" or (claim == "type" and is_equal_only_to_itself(value))
+            if compares and by_identity and id(value) in self.known:
+                self.pin(value)
+                continue
+            parts = [] if is_held_by_guards(value) else self._parts(value, is_ordered, opens_objects)
+            for name in names:
+                start = len(self.recent)
+                self.attribute(value, name)
+                parts += [it.value for it in self.recent[start:]]
+            met += parts
+            pending += parts if is_deep else ()
+            if is_deep and type(value) in (types.FunctionType, types.GeneratorType):
+                code = value.__code__ if type(value) is types.FunctionType else value.gi_code
+                self.takers[code] = functools.partial(
+                    self.take_whole, opens_objects=opens_objects, compares=compares, names=names
+                )
+        return met
 
     def _parts(self, value: Any, is_ordered: bool, opens_objects: bool) -> list[Any]:
         kind, base = type(value), steps.builtin_base(value)
+        if kind in _PARTS or (kind is types.BuiltinMethodType and claim_of(value) == "type"):
+            self.open_wrapper(value)
+            names = _PARTS.get(kind, ("__self__", "__name__"))
+            parts = [self.read(value, "attribute", it) for it in names]
+            return parts[:1] if kind is types.MethodType else parts
         if id(value) not in self.known:
-            if base is None:
-                return []
+            if base is None:  # an iterator in C holds what it will give
+                return (
+                    gc.get_referents(value) if is_iterator(value) and kind is not types.GeneratorType else []
+                )
             copy = steps.take("copy", None, value)
-            return (
-                [*copy, *copy.values()]
-                if type(copy) is dict
-                else []
-                if _core.is_constant(copy)
-                else list(copy)
-            )
+            return [*copy, *copy.values()] if type(copy) is dict else list(copy)
         if base or kind is types.MappingProxyType:
             return self._items(value, base, is_ordered)
         if issubclass(kind, torch.Tensor):
-            self.pin(value)
+            self.pin(value, "version")
         elif steps.is_data(value):
             self.read(value, "bytes")
-        elif kind in _PARTS or kind is types.FunctionType:
+        elif kind is types.FunctionType:
             self.open_wrapper(value)
+        elif opens_objects and (slots := _slots_of(kind)):
+            return [self.own_dict(value), *(self.read(value, "attribute", it) for it in slots)]
         elif type(instance_dict(value)) is dict and owners.of_class(kind) is not owners.Owner.PYTORCH:
             return [self.own_dict(value)] if opens_objects or not is_mutable(kind) else []
         elif not issubclass(kind, torch.nn.Module) and (
@@ -312,7 +381,7 @@ class Accesses(Reads):
 
     def _items(self, value: Any, base: Any, is_ordered: bool) -> list[Any]:
         copy = steps.take("copy", None, value)
-        is_dict, is_plain = type(copy) is dict, type(value) is base and base is not collections.deque
+        is_dict, is_plain = type(copy) is dict, type(value) in (dict, list, tuple, set, frozenset)
         if (
             is_plain
             and value is not ENVIRONMENT
@@ -322,9 +391,11 @@ class Accesses(Reads):
             return []
         if base not in (dict, collections.OrderedDict, list, tuple):
             return self._items(self.read(value, "copy"), type(copy), is_ordered)
-        self.read(value, "keys" if is_dict and _core.is_constant(tuple(copy)) else "length")
+        if is_dict and not _core.is_constant(tuple(copy)):
+            return self._items(self.read(value, "entries"), tuple, is_ordered)
+        self.read(value, "keys" if is_dict else "length")
         self.texts.update(copy if value is ENVIRONMENT else ())
-        keys = (it for it in map(self.key, copy) if it is not ABSENT) if is_dict else range(len(copy))
+        keys = copy if is_dict else range(len(copy))
         parts = [self.read(value, "key" if is_dict else "index", it) for it in keys]
         for part in parts:
             self.open_wrapper(part)
@@ -339,9 +410,8 @@ def is_equal_only_to_itself(value: object) -> bool:
     return _inherits_from_object(value, "__eq__")
 
 
-def _viewed(value: Any) -> Any:
-    """The dict, if this is its `keys()`, `values()` or `items()`."""
-    return gc.get_referents(value)[0] if type(value) in _VIEWS else value
+def is_iterator(value: object) -> bool:
+    return type(lookup(type(value), "__next__")) is types.WrapperDescriptorType
 
 
 def _has_plain_attributes(cls: type) -> bool:
@@ -350,6 +420,7 @@ def _has_plain_attributes(cls: type) -> bool:
     return _core.is_generic_getattr(next(it for it in methods if type(it) is types.WrapperDescriptorType))
 
 
-def _is_one_element(array: Any, key: object) -> bool:
-    indices = key if type(key) is tuple else (key,)
-    return all(type(it) is int for it in indices) and len(indices) == array.ndim
+def _slots_of(cls: type) -> list[str]:
+    """Empty if a base in C has state of its own."""
+    bases = [members(it) for it in mro(cls)[:-1]] if all(map(is_mutable, mro(cls)[:-1])) else []
+    return [name for it in bases for name in it if type(it[name]) is types.MemberDescriptorType]

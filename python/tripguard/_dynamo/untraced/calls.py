@@ -5,7 +5,10 @@ import builtins
 import collections
 import contextvars
 import functools
+import importlib
+import itertools
 import logging
+import operator
 import os
 import sys
 import types
@@ -18,8 +21,8 @@ import torch
 
 from tripguard._dynamo import operators
 from tripguard._dynamo.untraced import outside, steps
-from tripguard._dynamo.untraced.accesses import LAYOUT, Accesses
-from tripguard._dynamo.untraced.facts import is_held_by_guards
+from tripguard._dynamo.untraced.accesses import LAYOUT, Accesses, is_iterator
+from tripguard._dynamo.untraced.facts import claim_of, is_held_by_guards
 from tripguard._objects import owners
 from tripguard._objects.lookups import ABSENT, lookup, mro
 
@@ -42,16 +45,23 @@ LOGGING = _ids(print, warnings.warn) | _methods(
     "debug info warning error exception critical log", logging.Logger, logging.LoggerAdapter
 ) | _ids(logging.debug, logging.info, logging.warning, logging.error, logging.critical)  # fmt: skip
 """What only these are given cannot reach the graph."""
-_READ_NOTHING = _ids(type, callable, super, globals, locals, issubclass, abc._abc_instancecheck) | _methods(  # type: ignore[attr-defined]
-    "append appendleft add insert clear discard keys values items move_to_end __delitem__", *_CONTAINERS
-) | _methods("__new__ __init__", object) | _methods("set reset", contextvars.ContextVar)  # fmt: skip
+_READ_NOTHING = _ids(type, callable, super, globals, locals, types.SimpleNamespace)
+_READ_NOTHING |= _ids(abc._abc_instancecheck)  # type: ignore[attr-defined]
+_READ_NOTHING |= _methods(
+    "append appendleft insert clear keys values items move_to_end __delitem__", *_CONTAINERS
+)
+_READ_NOTHING |= _methods("__new__ __init__", object) | _methods("set reset", contextvars.ContextVar)
 _READ_AN_ITEM = _methods("__getitem__", *_CONTAINERS) | _methods("get pop setdefault", *_DICTS)
 _READ_THE_REST = _methods("extend update", *_CONTAINERS)
 _CONTAINS = _methods("__contains__", *_CONTAINERS)
 _MEASURE = _ids(len, bool) | _methods("__len__", *_CONTAINERS)
-_PASS_ITEMS_ON = _ids(iter, enumerate, zip, reversed, list, tuple, dict) | _methods(
-    "__iter__ copy", *_CONTAINERS
-)
+_PASS_ITEMS_ON = _ids(iter, next, enumerate, zip, reversed, list, tuple, dict, collections.OrderedDict)
+_PASS_ITEMS_ON |= _ids(itertools.chain, itertools.islice, itertools.product, itertools.zip_longest)
+_PASS_ITEMS_ON |= _methods("__iter__ copy", *_CONTAINERS)
+_TAKE_PAIRS = _ids(dict, collections.OrderedDict) | _methods("update", *_DICTS)
+_KEEP_A_MEMBER = _methods("add discard", set)
+_COMPARE = _ids(set, frozenset, hash) | _methods("index count remove", *_CONTAINERS)
+_COMPARE |= _methods("union intersection difference issubset issuperset isdisjoint", set, frozenset)
 _BLIND_TO_ORDER = _ids(sorted, min, max, any, all)
 _FILES: dict[int, object] = dict.fromkeys(_ids(open, os.open, torch.load), outside.file_contents)
 _FILES |= dict.fromkeys(_ids(os.stat, os.lstat, os.access), outside.file_kind)
@@ -81,10 +91,14 @@ class Calls(Accesses):
     def call(self, called: Any, given: Sequence[Any], keywords: Keywords) -> OnResult | None:
         if type(called) is types.BuiltinMethodType and not is_held_by_guards(called.__self__):
             self.read(called, "attribute", "__self__", is_used=False)
+            self.read(called, "attribute", "__name__", is_used=claim_of(called) == "type")
         callee, arguments = unbound(called, given)
         kind, everything = type(callee), [*arguments, *keywords.values()]
         if id(callee) in outside.GETTERS and steps.is_named(tuple(everything)):
             self._ask(callee, arguments, keywords)
+        elif callee is importlib.import_module and everything:
+            name, package, *_ = *map(str, everything), None
+            self.imported(name.lstrip("."), len(name) - len(name.lstrip(".")), {"__package__": package})
         elif id(callee) in _FILES and everything:
             self._use_file(callee, *everything[:2], mode=keywords.get("mode"))
         elif kind is functools.partial:
@@ -97,10 +111,10 @@ class Calls(Accesses):
         elif issubclass(kind, operators.KINDS):
             self.use_operator(callee)
             self.take_whole(*everything)
-        elif kind is weakref.ref:
+        elif issubclass(kind, weakref.ref) and lookup(kind, "__call__") is weakref.ref.__call__:
             self.read(callee, "call", ((), ()))
         elif not self._call_known_builtin(callee, *arguments):
-            return self._call_other(callee, everything)
+            return self._call_other(callee, everything, keywords.get("key"))
         return None
 
     def _call_known_builtin(self, callee: Any, first: Any = ABSENT, *rest: Any) -> bool:
@@ -110,16 +124,20 @@ class Calls(Accesses):
             self.attribute(first, str(rest[0]), is_hooked=not is_slot)
         elif (callee is setattr or (is_slot and name == "__setattr__")) and len(rest) == 2:
             self.store_attribute(first, str(rest[0]), rest[1])
-        elif callee is vars and not issubclass(type(first), type):
+        elif callee is vars:
             self.own_dict(first)
         elif callee is type and rest:
             return False  # it makes a class
-        elif callee is type or callee is isinstance:
+        elif callee is type or callee is isinstance or callee is issubclass:
             self.class_of(first)
             self.take_whole(*rest)
         elif callee is id:
             self.pin(first)
-        elif address in _READ_AN_ITEM and rest:
+        elif address in _KEEP_A_MEMBER:
+            self.compare(*rest)
+        elif rest and (
+            address in _READ_AN_ITEM or (callee is operator.getitem and type(first) in _CONTAINERS)
+        ):
             self.item(first, rest[0])
         elif address in _CONTAINS and rest:
             self.contains(first, rest[0])
@@ -127,15 +145,19 @@ class Calls(Accesses):
             self.special(first, "__len__")
             self.measure(first)
         elif address in _READ_THE_REST or address in _PASS_ITEMS_ON:
-            self.take_whole(*rest, *[first] * (address in _PASS_ITEMS_ON), is_deep=False)
+            given = [first] * (address in _PASS_ITEMS_ON) + [*rest] * (callee is not next)
+            items = self.take_whole(*given, is_deep=False)
+            if address in _TAKE_PAIRS and not any(issubclass(type(it), _DICTS) for it in given):
+                self.take_whole(*items, is_deep=False)
         elif callee is contextvars.ContextVar.get:
             self.read(self.read(first, "attribute", "get"), "call", ((), ()))
         else:
             is_layout = issubclass(type(first), torch.Tensor) and (name in LAYOUT or callee is len)
-            return address in _READ_NOTHING or (is_layout and not self.take_whole(*rest))  # type: ignore[func-returns-value]
+            self.take_whole(*rest * is_layout)
+            return address in _READ_NOTHING or is_layout
         return True
 
-    def _call_other(self, callee: Any, arguments: list[Any]) -> OnResult | None:
+    def _call_other(self, callee: Any, arguments: list[Any], key: Any) -> OnResult | None:
         is_class = issubclass(type(callee), type)
         if is_class:
             makers = [self.look_up(callee, it) for it in ("__new__", "__init__")]
@@ -150,20 +172,53 @@ class Calls(Accesses):
             return None
         if _is_from_c(callee):
             self.functions.add(callee.__name__)
-        home = getattr(callee, "__objclass__", callee) if is_class or _is_from_c(callee) else None
-        # `str.format` and pickling read attributes by name.
-        opens = getattr(home, "__module__", None) not in _PROTOCOL_USERS or home in (str, object)
+        home, takers = _home_of(callee), dict(self.takers)
         is_ordered = id(callee) not in _BLIND_TO_ORDER
-        self.take_whole(*arguments, *[callee] * (home is None), is_ordered=is_ordered, opens_objects=opens)
+        if callee is map and arguments and self._is_seen(arguments[0]):
+            self.take_whole(*arguments, is_deep=False)
+        elif not is_ordered and self._is_seen(key):
+            self.take_whole(*arguments, is_deep=False)
+            self.take_whole(key)
+        else:
+            # A function in C that is handed to another, as to `map`, has the same objects to read.
+            functions = [
+                callee,
+                *(it for it in arguments if _is_from_c(it) or type(it) is operator.methodcaller),
+            ]
+            names = self._names_asked_by([callee, *arguments])
+            self.take_whole(
+                *arguments,
+                *[callee] * (home is None),
+                is_ordered=is_ordered,
+                opens_objects=not names and any(map(_opens_objects, functions)),
+                compares=id(callee) in _COMPARE,
+                names=names,
+            )
         if callee is type or callee is builtins.__build_class__:
             return self.note_made
         # Other C code gives only what it has made, or a part of its arguments.
         has_state = any(id(it) in self.pinned for it in (callee, *arguments[:1]))
-        return (
-            self._came_from_c
-            if has_state or owners.is_users(getattr(home, "__module__", "builtins") or "builtins")
-            else None
-        )
+        may_be_older = has_state or owners.is_users(getattr(home, "__module__", "builtins") or "builtins")
+
+        given = _ids(*arguments)
+
+        def on_result(result: Any, has_other_owners: bool) -> None:
+            if not is_iterator(result):  # or else C has yet to call them
+                self.takers = takers
+            self._came_from_c(result, has_other_owners and may_be_older and id(result) not in given)
+
+        return on_result
+
+    def _is_seen(self, function: Any) -> bool:
+        return type(function) is types.FunctionType and self._is_watched(function)
+
+    def _names_asked_by(self, values: list[Any]) -> list[str]:
+        """The attributes that C will get, if `getattr` or an `attrgetter` is among these."""
+        paths = [path for it in values if type(it) is operator.attrgetter for path in it.__reduce__()[1]]
+        if any(it is getattr or it is hasattr for it in values):
+            lists = (it for it in values if type(it) in (list, tuple))
+            paths += [name for it in lists for name in it if type(name) is str]
+        return [name for it in paths for name in it.split(".")]
 
     def _hand_to_pytorch(self, values: list[Any]) -> None:
         """It may take a record apart, as `tree_map` does. We will see it call what is callable."""
@@ -178,8 +233,8 @@ class Calls(Accesses):
         if not owners.is_users(getattr(function, "__module__", None)):
             return None
         key = tuple(arguments), tuple(keywords.items())
+        self.take_whole(*key)
         if id(callee) not in self.known or not steps.is_named(key):
-            self.take_whole(*key)
             return self._came_from_c
         return lambda result, _: self.open_wrapper(self.read(callee, "call", key, value=result))
 
@@ -215,6 +270,23 @@ class Calls(Accesses):
         for count in range(1, len(parts) + 1):
             self.texts.add(key := ".".join(parts[:count]))
             self.read(sys.modules, "key", key)
+
+
+def _home_of(callee: Any) -> Any:
+    is_named = issubclass(type(callee), type) or _is_from_c(callee)
+    return getattr(callee, "__objclass__", callee) if is_named else None
+
+
+def _opens_objects(callee: Any) -> bool:
+    """`str.format` and pickling read attributes by name."""
+    home = _home_of(unbound(callee, ())[0])
+    return getattr(home, "__module__", None) not in _PROTOCOL_USERS or home in (
+        str,
+        object,
+        vars,
+        dir,
+        getattr,
+    )
 
 
 def _is_from_c(callee: object) -> bool:

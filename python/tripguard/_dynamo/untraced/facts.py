@@ -80,7 +80,7 @@ class Fact(NamedTuple):
         value = self.path.value
         if self.claim in ("nothing", "alias") or value is ABSENT:
             return str(value is ABSENT)
-        if self.path.step == "version":
+        if self.path.step in ("version", "identity"):
             return None
         if self.claim == "layout":
             with torch._C.DisableTorchFunction():

@@ -37,7 +37,7 @@ class Treatment(enum.IntEnum):
 
 # The parts of PyTorch that models are written in, and that users patch. The rest of it is the compiler.
 _TORCH_API = {"", "nn", "functional", "_tensor", "_jit_internal", "_VF", "linalg", "fft", "special", "signal"}
-_TORCH_API |= {"masked", "_lowrank", "backends", "ao"}
+_TORCH_API |= {"masked", "_lowrank", "backends", "ao", "optim", "amp", "distributions"}
 _HOLD_RULES = ("torch._library.autograd", "torch.library")
 # By then the graph has only operators. These run graphs of their own, with functions that they generate.
 _WRITE_KERNELS = ("torch._inductor.graph", "torch._inductor.loop_body")
@@ -57,6 +57,8 @@ _DISABLE = _MONITORING and _MONITORING.DISABLE
 
 def _owner(code: types.CodeType, namespace: dict[str, Any]) -> Owner:
     if namespace.get("_tuple_new") is tuple.__new__:  # `namedtuple` has generated it
+        return Owner.STANDARD_LIBRARY
+    if str(namespace.get("__name__")).partition(".")[0] == "networkx":  # the partitioner's, inside `scan`
         return Owner.STANDARD_LIBRARY
     owner = owners.of_namespace(namespace)
     return owners.of_file(code.co_filename) if owner is Owner.PROGRAM else owner  # PyTorch generates code too
@@ -136,6 +138,8 @@ class Recorder(Calls):
         is_users = owner in owners.USERS
         if is_users and issubclass(type(first), fx.GraphModule) and not is_known and not is_invited:
             return Treatment.OPEN if lookup(type(first), "forward") is function else Treatment.PASS
+        if not code.co_flags & inspect.CO_OPTIMIZED:  # `eval` and `exec` make a function for each run
+            self.note_made(function)
         if is_users and not (
             is_known or is_invited or "__name__" in namespace or _is_called_by_an_operator()
         ):

@@ -138,6 +138,8 @@ class Watcher:
             for _, read in self.loaded:
                 read.is_first_use &= not (read.value is None and any(it is None for it in operands))
         is_in_place = len(names) == 3 and steps.builtin_base(operands[0])
+        if place.instruction.name == "COMPARE_OP" and all(map(steps.builtin_base, operands)):
+            self.seen.compare(*operands)
         self.seen.take_whole(
             *(it for it in operands[bool(is_in_place) :] if not self.seen.special(it, *names))
         )
@@ -160,7 +162,7 @@ class Watcher:
                 self.seen.attribute(subject, name)
 
     def match_keys(self, _place: Place, subject: object, keys: tuple[object, ...]) -> None:
-        for key in keys if issubclass(type(subject), dict) else ():
+        for key in keys if issubclass(type(subject), dict | types.MappingProxyType) else ():
             self.seen.item(subject, key)
 
     def import_module(self, place: Place, level: int, _names: object) -> None:
@@ -173,6 +175,11 @@ class Watcher:
     def give_back(self, _place: Place, value: object) -> None:
         if not self.is_invited:
             self.seen.take_whole(value)
+        if take := self.seen.takers.get(self.function.__code__):
+            take(value)
+
+    def hash_keys(self, place: Place, *operands: object) -> None:
+        self.seen.compare(*operands[:: 1 if "SET" in place.instruction.name else 2])
 
     def call(self, place: Place, *operands: Any) -> OnResult | None:
         names, (callee, *given) = place.keywords, (it for it in operands if it is not ABSENT)
@@ -183,7 +190,7 @@ class Watcher:
         if place.instruction.name == "CALL_FUNCTION_EX":
             self.seen.take_whole(*given, is_deep=False)
             keywords = given[1] if len(given) > 1 and type(given[1]) is dict else {}
-            given = list(given[0]) if type(given[0]) in (tuple, list) else []
+            given = list(given[0]) if type(given[0]) in (tuple, list) else given[:1]
         if id(calls.unbound(callee, ())[0]) not in calls.LOGGING:
             return self.seen.call(callee, given, keywords)
         for slot, read in self.loaded:
@@ -213,7 +220,10 @@ def _handlers() -> dict[str, tuple[Callable[..., OnResult | None], int]]:
         (Watcher.compute, 2, "BINARY_OP COMPARE_OP FORMAT_WITH_SPEC"),
         (Watcher.compute, 1, f"FORMAT_SIMPLE FORMAT_VALUE CONVERT_VALUE {' '.join(_UNARY)}"),
         (Watcher.walk, 1, "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX"),
-        (Watcher.walk, 1, "LIST_EXTEND SET_UPDATE DICT_UPDATE DICT_MERGE"),
+        (Watcher.walk, 1, "LIST_EXTEND SET_UPDATE DICT_UPDATE DICT_MERGE CHECK_EXC_MATCH"),
+        (Watcher.hash_keys, 0, "BUILD_SET BUILD_MAP"),
+        (Watcher.hash_keys, 1, "SET_ADD"),
+        (Watcher.hash_keys, 2, "MAP_ADD"),
         (Watcher.test_truth, 1, "TO_BOOL UNARY_NOT GET_LEN JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP"),
         (Watcher.match_class, 3, "MATCH_CLASS"),
         (Watcher.match_keys, 2, "MATCH_KEYS"),
@@ -240,7 +250,7 @@ def _more_operands(it: Instruction) -> int:
         return 1 if sys.version_info >= (3, 14) else it.argument & 1
     if it.name == "FORMAT_VALUE":
         return int(bool(it.argument & 4))
-    return it.argument if it.name in ("CALL", "CALL_KW") else 0
+    return {"CALL": 1, "CALL_KW": 1, "BUILD_SET": 1, "BUILD_MAP": 2}.get(it.name, 0) * (it.argument or 0)
 
 
 def places_of(code: types.CodeType) -> dict[int, Place]:

@@ -48,6 +48,8 @@ class Reads:
         """The known functions that have run. Of those, only the code and what that has read matter."""
         self.pinned: set[int] = set()
         """The known objects whose identity the code has relied on."""
+        self.found: set[int] = set()
+        """The known objects that the code has found in a container. Both ways to one must go on meeting."""
         self.run = 0
         self.stack: Any = None
         """The user's, for this run."""
@@ -64,10 +66,11 @@ class Reads:
         if is_namespace:
             self._namespaces.add(id(value))
 
-    def pin(self, value: object) -> None:
+    def pin(self, value: object, step: Step = "identity") -> None:
+        """With "version", a tensor must keep its values too."""
         if issubclass(type(value), torch.Tensor):  # a guard on its identity would hold a weak reference to it
             if id(value) in self.known:
-                self.read(value, "version", steps.storage_key(value))
+                self.read(value, step, steps.storage_key(value))
         elif id(value) in self.known:
             self.pinned.add(id(value))
 
@@ -100,7 +103,7 @@ class Reads:
             self.learn(value)
 
     def _at(self, owner: Any, step: Step, key: Any, value: Any) -> Read:
-        place = step, type(key), None if step == "version" else key
+        place = step, type(key), None if step in ("version", "identity") else key
         if (read := self._reads[id(owner)].get(place)) is None:
             self.stack = self.stack or TracingContext.extract_stack()
             read = self._reads[id(owner)][place] = Read(owner, step, key, value, self.stack)
@@ -134,7 +137,7 @@ class Reads:
         for read in (lasting := self._lasting()):
             below[id(read.owner)].append(read)
             above[id(read.value)].append(id(read.owner))
-        pending, matter = [*self.ran, *(id(it.owner) for it in lasting if it.uses)], set()
+        pending, matter = [*self.ran, *self.found, *(id(it.owner) for it in lasting if it.uses)], set()
         while pending:
             if (address := pending.pop()) not in matter:
                 matter.add(address)
@@ -174,7 +177,7 @@ class Reads:
             return Fact(path, "nothing" if path.step in ("type", "dict") else "same")
         if first is not None and first is not path:
             return Fact(path, "exact") if _core.is_constant(value) else Fact(path, "alias", first)
-        if path.step in ("dict", "copy") or type(value) is types.CellType:
+        if path.step in ("dict", "copy", "entries") or type(value) is types.CellType:
             return Fact(path, "nothing")
         is_whole = path.step == "call" and _core.is_constant(value)
         return Fact(path, "code" if id(value) in self.ran else "exact" if is_whole else facts.claim_of(value))

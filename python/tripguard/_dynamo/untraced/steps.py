@@ -1,7 +1,9 @@
 """The ways from one object to another. None runs code of the user's, other than the hash of a key."""
 
+import array
 import collections
 import enum
+import gc
 import sys
 import types
 import weakref
@@ -12,16 +14,16 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tripguard import _core
 from tripguard._dynamo import operators
-from tripguard._objects.lookups import ABSENT, instance_dict, lookup
+from tripguard._objects.lookups import ABSENT, instance_dict, lookup, members
 
 Step = Literal[
-    "type", "lookup", "dict", "attribute", "key", "index", "item", "call",
-    "contains", "length", "keys", "contents", "members", "copy", "bytes", "version",
+    "type", "lookup", "dict", "attribute", "key", "index", "item", "call", "viewed", "entries",
+    "contains", "length", "keys", "contents", "members", "copy", "bytes", "version", "identity",
 ]  # fmt: skip
-ANSWERS = frozenset({"contains", "length", "keys", "contents", "members", "bytes", "version"})
+ANSWERS = frozenset({"contains", "length", "keys", "contents", "members", "bytes", "version", "identity"})
 """These give plain data about an object, and not a part of it."""
 
-_SCALARS = (int, float, complex, str, bytes, bytearray)
+_SCALARS = (int, float, complex, str, bytes, bytearray, array.array)
 
 
 class WeakKey(weakref.ref):  # type: ignore[type-arg]
@@ -84,14 +86,18 @@ def _take(step: Step, key: Any, owner: Any) -> Any:
             return dict.get(owner, key, ABSENT)
         case "item":
             return owner[key]
+        case "viewed":  # the dict behind a view, or behind a class's `__dict__`
+            return gc.get_referents(members(owner) if issubclass(type(owner), type) else owner)[0]
         case "call":
             return owner(*key[0], **dict(key[1]))
         case "bytes" if is_array(owner):
             return str(owner.dtype), owner.shape, owner.tobytes()
         case "bytes":
             return next(it for it in _SCALARS if issubclass(type(owner), it)).__repr__(owner)
-        case "version" if storage_key(owner) != key:
+        case "version" | "identity" if storage_key(owner) != key:
             return "that of another tensor"
+        case "identity":
+            return id(owner)
         case "version":
             with torch._C.DisableTorchFunction():
                 return 0 if owner.is_inference() else owner._version
@@ -103,6 +109,8 @@ def _take(step: Step, key: Any, owner: Any) -> Any:
             return base.__contains__(owner, key)
         case "length":
             return base.__len__(owner)
+        case "entries":
+            return *base.keys(owner), *base.values(owner)
         case "members":
             return frozenset(base.__iter__(owner))
         case "contents" | "copy" if hasattr(base, "items"):
@@ -122,13 +130,13 @@ def is_same(step: Step, old: Any, new: Any) -> bool:
     """Whether a step has given the same twice. Some make a new object each time."""
     if old is new or type(old) is not type(new):
         return old is new
-    if step in ("contents", "copy", "keys"):
+    if step in ("contents", "copy", "keys", "entries"):
         olds, news = ([*it, *it.values()] if type(it) is dict else it for it in (old, new))
         return len(olds) == len(news) and all(
             a is b or is_same("key", a, b) for a, b in zip(olds, news, strict=True)
         )
     if type(old) in (types.MethodType, types.BuiltinMethodType):
         return old.__self__ is new.__self__ and old.__name__ == new.__name__
-    if is_array(old) and not old.shape:  # an element of an array
+    if is_array(old) and (step == "item" or not old.shape):  # a part of an array
         return bool(take("bytes", None, old) == take("bytes", None, new))
     return _core.is_constant(old) and bool(_core.Guard("exact", old)(new))
