@@ -318,7 +318,7 @@ def hook_of_a_module():
 def name_that_eval_reads():
     names = {"gain": 2}
     function = scaled_by(lambda: eval("gain * 2", names))
-    return function, item_setter(names, "gain", 3), item_setter(names, "gain", 2)
+    return function, item_setter(names, "gain", 3), item_setter(names, "other", 2)
 
 
 @both_ways

@@ -131,6 +131,8 @@ class Calls(Accesses):
         elif callee is type or callee is isinstance or callee is issubclass:
             self.class_of(first)
             self.take_whole(*rest)
+        elif callee is eval or callee is exec:  # we will see the code read its globals, but not its locals
+            self.take_whole(*(it for it in rest[1:] if it is not rest[0]), is_deep=False)
         elif callee is id:
             self.pin(first)
         elif address in _KEEP_A_MEMBER:
