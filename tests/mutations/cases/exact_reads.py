@@ -322,6 +322,15 @@ def name_that_eval_reads():
 
 
 @both_ways
+def equal_code_in_two_modules():
+    first, second = modules = [types.ModuleType(it) for it in ("first", "second")]
+    for it in modules:
+        exec("gain = 2\ndef read(): return gain", vars(it))
+    function = scaled_by(lambda: first.read() * second.read())
+    return function, setter(second, "gain", 3), setter(second, "other", 3)
+
+
+@both_ways
 def branch_of_a_cond():
     options = Options()
     scaled = torch.compiler.allow_in_graph(lambda x: x * options.gain)

@@ -109,7 +109,8 @@ class Recorder(Calls):
         super().__init__(is_watched)
         self.is_complete = True
         self.autocast_dtypes: set[torch.dtype] = set()
-        self._monitored: set[types.CodeType] = set()
+        self._monitored: dict[int, types.CodeType] = {}
+        """By address, since code from two files may be equal."""
         self._tool: int | None = None
 
     @contextlib.contextmanager
@@ -219,7 +220,7 @@ class Recorder(Calls):
 
     def _monitor(self, code: types.CodeType) -> None:
         """On CPython 3.11 the engine traces the frame instead."""
-        if _MONITORING is None or code in self._monitored:
+        if _MONITORING is None or id(code) in self._monitored:
             return
         if self._tool is None:
             # The other numbers are set aside for debuggers, coverage tools, profilers and optimisers.
@@ -229,12 +230,12 @@ class Recorder(Calls):
                 return
             _MONITORING.use_tool_id(self._tool, "Tripguard")
             _MONITORING.register_callback(self._tool, _MONITORING.events.INSTRUCTION, _core.on_instruction)
-        self._monitored.add(code)
+        self._monitored[id(code)] = code
         _MONITORING.set_local_events(self._tool, code, _MONITORING.events.INSTRUCTION)
 
     def _stop_monitoring(self, tool: int) -> None:
         while self._monitored:
-            _MONITORING.set_local_events(tool, self._monitored.pop(), 0)
+            _MONITORING.set_local_events(tool, self._monitored.popitem()[1], 0)
         _MONITORING.register_callback(tool, _MONITORING.events.INSTRUCTION, None)
         _MONITORING.free_tool_id(tool)
         self._tool = None
