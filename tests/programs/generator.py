@@ -172,6 +172,8 @@ def generate(seed: int, length: int) -> Program:
     if hidden := untraced_code.write(generator) if generator.random() < 0.5 else None:
         changes = [change for it in chosen[1:] for change in EXPRESSIONS[it]] + hidden.changes * 2
         chosen[0], harmless = "hidden(x)", harmless + hidden.harmless
+    if any("ChainMap" in it for it in chosen):  # stock guards the length of each dict in one
+        harmless = [it for it in harmless if not it.startswith("options[")]
     body = "\n".join(generator.choice(STATEMENTS).format(it) for it in chosen) + "\nreturn x.tanh()"
     if generator.random() < 0.5:
         source = f"def target(x):\n{textwrap.indent(body, '    ')}"
