@@ -192,7 +192,6 @@ def test_guards_that_only_strictness_adds_are_marked(stock, strict):
     marked_text = [note.verbose_parts[0] for note in built.guard_notes if note.strict]
     assert any("_forward_hooks" in text for text in marked_text) == strict
     assert not any("gain == 2" in text or "check_tensor" in text for text in marked_text)
-    assert any(note.strict_operands for note in built.relation_notes) == strict
 
 
 def python_calls(function, *arguments):

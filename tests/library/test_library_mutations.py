@@ -44,11 +44,14 @@ OUTSIDE_THE_PINNED_OBJECT = {
         *("imported_module_replaced", "untraced_optional_import", "untraced_globals_call"),
         *("untraced_weak_reference", "untraced_environment_variable_through_a_helper"),
         *("same_code_with_other_globals", "untraced_object_behind_lru_cache", "untraced_file_*"),
+        *("untraced_module_that_is_imported_by_name", "untraced_list_of_subclasses"),
+        "untraced_check_against_an_abstract_class",
     ],
     "an annotation, or the order of equal sets": ["annotation_replaced", "*_set_reordered"],
     "a tensor's contents, the order of attributes, or the sign of a NaN": [
         *("untraced_value_of_a_tensor", "attributes_reordered_under_vars", "nan_changes_its_sign"),
     ],
+    "the state of a logger or a file": ["untraced_text_in_memory", "untraced_level_of_a_logger"],
     "a seed that only the next call applies": [
         *("random_instance_reseeded", "random_instance_exchanged", "random_instance_sample"),
         "random_draws_around_a_seed",

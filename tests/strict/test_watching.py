@@ -1,12 +1,14 @@
 """While untraced code is watched, other tools go on working, and other code is no part of the run."""
 
 import cProfile
+import functools
 import gc
 import pstats
 import signal
 import sys
 import threading
 import types
+import warnings
 import weakref
 
 import pytest
@@ -167,3 +169,20 @@ def test_explain_names_a_tensor_that_was_written_to(enabled):
     [change] = tripguard.explain()[-1].changes
     assert change.source.endswith(".gain._version")
     assert (change.before, change.after) == ("0", "1")
+
+
+def test_a_variant_is_compiled_although_its_trace_fills_a_cache_again(enabled):
+    class Settings:
+        gain = 2
+        doubled = functools.cached_property(lambda self: 2 * self.gain)
+
+    settings = Settings()
+    (compiled := compiled_around(lambda x: x * settings.doubled))(X)
+    settings.gain = 3
+    del settings.doubled
+    graphs = counters["stats"]["unique_graphs"]
+    with warnings.catch_warnings(action="error", category=tripguard.TripguardWarning):
+        assert [compiled(X)[0].item() for _ in range(3)] == [6, 6, 6]
+    assert counters["stats"]["unique_graphs"] == graphs + 1
+    with tripguard.no_recompiles():
+        compiled(X)

@@ -28,6 +28,7 @@ _PACKAGES = {
     "torch": Owner.PYTORCH,
     "numpy": Owner.NUMPY,
     "typing_extensions": Owner.STANDARD_LIBRARY,
+    "networkx": Owner.STANDARD_LIBRARY,  # the partitioner calls it, but so may the user
     **dict.fromkeys(("functorch", "torchgen", "triton", "sympy", "mpmath", "tqdm"), Owner.COMPILER_PART),
 }
 

@@ -1,9 +1,12 @@
 """Untraced code depends on what it has really read: no more, and no less."""
 
+import abc
 import array
 import functools
 import importlib
+import io
 import itertools
+import logging
 import operator
 import os
 import pathlib
@@ -420,3 +423,37 @@ def layers_with_closures():
 def untraced_closure_of_another_layer():
     layers = layers_with_closures()
     return lambda layer, x: layer.scaled(x), lambda f: f(layers[0], sample()), layers.reverse
+
+
+@both_ways
+def check_against_an_abstract_class():
+    abstract, other, options = abc.ABCMeta("Abstract", (), {}), type("Other", (), {}), Options()
+    function = scaled_by(lambda: 2 + isinstance(options, (int, abstract)))
+    return function, lambda: abstract.register(Options), lambda: abstract.register(other)
+
+
+@both_ways
+def list_of_subclasses():
+    base, other, kept = type("Base", (), {}), type("Other", (), {}), []
+    function = scaled_by(lambda: 2 + len(base.__subclasses__()))
+    return function, lambda: kept.append(type("A", (base,), {})), lambda: kept.append(type("A", (other,), {}))
+
+
+@both_ways
+def text_in_memory():
+    text = io.StringIO("2")
+    return scaled_by(lambda: int(text.getvalue())), lambda: text.write("3"), lambda: text.write("2")
+
+
+@both_ways
+def level_of_a_logger():
+    logger = logging.Logger("levelled", 10)
+    function = scaled_by(logger.getEffectiveLevel)
+    return function, lambda: logger.setLevel(20), lambda: logger.addHandler(logging.NullHandler())
+
+
+@both_ways
+def list_passed_by_keyword():
+    gains, spare = [1], []
+    function = scaled_by(lambda: sum(it for _, it in enumerate(iterable=gains)))
+    return function, lambda: gains.append(1), lambda: spare.append(1)

@@ -6,6 +6,7 @@ import collections
 import contextvars
 import functools
 import importlib
+import io
 import itertools
 import logging
 import operator
@@ -62,6 +63,9 @@ _TAKE_PAIRS = _ids(dict, collections.OrderedDict) | _methods("update", *_DICTS)
 _KEEP_A_MEMBER = _methods("add discard", set)
 _COMPARE = _ids(set, frozenset, hash) | _methods("index count remove", *_CONTAINERS)
 _COMPARE |= _methods("union intersection difference issubset issuperset isdisjoint", set, frozenset)
+# These change nothing, and give state that no watched code reads. So a guard calls them again.
+_ASKED_AGAIN = _methods("getvalue", io.StringIO, io.BytesIO) | _methods("get", contextvars.ContextVar)
+_ASKED_AGAIN |= _methods("getEffectiveLevel isEnabledFor", logging.Logger)
 _BLIND_TO_ORDER = _ids(sorted, min, max, any, all)
 _FILES: dict[int, object] = dict.fromkeys(_ids(open, os.open, torch.load), outside.file_contents)
 _FILES |= dict.fromkeys(_ids(os.stat, os.lstat, os.access), outside.file_kind)
@@ -96,6 +100,13 @@ class Calls(Accesses):
         kind, everything = type(callee), [*arguments, *keywords.values()]
         if id(callee) in outside.GETTERS and steps.is_named(tuple(everything)):
             self._ask(callee, arguments, keywords)
+        elif id(callee) in _ASKED_AGAIN and arguments:
+            given = () if callee is contextvars.ContextVar.get else tuple(everything[1:])
+            self.read(self.read(arguments[0], "attribute", callee.__name__), "call", (given, ()))
+        elif callee is type.__subclasses__ and arguments and id(arguments[0]) in self.known:
+            self._ask(outside.subclass_names, arguments)
+            for it in type.__subclasses__(arguments[0]):
+                self.start_at(it)
         elif callee is importlib.import_module and everything:
             name, package, *_ = *map(str, everything), None
             self.imported(name.lstrip("."), len(name) - len(name.lstrip(".")), {"__package__": package})
@@ -113,7 +124,7 @@ class Calls(Accesses):
             self.take_whole(*everything)
         elif issubclass(kind, weakref.ref) and lookup(kind, "__call__") is weakref.ref.__call__:
             self.read(callee, "call", ((), ()))
-        elif not self._call_known_builtin(callee, *arguments):
+        elif not self._call_known_builtin(callee, *(everything if callee is enumerate else arguments)):
             return self._call_other(callee, everything, keywords.get("key"))
         return None
 
@@ -129,8 +140,10 @@ class Calls(Accesses):
         elif callee is type and rest:
             return False  # it makes a class
         elif callee is type or callee is isinstance or callee is issubclass:
-            self.class_of(first)
+            kind = self.class_of(first)
             self.take_whole(*rest)
+            for target in rest:
+                self._test_registry(first if callee is issubclass else kind, target)
         elif callee is eval or callee is exec:  # we will see the code read its globals, but not its locals
             self.take_whole(*(it for it in rest[1:] if it is not rest[0]), is_deep=False)
         elif callee is id:
@@ -151,13 +164,20 @@ class Calls(Accesses):
             items = self.take_whole(*given, is_deep=False)
             if address in _TAKE_PAIRS and not any(issubclass(type(it), _DICTS) for it in given):
                 self.take_whole(*items, is_deep=False)
-        elif callee is contextvars.ContextVar.get:
-            self.read(self.read(first, "attribute", "get"), "call", ((), ()))
         else:
             is_layout = issubclass(type(first), torch.Tensor) and (name in LAYOUT or callee is len)
             self.take_whole(*rest * is_layout)
             return address in _READ_NOTHING or is_layout
         return True
+
+    def _test_registry(self, kind: Any, target: Any) -> None:
+        """`register` can make any class a subclass of an abstract one. Nothing undoes that."""
+        for it in target if type(target) is tuple else ():
+            self._test_registry(kind, it)
+        if type(target) is abc.ABCMeta and issubclass(type(kind), type) and not issubclass(kind, target):
+            are_older = self.made.keys().isdisjoint(_ids(kind, target))
+            if are_older and any(owners.of_class(it) in owners.USERS for it in (kind, target)):
+                self._ask(issubclass, (kind, target))
 
     def _call_other(self, callee: Any, arguments: list[Any], key: Any) -> OnResult | None:
         is_class = issubclass(type(callee), type)

@@ -58,8 +58,6 @@ _DISABLE = _MONITORING and _MONITORING.DISABLE
 def _owner(code: types.CodeType, namespace: dict[str, Any]) -> Owner:
     if namespace.get("_tuple_new") is tuple.__new__:  # `namedtuple` has generated it
         return Owner.STANDARD_LIBRARY
-    if str(namespace.get("__name__")).partition(".")[0] == "networkx":  # the partitioner's, inside `scan`
-        return Owner.STANDARD_LIBRARY
     owner = owners.of_namespace(namespace)
     return owners.of_file(code.co_filename) if owner is Owner.PROGRAM else owner  # PyTorch generates code too
 

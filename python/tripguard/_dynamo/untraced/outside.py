@@ -48,3 +48,8 @@ def file_kind(path: Any) -> tuple[int, int]:
 
 def folder_contents(path: Any) -> tuple[Any, ...]:
     return tuple(sorted(os.listdir(path)))
+
+
+def subclass_names(cls: type) -> tuple[str, ...]:
+    subclasses: list[type] = type.__subclasses__(cls)
+    return tuple(f"{it.__module__}.{it.__qualname__}" for it in subclasses)

@@ -50,7 +50,9 @@ def _as_variant(original: Any, translator: Any) -> None:
         attempt.is_unrelated or _is_whole(translator)
     )
     if not attempt.is_unrelated:
-        attempt.conditions = attempt.cause.conditions() if attempt.cause else [budget.is_below_a_variant]
+        attempt.conditions = [budget.is_below_a_variant]
+        if attempt.cause:  # the compile may have ended one, as by filling a `cached_property` again
+            attempt.conditions = [it for it in attempt.cause.conditions() if it(attempt.frame.f_locals)]
         translator.output.guards.add(_guard_for(attempt.conditions))
 
 
