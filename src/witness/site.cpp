@@ -57,7 +57,7 @@ Site::Visit Site::visit(const Node& node, PyObject* value, Scope& scope, uint64_
       return {slot->witness};
     }
   } else if (++slot->returns < site.patience_) {
-    return {{}, true};
+    return {};  // a patient site has chosen to walk live, as a closed one has
   }
   return site.arm(node, value, scope);
 }
@@ -88,7 +88,7 @@ Site::Visit Site::note_new_object(PyObject* value) {
   if (++new_objects_in_a_row_ >= RecentMap<Slot>::kCapacity) wasted_ = kMostWasted;
   // For the site's first object, no witness is armed further down, since this one will probably cover it all.
   // Later objects may differ here and still share their parts.
-  const Visit visit{{}, new_objects_in_a_row_ <= kAlwaysNew, ++new_objects_ > 1};
+  const Visit visit{{}, new_objects_in_a_row_ <= kAlwaysNew && patience_ == 1, ++new_objects_ > 1};
   if (wasted_ >= kMostWasted) start_afresh();
   return visit;
 }
