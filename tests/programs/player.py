@@ -119,7 +119,10 @@ def faults(program, mode="verified"):
             continue
         if mine.compiled > theirs.compiled:
             yield f"step {mine.step}: compiled {mine.compiled} graphs, stock {theirs.compiled}"
-        if mine.ran != theirs.ran:
+        # Harmless steps can use up stock's limit and not ours, as new keys in a dict under `cast` do.
+        stock_graphs = sum(it.compiled for it in stock if it.step <= theirs.step)
+        has_stock_given_up = not theirs.ran and stock_graphs >= torch._dynamo.config.recompile_limit
+        if mine.ran != theirs.ran and not has_stock_given_up:
             yield f"step {mine.step}: ran {mine.ran}, stock {theirs.ran}"
     if we_keep - stock_keeps:
         yield f"keeps alive the tensors of steps {sorted(we_keep - stock_keeps)}"
