@@ -117,12 +117,13 @@ def faults(program, mode="verified"):
             yield f"step {mine.step}: {mine.result}, but eager gives {right.result}"
         if program.overlaps or mine.is_changed or not same(right.result, theirs.result):
             continue
-        if mine.compiled > theirs.compiled:
-            yield f"step {mine.step}: compiled {mine.compiled} graphs, stock {theirs.compiled}"
         # Harmless steps can use up stock's limit and not ours, as new keys in a dict under `cast` do.
         stock_graphs = sum(it.compiled for it in stock if it.step <= theirs.step)
-        has_stock_given_up = not theirs.ran and stock_graphs >= torch._dynamo.config.recompile_limit
-        if mine.ran != theirs.ran and not has_stock_given_up:
+        if not theirs.ran and stock_graphs >= torch._dynamo.config.recompile_limit:
+            continue
+        if mine.compiled > theirs.compiled:
+            yield f"step {mine.step}: compiled {mine.compiled} graphs, stock {theirs.compiled}"
+        if mine.ran != theirs.ran:
             yield f"step {mine.step}: ran {mine.ran}, stock {theirs.ran}"
     if we_keep - stock_keeps:
         yield f"keeps alive the tensors of steps {sorted(we_keep - stock_keeps)}"
