@@ -142,7 +142,8 @@ def test_a_method_that_is_given_each_layer(traces):
             return x
 
     agree(compiled(model := Model()), model)
-    assert len(traces) == 1
+    # Before 2.14 Dynamo traces its own loop over the arguments, which looks like another way to the layer.
+    assert len(traces) == (1 if survey.release() >= 14 else 3)
 
 
 def test_refusals_do_not_use_up_the_limit(traces):
