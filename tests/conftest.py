@@ -46,6 +46,8 @@ def stock():
     yield
     tripguard.disable()
     torch._dynamo.reset()
+    # PyTorch saves and restores this global around each call, so calls that overlap can leave it set.
+    torch._dynamo.eval_frame._in_optimized_module = False
 
 
 @pytest.fixture

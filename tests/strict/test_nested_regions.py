@@ -1,6 +1,7 @@
 """A region's trace is lent to the layers that it fits, and each of those is guarded."""
 
 import functools
+import sys
 
 import pytest
 import torch
@@ -142,8 +143,8 @@ def test_a_method_that_is_given_each_layer(traces):
             return x
 
     agree(compiled(model := Model()), model)
-    # Before 2.14 Dynamo traces its own loop over the arguments, which looks like another way to the layer.
-    assert len(traces) == (1 if survey.release() >= 14 else 3)
+    # Before CPython 3.13 the trace has a loop over the arguments, which looks like another way to the layer.
+    assert len(traces) == (1 if sys.version_info >= (3, 13) else 3)
 
 
 def test_refusals_do_not_use_up_the_limit(traces):
