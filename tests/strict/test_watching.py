@@ -17,8 +17,11 @@ import tripguard
 
 torch = pytest.importorskip("torch")
 
+import typing_extensions
 from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
+
+from tripguard._objects import owners
 
 X = torch.ones(3)
 
@@ -186,3 +189,8 @@ def test_a_variant_is_compiled_although_its_trace_fills_a_cache_again(enabled):
     assert counters["stats"]["unique_graphs"] == graphs + 1
     with tripguard.no_recompiles():
         compiled(X)
+
+
+def test_a_backport_of_the_standard_library_is_not_the_users_code():
+    assert owners.of_module(typing_extensions.__name__) is owners.Owner.STANDARD_LIBRARY
+    assert owners.of_module(pytest.__name__) is owners.Owner.PACKAGE

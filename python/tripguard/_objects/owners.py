@@ -54,8 +54,9 @@ def folders() -> tuple[tuple[str, Owner], ...]:
 @functools.lru_cache(maxsize=4096)
 def of_file(file: str) -> Owner:
     # An environment may borrow the packages of another.
-    is_borrowed = any(f"{os.sep}{it}-packages{os.sep}" in file for it in ("site", "dist"))
-    owner = next((owner for prefix, owner in folders() if file.startswith(prefix)), Owner.PROGRAM)
+    prefix, owner = next((it for it in folders() if file.startswith(it[0])), ("", Owner.PROGRAM))
+    below = os.sep + file.removeprefix(prefix)
+    is_borrowed = any(f"{os.sep}{it}-packages{os.sep}" in below for it in ("site", "dist"))
     return Owner.PACKAGE if is_borrowed and owner in (Owner.PROGRAM, Owner.STANDARD_LIBRARY) else owner
 
 
