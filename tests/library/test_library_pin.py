@@ -307,6 +307,6 @@ def test_a_long_chain_keeps_short_paths_and_names_a_change_in_full():
     for _ in range(1000):
         last.next = last = Node(value=0)
     pinned = warm(root)
-    assert max(len(note.path) for stage in pinned._stages for note in stage.built.guard_notes) < 200
+    assert max(len(note.path) for built in pinned._trees for note in built.guard_notes) < 200
     last.value = 1
     assert paths(pinned) == ["next." * 1000 + "value"]

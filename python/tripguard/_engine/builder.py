@@ -15,7 +15,7 @@ Note = TypeVar("Note")
 class Place(Generic[Note]):
     """The value at the end of one source. Each guard on it has a note, which the engine does not read."""
 
-    __slots__ = ("children", "guards", "kept", "node", "position")
+    __slots__ = ("children", "guards", "kept", "node", "position", "subject")
 
     node: _core.Node
     position: int
@@ -24,6 +24,8 @@ class Place(Generic[Note]):
         self.children: dict[_core.Step, Place[Note]] = {}
         self.guards: dict[_core.Guard, Note] = {}
         self.kept = False
+        self.subject: Note | None = None
+        """A note on the value itself, for reports of a missing one."""
 
     def follow(self, step: _core.Step) -> "Place[Note]":
         child = self.children.get(step)
@@ -56,6 +58,8 @@ class Built(Generic[Note]):
     first_note: Sequence[int]
     relation_notes: list[Note]
     relation_kinds: list[RelationKind]
+    subjects: dict[int, Note] = dataclasses.field(default_factory=dict)
+    """The `subject` of each place that has one, by position."""
 
     def failures(self, variables: dict[str, Any], *, exhaustive: bool = True) -> list[Failure]:
         return [Failure(*it) for it in self.tree.failures(variables, exhaustive)]
@@ -144,4 +148,5 @@ class TreeBuilder(Generic[Note]):
         relations = [make([it.position for it in operands]) for _, operands, make in self._relations]
         tree = _core.Tree(self.root.node, relations, [place.position for place in outputs])
         kinds = [kind for _, _, kind in self._relations]
-        return Built(tree, notes, first_note, [note for note, _, _ in self._relations], kinds)
+        subjects = {it.position: it.subject for it in places if it.subject is not None}
+        return Built(tree, notes, first_note, [note for note, _, _ in self._relations], kinds, subjects)

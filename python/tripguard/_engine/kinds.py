@@ -84,8 +84,6 @@ class Kind:
 class StepKind(Kind):
     spelling: ClassVar[str] = "{0}<derived>"
     """How a program writes the step. `{0}` is the source so far, and the arguments go by their names."""
-    dynamo_spelling: ClassVar[str | None] = None
-    """How Dynamo writes it, where that differs. The library's sources are named in this way."""
 
     def native(self) -> _core.Step:
         return _core.Step(self.name, *vars(self).values())

@@ -10,7 +10,7 @@ from tripguard._engine.kinds import Function, StepKind
 class Local(StepKind):
     variable: str
     slot: int
-    spelling, dynamo_spelling = "{variable}", "L[{variable!r}]"
+    spelling = "{variable}"
 
 
 class Locals(StepKind):
@@ -43,7 +43,7 @@ class TypeDict(InstanceDict):
 
 
 class Type(StepKind):
-    spelling, dynamo_spelling = "{0}.__class__", "type({0})"
+    spelling = "{0}.__class__"
 
 
 class TypeMro(StepKind):
@@ -125,7 +125,7 @@ class SetItem(StepKind):
 
 class TupleIteratorItem(StepKind):
     index: int
-    spelling, dynamo_spelling = "{0}<item {index}>", "___tuple_iterator_getitem({0}, {index})"
+    spelling = "{0}<item {index}>"
 
 
 class Grad(StepKind):
@@ -134,12 +134,12 @@ class Grad(StepKind):
 
 class Size(StepKind):
     dimension: int
-    spelling, dynamo_spelling = "{0}.size({dimension})", "{0}.size()[{dimension}]"
+    spelling = "{0}.size({dimension})"
 
 
 class Stride(StepKind):
     dimension: int
-    spelling, dynamo_spelling = "{0}.stride({dimension})", "{0}.stride()[{dimension}]"
+    spelling = "{0}.stride({dimension})"
 
 
 class StorageOffset(StepKind):

@@ -11,9 +11,9 @@ import time
 from collections.abc import Iterator
 
 from tripguard import _core
-from tripguard._engine.builder import TreeBuilder
-from tripguard._library.changes import Note, Spot
-from tripguard._library.hops import Scope
+from tripguard._engine.builder import Place, TreeBuilder
+from tripguard._library.changes import Note
+from tripguard._library.checks import Scope
 
 _FIRST_LOOK_SECONDS = 0.002
 _LONGEST_LOOK_SECONDS = 0.25
@@ -27,7 +27,7 @@ _waiting_for: dict[int, int] = {}
 
 
 class _Build:
-    def __init__(self, root: Spot) -> None:
+    def __init__(self, root: Place[Note]) -> None:
         self.root = root
         self.thread = threading.get_ident()
         self.ended = threading.Event()
@@ -76,7 +76,7 @@ class Builds:
         self._running: list[_Build] = []
 
     @contextlib.contextmanager
-    def turn(self, root: Spot, scope: Scope) -> Iterator[None]:
+    def turn(self, root: Place[Note], scope: Scope) -> Iterator[None]:
         """Wait for the builds that may serve this scope. The `with` body then adds guards at `root`."""
         own, passed = _Build(root), set[_Build]()
         try:

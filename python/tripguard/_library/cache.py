@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar, final, overload
 
 from tripguard import _core
 from tripguard._library.changes import Difference
+from tripguard._library.checks import Scope, checked, checked_scope
 from tripguard._library.guards import Guards
-from tripguard._library.hops import Scope, checked, checked_scope
 from tripguard._library.requirements import Requirements
 
 T = TypeVar("T")

@@ -1,11 +1,11 @@
 """Gives the library's failing guards as `Difference`s, which hold the old and the new object."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, final
 
 from tripguard._engine import steps
-from tripguard._engine.builder import Built, Failure, Place
+from tripguard._engine.builder import Built, Failure
 from tripguard._engine.kinds import ABSENT, UNKNOWN, Described, ObjectAt, StepKind
 from tripguard._phrases import failures
 from tripguard._phrases.spelling import spell
@@ -67,9 +67,6 @@ class Note(NamedTuple):
         return spell(self.path, steps.Attribute(str(vars(step)["key"])) if is_name else step)
 
 
-Spot = Place[Note]
-
-
 def as_a_whole(path: str, old: object, value: object) -> list[Difference]:
     return [Difference(path, old, value)]
 
@@ -85,8 +82,8 @@ def _differences(built: Built[Note], failure: Failure, note: Note) -> Iterable[D
     return found if found or note.old is UNKNOWN else as_a_whole(note.path, note.recall(), values[0])
 
 
-def explain(built: Built[Note], subjects: Mapping[int, Note], locals: dict[str, Any]) -> list[Difference]:
-    """Lists the differences. `subjects` has, by position, the note to use if a value is missing."""
+def explain(built: Built[Note], locals: dict[str, Any], *known: Difference) -> list[Difference]:
+    """The first difference for each path, from the failing guards and then from those that are `known`."""
     found: list[Difference] = []
     unexplained: list[Difference] = []
     covered = range(0)
@@ -95,19 +92,14 @@ def explain(built: Built[Note], subjects: Mapping[int, Note], locals: dict[str, 
         if what != "relation" and position in covered:
             continue
         if what == "step":
-            found.append(Difference(subjects[position].path, subjects[position].recall(), ABSENT))
+            found.append(Difference(built.subjects[position].path, built.subjects[position].recall(), ABSENT))
             continue
         (note,) = built.notes_of(failure)
         found += _differences(built, failure, note)
         unexplained.append(Difference(note.path, Described("other contents"), next(iter(values), None)))
         if note.covers:
             covered = range(position, position + built.node(position).size)
-    return found or unexplained
-
-
-def distinct(changes: Iterable[Difference]) -> list[Difference]:
-    """The first change for each path."""
     by_path: dict[str, Difference] = {}
-    for change in changes:
+    for change in (*(found or unexplained), *known):
         by_path.setdefault(change.path, change)
     return list(by_path.values())

@@ -10,22 +10,22 @@ from typing import Any, Concatenate, ParamSpec, Self, final
 
 from tripguard import _core
 from tripguard._engine import guards, relations, steps
-from tripguard._engine.kinds import Described, RelationKind, StepKind
+from tripguard._engine.kinds import Described, RelationKind
 from tripguard._engine.objects import SameFields
 from tripguard._library import arrays, parser, pins, routes, shapes, values
-from tripguard._library.changes import Difference, Note, Spot
-from tripguard._library.hops import Scope, checked_scope
+from tripguard._library.changes import Difference, Note
+from tripguard._library.checks import Scope, checked_scope
+from tripguard._library.parts import Part
 from tripguard._library.requirements import Requirements
 from tripguard._library.shapes import ShapeEnv, Symbolic
-from tripguard._library.sources import Source, as_source
-from tripguard._phrases.spelling import spell
+from tripguard._library.sources import Source, as_source, route_to
 from tripguard._phrases.values import describe
 from tripguard._torch import pytorch
 
 P = ParamSpec("P")
 Where = Source | str
 
-_EMPTY = guards.Empty(False).native()
+_EMPTY = guards.Empty(False)
 
 
 def _adds(method: Callable[Concatenate["Guards", P], None]) -> Callable[Concatenate["Guards", P], "Guards"]:
@@ -77,18 +77,14 @@ class Guards:
     def _fetch(self, source: Source) -> Any:
         return source.fetch(self._locals, self._globals)
 
-    def _find(self, where: Where) -> tuple[Spot, str, Any]:
+    def _find(self, where: Where) -> Part:
         source = self._source(where)
-        example = self._fetch(source)
-        return self._needs.place(source, example), source.name, example
-
-    def _derive(self, place: Spot, route: routes.Route, path: str, expected: object) -> None:
-        self._needs.follow(place, route, path, expected).require(Note(path, expected), guards.Exact(expected))
+        return self._needs.find(source, self._fetch(source))
 
     @_adds
     def type(self, source: Where) -> None:
         """The value has the very same class."""
-        values.require_type(self._needs, *self._find(source))
+        values.require_type(self._needs, self._find(source))
 
     @_adds
     def identity(self, source: Where) -> None:
@@ -97,68 +93,65 @@ class Guards:
         first, second = self._fetch(found), self._fetch(found)
         if first is not second and type(first) is not types.MethodType:
             raise ValueError(f"{found} is a new object on each access: guard its value()")
-        values.require_identity(self._needs, *self._find(found))
+        values.require_identity(self._needs, self._find(found))
 
     @_adds
     def value(self, source: Where) -> None:
         """The value is exactly the same, at every depth: 1 is not 1.0, nor 0.0 -0.0, and NaN is NaN."""
-        values.Exact(self._needs).value(*self._find(source))
+        values.Exact(self._needs).value(self._find(source))
 
     @_adds
     def length(self, source: Where) -> None:
         """`len()` is the same."""
-        place, path, example = self._find(source)
-        if not isinstance(example, collections.abc.Sized):
-            raise TypeError(f"{path} has no length: it is {type(example).__qualname__}")
-        if type(example) in values.PLAIN_DICTS:
-            values.require_type(self._needs, place, path, example)
-            place.require(Note(path), guards.DictLength(len(example)))
-        elif type(example) in (list, tuple):
-            place.require(Note(path), guards.Length(len(example)))
+        part = self._find(source)
+        _expect(part, isinstance(part.value, collections.abc.Sized), "has no length")
+        length = len(part.value)
+        if type(part.value) in values.PLAIN_DICTS:
+            values.require_type(self._needs, part)
+            part.require(guards.DictLength(length))
+        elif type(part.value) in (list, tuple):
+            part.require(guards.Length(length))
         else:
-            self._derive(place, [steps.Apply(len)], f"len({path})", len(example))
+            part.step(steps.Apply(len), length, f"len({part.path})").require_constant()
 
     @_adds
     def keys(self, source: Where) -> None:
         """A mapping has the same keys, in the same order."""
-        place, path, example = self._find(source)
-        if not hasattr(example, "keys"):
-            raise TypeError(f"{path} has no keys: it is {type(example).__qualname__}")
-        values.Exact(self._needs).keys(place, path, example)
+        part = self._find(source)
+        _expect(part, hasattr(part.value, "keys"), "has no keys")
+        values.Exact(self._needs).keys(part)
 
     @_adds
     def contains(self, source: Where, key: object) -> None:
         """`key in value` is as it was: true or false. The key may be a Source."""
-        place, path, example = self._find(source)
-        if not isinstance(example, collections.abc.Container):
-            raise TypeError(f"{path} is no container: it is {type(example).__qualname__}")
-        by_source = isinstance(key, Source)
-        present = (self._fetch(key) if isinstance(key, Source) else key) in example
-        claim = f"{key if by_source else repr(describe(key))} in {path}"
-        if _core.is_constant(key) and type(example) in (*values.PLAIN_DICTS, set, frozenset):
-            values.require_type(self._needs, place, path, example)
-            guard = (guards.DictHas if isinstance(example, dict) else guards.SetHas)(present, key)
-            place.require(Note(claim, present, lambda *_: [Difference(claim, present, not present)]), guard)
+        part = self._find(source)
+        _expect(part, isinstance(part.value, collections.abc.Container), "is no container")
+        present = (self._fetch(key) if isinstance(key, Source) else key) in part.value
+        claim = f"{key if isinstance(key, Source) else repr(describe(key))} in {part.path}"
+        if _core.is_constant(key) and type(part.value) in (*values.PLAIN_DICTS, set, frozenset):
+            values.require_type(self._needs, part)
+            guard = (guards.DictHas if isinstance(part.value, dict) else guards.SetHas)(present, key)
+            part.named(claim).require(guard, present, lambda *_: [Difference(claim, present, not present)])
         else:
-            self._derive(place, routes.combine(operator.contains, key, self._needs), claim, present)
+            step = routes.Operation(operator.contains, route_to(key))
+            self._needs.follow(part, [step], claim, present).require_constant()
 
     @_adds
     def has_attr(self, source: Where, name: str) -> None:
         """`hasattr(value, name)` is as it was: true or false."""
-        attribute = self._source(source).attr(name)
-        place, path, example = self._find(source)
-        if hasattr(example, name):
-            self._needs.place(attribute)
+        attribute, part = self._source(source).attr(name), self._find(source)
+        if hasattr(part.value, name):
+            self._needs.find(attribute)
         else:
-            place.require(Note(path), guards.LacksAttribute(name))
+            part.require(guards.LacksAttribute(name))
 
     @_adds
     def empty(self, source: Where) -> None:
         """The value is an empty builtin container. Anything else fails, and is never asked for its truth."""
-        place, path, example = self._find(source)
-        if not _EMPTY(example):
-            raise ValueError(f"{path} is not an empty container")
-        place.guards.setdefault(_EMPTY, Note(path))
+        part = self._find(source)
+        if not _EMPTY.native()(part.value):
+            raise ValueError(f"{part.path} is not an empty container")
+        part.require(_EMPTY)
 
     @_adds
     def tensor(self, source: Where, *, dynamic: Iterable[int] = ()) -> None:
@@ -166,149 +159,121 @@ class Guards:
 
         The `dynamic` dimensions may have any size. The strides then keep their relation to the sizes.
         """
-        found = self._source(source)
-        place, path, example = self._find(found)
-        is_array = pytorch.is_array(example)
-        if not is_array and not pytorch.is_tensor(example):
-            raise TypeError(f"{path} is no tensor or array: it is {type(example).__qualname__}")
-        free = {_dimension(it, example.ndim, path) for it in dynamic}
-        values.require_type(self._needs, place, path, example)
+        found, part = self._source(source), self._find(source)
+        example, is_array = part.value, pytorch.is_array(part.value)
+        _expect(part, is_array or pytorch.is_tensor(example), "is no tensor or array")
+        free = {_dimension(it, example.ndim, part.path) for it in dynamic}
+        values.require_type(self._needs, part)
+        size: Callable[[int], Source]
+        stride: Callable[[int], Source]
         if is_array:
-            sizes, strides = example.shape, example.strides
-        else:
-            fields = dict(pytorch.required().metadata(example))
-            sizes, strides = fields["shape"], fields["stride()"]
-        follows = arrays.dependent_strides(sizes, strides, free) if free and strides else {}
-        size: Callable[[int], Source] = found.attr("shape").__getitem__ if is_array else found.size
-        stride: Callable[[int], Source] = found.attr("strides").__getitem__ if is_array else found.stride
-        if is_array:
+            size, stride = found.attr("shape").__getitem__, found.attr("strides").__getitem__
+            follows = arrays.dependent_strides(example.shape, example.strides, free)
             fixed = [found.attr("shape"), found.attr("strides")]
             if free:
-                fixed = [found.attr("ndim"), *(size(i) for i in range(len(sizes)) if i not in free)]
-                fixed += [stride(i) for i in range(len(sizes)) if i not in follows]
-            for part in (found.attr("dtype"), *fixed):
-                self.value(part)
+                fixed = [found.attr("ndim"), *(size(i) for i in range(example.ndim) if i not in free)]
+                fixed += [stride(i) for i in range(example.ndim) if i not in follows]
+            for it in (found.attr("dtype"), *fixed):
+                self.value(it)
         else:
-            place.require(Note(path), pytorch.required().metadata_guard(example, free, follows))
+            size, stride, fields = found.size, found.stride, dict(pytorch.required().metadata(example))
+            sizes, strides = fields["shape"], fields["stride()"]
+            follows = arrays.dependent_strides(sizes, strides, free) if free and strides else {}
+            part.require(pytorch.required().metadata_guard(example, free, follows))
         for outer, inner in follows.items():
             parts = {"outer": stride(outer), "inner": stride(inner), "size": size(inner)}
-            bound = {name: (it.name, self._needs.place(it)) for name, it in parts.items()}
+            bound = {name: self._needs.find(it) for name, it in parts.items()}
             shapes.relate(self._needs, parser.syntax_tree("outer == inner * max(size, 1)"), bound)
 
     @_adds
     def data_ptr(self, source: Where) -> None:
         """A tensor or NumPy array starts at the same address, whichever object it is."""
-        place, path, example = self._find(source)
-        if pytorch.is_array(example):
-            route: routes.Route = [steps.Apply(arrays.array_pointer)]
-            self._derive(place, route, f"{path}.ctypes.data", arrays.array_pointer(example))
-        elif pytorch.is_tensor(example) and (guard := pytorch.required().pointer_guard(example)):
-            place.require(Note(path), guard)
+        part = self._find(source)
+        if pytorch.is_array(part.value):
+            part.fetch(steps.Apply(arrays.array_pointer), f"{part.path}.ctypes.data").require_constant()
+        elif pytorch.is_tensor(part.value) and (guard := pytorch.required().pointer_guard(part.value)):
+            part.require(guard)
         else:
-            raise TypeError(f"{path} is no tensor or array with memory of its own")
+            raise TypeError(f"{part.path} is no tensor or array with memory of its own")
 
     @_adds
     def hooks(self, source: Where, *, recurse: bool = False) -> None:
         """A module has the same forward and backward hooks, and so has PyTorch for all modules."""
-        root = self._source(source)
-        place, path, example = self._find(root)
-        if not pytorch.is_module(example):
-            raise TypeError(f"{path} is no module: it is {type(example).__qualname__}")
-        adapter, needs = pytorch.required(), self._needs
-        home = adapter.GLOBAL_HOOKS_HOME
-        for name in adapter.GLOBAL_HOOKS:
-            route: routes.Route = [steps.Constant(vars(home)), steps.DictItem(name)]
-            self._hook_dict(needs.builder.root, route, f"{home.__name__}.{name}", getattr(home, name))
-        pending: list[tuple[Spot, str, Any, tuple[int, ...]]] = [(place, path, example, ())]
-        for place, path, module, ancestors in pending:
-            for name in adapter.MODULE_HOOKS:
-                self._hook_dict(place, [steps.Attribute(name)], f"{path}.{name}", getattr(module, name))
-            if not recurse or id(module) in ancestors:
+        root = self._find(source)
+        _expect(root, pytorch.is_module(root.value), "is no module")
+        for hooks in self._needs.root.global_hooks():
+            self._hook_dict(hooks)
+        pending: list[tuple[Part, tuple[int, ...]]] = [(root, ())]
+        for module, ancestors in pending:
+            if module.value is None:
+                module.require_constant()
                 continue
-            at, children = f"{path}._modules", module._modules
-            registry = needs.follow(place, [steps.Attribute("_modules")], at)
-            values.Exact(needs).keys(registry, at, children)
-            for name, child in children.items():
-                below = needs.follow(registry, [steps.Item(name)], f"{at}[{name!r}]")
-                if child is None:
-                    below.require(Note(f"{at}[{name!r}]", None), guards.Exact(None))
-                else:
-                    pending.append((below, f"{at}[{name!r}]", child, (*ancestors, id(module))))
+            for name in pytorch.required().MODULE_HOOKS:
+                self._hook_dict(module.attribute(name))
+            if recurse and id(module.value) not in ancestors:
+                values.Exact(self._needs).keys(registry := module.attribute("_modules"))
+                children = (registry.step(steps.Item(name), it) for name, it in registry.value.items())
+                pending += [(child, (*ancestors, id(module.value))) for child in children]
 
     @_adds
     def pin(self, source: Where | pins.Pin, *, ignore: Iterable[str] = ()) -> None:
         """All that `tripguard.pin` guards of the value is as it was. Or, given a `Pin`, that pin holds."""
         if not isinstance(source, pins.Pin):
-            pins.require_unchanged(self._needs, *self._find(source), ignore)
+            pins.require_unchanged(self._needs, self._find(source), ignore)
         elif ignore:
             raise TypeError("ignore is for a source: give it to tripguard.pin() when you make the pin")
         else:
             pins.require_pin(self._needs, source)
 
-    def _hook_dict(self, parent: Spot, route: routes.Route, path: str, hooks: Any) -> None:
-        place = self._needs.follow(parent, route, path)
-        if _EMPTY(hooks):
-            place.guards.setdefault(_EMPTY, Note(path))
+    def _hook_dict(self, hooks: Part) -> None:
+        if _EMPTY.native()(hooks.value):
+            hooks.require(_EMPTY)
             return
-        values.Exact(self._needs).keys(place, path, hooks)
-        for key, hook in hooks.items():
-            at = spell(path, steps.Item(key))
-            item = self._needs.follow(place, [steps.Item(key)], at, hook)
-            values.require_identity(self._needs, item, at, hook)
+        values.Exact(self._needs).keys(hooks)
+        for key, hook in hooks.value.items():
+            values.require_identity(self._needs, hooks.step(steps.Item(key), hook))
 
-    def _relate(self, name: str, sources: Iterable[Where], relation: RelationKind, *route: StepKind) -> None:
-        """The operands are reached from the sources by `route`."""
-        found = [self._find(it) for it in sources]
-        claim = f"{name}({', '.join(path for _, path, _ in found)})"
-        operands = [self._needs.follow(place, list(route), path) for place, path, _ in found]
-        self._needs.builder.relate(Note(claim, True, _false), operands, relation)
+    def _relate(self, name: str, parts: list[Part], relation: RelationKind) -> None:
+        claim = f"{name}({', '.join(it.path for it in parts)})"
+        self._needs.builder.relate(Note(claim, True, _false), [it.place for it in parts], relation)
 
-    def _addresses(self, sources: tuple[Where, ...]) -> set[int]:
+    def _several(self, sources: tuple[Where, ...]) -> list[Part]:
         if len(sources) < 2:
             raise TypeError("aliasing is between two sources or more")
-        return set(map(id, [self._fetch(self._source(it)) for it in sources]))
+        return [self._find(it) for it in sources]
 
     @_adds
     def same(self, *sources: Where) -> None:
         """The values are all one object, whichever that is."""
-        if len(self._addresses(sources)) != 1:
+        parts = self._several(sources)
+        if any(it.value is not parts[0].value for it in parts):
             raise ValueError(f"{', '.join(map(str, sources))} are not one object in the example")
-        self._relate("same", sources, relations.Same())
+        self._relate("same", parts, relations.Same())
 
     @_adds
     def distinct(self, *sources: Where, storage: bool = False) -> None:
         """No two of the values are one object or, with `storage`, tensors over one storage."""
-        addresses, labels = self._addresses(sources), list(range(len(sources)))
-        if storage:
-            addresses = {self._storage(self._source(it)) for it in sources}
-        if len(addresses) != len(sources):
+        parts, labels = self._several(sources), list(range(len(sources)))
+        if len({_storage(it) if storage else id(it.value) for it in parts}) != len(sources):
             raise ValueError(f"{', '.join(map(str, sources))} are not distinct in the example")
-        self._relate("distinct", sources, relations.Apart(labels, False))
+        self._relate("distinct", parts, relations.Apart(labels, False))
         if storage:
-            self._relate("distinct storage", sources, relations.Apart(labels, True), steps.Storage())
-
-    def _storage(self, source: Source) -> int:
-        tensor = self._fetch(source)
-        if not pytorch.is_tensor(tensor) or not (address := steps.Storage().native()(tensor)):
-            raise TypeError(f"{source} is no tensor with a storage")
-        return int(address)
+            storages = [it.step(steps.Storage(), path=it.path) for it in parts]
+            self._relate("distinct storage", storages, relations.Apart(labels, True))
 
     @_adds
     def thread_state(self) -> None:
         """PyTorch's grad, inference and autocast modes, defaults and mode stacks are as they are now."""
-        needs, adapter = self._needs, pytorch.adapter()
+        root, adapter = self._needs.root, pytorch.adapter()
         if adapter is None:
-            route: routes.Route = [steps.Constant(_has_torch), steps.Call()]
-            self._derive(needs.builder.root, route, "PyTorch is imported", False)
+            root.call(_has_torch, "PyTorch is imported").require_constant()
             return
-        settings, readers, classes = adapter.thread_state_guards()
-        note = Note("", adapter.thread_state(), _of_thread_state)
-        needs.builder.root.require(note, settings)
-        for read, expected in readers.items():
-            place = needs.follow(needs.builder.root, [steps.Constant(read), steps.Call()], "thread_state")
-            place.require(note, guards.Exact(expected))
+        (settings, readers, classes), state = adapter.thread_state_guards(), adapter.thread_state()
+        root.require(settings, state, _of_thread_state)
+        for result in (root.call(it, "thread_state") for it in readers):
+            result.require(guards.Exact(result.value), state, _of_thread_state)
         for kind in classes:
-            needs.rely_on("a mode's class", kind)
+            self._needs.rely_on("a mode's class", kind)
 
     @_adds
     def predicate(self, function: Callable[..., object], *sources: Where) -> None:
@@ -318,8 +283,8 @@ class Guards:
         name = getattr(function, "__name__", type(function).__qualname__)
         if not function(*(self._fetch(self._source(it)) for it in sources)):
             raise ValueError(f"the predicate {name} is false for the example")
-        call = self._needs.callable(function)
-        self._relate(name, sources, relations.Predicate(call))
+        relation = relations.Predicate(self._needs.callable(function))
+        self._relate(name, [self._find(it) for it in sources], relation)
 
     @_adds
     def shapes(self, env: ShapeEnv, bindings: Mapping[Symbolic, Where] | None = None) -> None:
@@ -330,6 +295,17 @@ class Guards:
         if not isinstance(env, ShapeEnv):
             raise TypeError(f"expected a ShapeEnv, not {type(env).__qualname__}")
         shapes.Use(env, bindings, self._locals).start(env, self._needs, self._fetch)
+
+
+def _expect(part: Part, is_right: bool, otherwise: str) -> None:
+    if not is_right:
+        raise TypeError(f"{part.path} {otherwise}: it is {type(part.value).__qualname__}")
+
+
+def _storage(part: Part) -> int:
+    if not pytorch.is_tensor(part.value) or not (address := steps.Storage().native()(part.value)):
+        raise TypeError(f"{part.path} is no tensor with a storage")
+    return int(address)
 
 
 def _dimension(index: int, rank: int, path: str) -> int:

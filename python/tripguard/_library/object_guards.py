@@ -16,12 +16,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tripguard._engine import guards, steps
-from tripguard._engine.kinds import ABSENT, Described, StepKind
+from tripguard._engine.kinds import ABSENT, Described, GuardKind
 from tripguard._engine.objects import Fields, SameFields, real_keys
 from tripguard._library import arrays, changes
-from tripguard._library.changes import Difference, Note
+from tripguard._library.changes import Difference, Note, WeakValue
+from tripguard._library.parts import Part
 from tripguard._library.values import are_constants, require_constant_list
-from tripguard._library.walk import Part, Walk
+from tripguard._library.walk import Walk
 from tripguard._objects import bytecode, owners
 from tripguard._objects.lookups import is_mutable
 from tripguard._phrases.spelling import join, spell
@@ -35,8 +36,8 @@ _CLASS_BOOKKEEPING |= {"__annotations__", "__annotations_cache__", "__annotate_f
 _BOOKKEEPING = frozenset(("__warningregistry__", "_inverted_"))
 # The methods of an installed class whose defaults, closure and globals are guarded too.
 _ENTRY_POINTS = ("forward", "__call__")
-_WRAPPERS = {property: ("fget", "fset", "fdel"), staticmethod: ("__func__",), classmethod: ("__func__",)}
-_FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__")
+_WRAPPERS = {property: "fget", staticmethod: "__func__", classmethod: "__func__"}
+_CELL_CONTENTS = steps.Attribute("cell_contents")
 _INSTANCE_DICT = steps.InstanceDict()
 
 
@@ -57,10 +58,6 @@ def _context_value(variable: contextvars.ContextVar[Any]) -> tuple[object, ...]:
         return (variable.get(),)
     except LookupError:
         return ()
-
-
-def _is_empty_cell(cell: types.CellType) -> bool:
-    return cell == types.CellType()  # this never calls `__eq__` on the contents
 
 
 def _random_state(generator: random.Random) -> Fields:
@@ -89,18 +86,18 @@ def _of_length(path: str, old: int, value: Any) -> Iterator[Difference]:
 
 class ObjectGuards:
     def __init__(self, walk: Walk, ignore: frozenset[str]) -> None:
-        self._walk = walk
+        self._visit, self._identify, self._once = walk.visit, walk.identify, walk.once
         self._ignore = ignore
         self._torch: Any = pytorch.adapter()
         self._opaque = _opaque_classes()
         self._members: dict[int, list[str]] = {}
 
     def __call__(self, part: Part) -> None:
-        walk, value, kind = self._walk, part.value, type(part.value)
+        value, kind = part.value, type(part.value)
         if kind in weakref.ProxyTypes or issubclass(kind, self._opaque):
             return
-        if is_mutable(kind) and walk.once(("class", id(kind))):
-            walk.visit(walk.step(part, steps.Type(), kind))
+        if is_mutable(kind) and self._once(("class", id(kind))):
+            self._visit(part.fetch(steps.Type()))
         if issubclass(kind, type):
             self._class(part)
         elif kind is types.FunctionType:
@@ -110,65 +107,57 @@ class ObjectGuards:
                 self._attributes(part, lambda name: not _is_dunder(name))
         elif kind is collections.OrderedDict and not value and not gc.get_referents(value):
             # A module has a dozen of these. Asking for their `__dict__` would make one for each.
-            part.place.require(Note(part.path), guards.DictKeys((), None))
+            part.require(guards.DictKeys((), None))
         else:
             self._contents(part)
-            self._slots(part)
+            for name in self._fields(kind):
+                self._field(part, steps.GenericAttribute(name), join(part.path, name))
             self._attributes(part)
 
-    def _visit(self, parent: Part, step: StepKind, value: object, path: str | None = None) -> None:
-        self._walk.visit(self._walk.step(parent, step, value, path))
-
-    def _as_a_whole(self, part: Part) -> Note:
-        return self._walk.note(part)._replace(differ=changes.as_a_whole, covers=True)
-
-    def _state(self, part: Part, read: Callable[[Any], Fields]) -> None:
-        """Guard state that only a function can read. `read` is called on each check."""
-        part.place.require(Note(part.path), guards.Predicate(SameFields(read, tuple(read(part.value)))))
+    def _through(self, part: Part, read: Callable[[Any], object], path: str | None = None) -> None:
+        """Guard what `read` gives of the value. It is called on each check."""
+        self._visit(part.fetch(steps.Apply(read), path or part.path))
 
     def _contents(self, part: Part) -> None:
-        value, kind, path = part.value, type(part.value), part.path
+        value, kind = part.value, type(part.value)
         if issubclass(kind, dict):
             self._dict(part)
         elif issubclass(kind, list | tuple):
             self._sequence(part)
         elif issubclass(kind, set | frozenset) and are_constants(_tuple_of(value)):
-            part.place.require(Note(path), guards.Members(frozenset(_tuple_of(value))))
+            part.require(guards.Members(frozenset(_tuple_of(value))))
         elif issubclass(kind, set | frozenset | collections.deque):
-            self._visit(part, steps.Apply(_tuple_of), _tuple_of(value), path)
+            self._through(part, _tuple_of)
         elif kind is types.MappingProxyType:
-            self._visit(part, steps.Apply(dict), dict(value), path)
+            self._through(part, dict)
         elif kind is types.CellType:
-            self._cell(part)
+            self._field(part, _CELL_CONTENTS, part.path)
         elif kind is contextvars.ContextVar:
-            self._visit(part, steps.Apply(_context_value), _context_value(value), join(path, "get()"))
+            self._through(part, _context_value, join(part.path, "get()"))
         elif issubclass(kind, weakref.ReferenceType):
-            step = steps.Referent()
-            self._walk.identify_only(self._walk.step(part, step, step.native()(value)))
+            self._identify(part.fetch(steps.Referent()))
         elif issubclass(kind, int | float | complex | str | bytes):
             base: Any = next(it for it in kind.__mro__ if it in (int, float, complex, str, bytes))
-            self._visit(part, steps.Apply(base.__getnewargs__), base.__getnewargs__(value), path)
+            self._through(part, base.__getnewargs__)
         elif pytorch.is_tensor(value):
             self._tensor(part)
         elif pytorch.is_array(value):
-            self._state(part, arrays.array_state)
+            _require_state(part, arrays.array_state)
             if value.dtype.kind == "O":
-                self._visit(part, steps.Apply(_flat_items), _flat_items(value), join(path, "flat"))
+                self._through(part, lambda it: tuple(it.flat), join(part.path, "flat"))
         elif issubclass(kind, bytearray | array.array | memoryview):
-            self._state(part, _buffer_state)
+            _require_state(part, _buffer_state)
         elif issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-            self._state(part, _random_state)
+            _require_state(part, _random_state)
         elif self._torch is not None and issubclass(kind, self._torch.Generator):
-            self._state(part, _generator_state)
+            _require_state(part, _generator_state)
         elif _is_numpy_generator(kind):
-            self._state(part, _numpy_state)
-        elif pytorch.is_module(value) and self._walk.once("global hooks"):
-            home = self._torch.GLOBAL_HOOKS_HOME
-            namespace = self._walk.step(part, steps.Constant(vars(home)), path=home.__name__)
-            for name in self._torch.GLOBAL_HOOKS:
-                self._visit(namespace, steps.DictItem(name), vars(home)[name], join(home.__name__, name))
+            _require_state(part, _numpy_state)
+        elif pytorch.is_module(value) and self._once("global hooks"):
+            for hooks in part.global_hooks():
+                self._visit(hooks)
         elif self._hides_references(value):
-            self._visit(part, steps.Apply(gc.get_referents), gc.get_referents(value), path)
+            self._through(part, gc.get_referents)
 
     def _hides_references(self, value: object) -> bool:
         """True for views, iterators and the like: they allow no weakref, so their referents are guarded."""
@@ -181,15 +170,13 @@ class ObjectGuards:
         base: Any = list if is_list else tuple
         items = list(base.__iter__(part.value))
         if type(part.value) is list and are_constants(items):
-            require_constant_list(part.place, part.path, items)
+            require_constant_list(part)
             return
-        note = Note(part.path, len(items), _of_length)
-        if type(part.value).__len__ is base.__len__:
-            part.place.require(note, guards.Length(len(items)))
-        else:
-            part.place.require(note, guards.Predicate(lambda it: base.__len__(it) == note.old))
+        length, is_plain = len(items), type(part.value).__len__ is base.__len__
+        guard = guards.Length(length) if is_plain else guards.Predicate(lambda it: base.__len__(it) == length)
+        part.require(guard, length, _of_length)
         for index, item in enumerate(items):
-            self._visit(part, (steps.ListItem if is_list else steps.TupleItem)(index), item)
+            self._visit(part.step((steps.ListItem if is_list else steps.TupleItem)(index), item))
 
     def _dict(self, part: Part, *, keys_are_names: bool = False) -> None:
         mapping, note = part.value, Note(part.path, keys_are_names=keys_are_names)
@@ -198,51 +185,41 @@ class ObjectGuards:
         if not are_constants(keys):
             self._dict_by_position(part, is_ordered)
         elif keys and not keys_are_names and not is_ordered and are_constants(dict.values(mapping)):
-            part.place.require(note, guards.DictKeys(keys, tuple(dict.values(mapping))))
+            part.require(guards.DictKeys(keys, tuple(dict.values(mapping))))
         else:
             part.place.require(note, guards.DictKeys(keys, None))
             for step in (steps.DictItem(it) for it in keys if not keys_are_names or it not in self._ignore):
-                self._visit(part, step, dict.__getitem__(mapping, step.key), note.below(step))
+                self._visit(part.step(step, dict.__getitem__(mapping, step.key), note.below(step)))
 
     def _dict_by_position(self, part: Part, is_ordered: bool) -> None:
         """For non-constant keys, which a guard must not keep alive: guards keys and values by position."""
-        items = list(dict.items(part.value))
-        size = Note(join(part.path, "__len__()"), len(items), _of_size, covers=True)
-        part.place.require(size, guards.DictLength(len(items)))
+        items, size = list(dict.items(part.value)), part.named(join(part.path, "__len__()"))
+        size.require(guards.DictLength(len(items)), len(items), _of_size, covers=True)
+        keys = part.named(join(part.path, "keys()"))
         if is_ordered:
             index_of = {id(key): index for index, (key, _) in enumerate(items)}
             order = tuple(index_of[id(key)] for key in real_keys(part.value))
-            note = Note(join(part.path, "keys()"), Described("another order"), changes.as_a_whole)
-            part.place.require(note, guards.Ordered(order))
+            keys.require(guards.Ordered(order), Described("another order"), changes.as_a_whole)
         for index, (key, value) in enumerate(items):
-            self._visit(part, steps.DictKeyAt(index), key, join(part.path, f"keys()[{index}]"))
-            self._visit(part, steps.DictValueAt(index), value, spell(part.path, steps.Item(describe(key))))
-
-    def _cell(self, part: Part) -> None:
-        if _is_empty_cell(part.value):
-            note = Note(part.path, ABSENT, lambda at, old, cell: [Difference(at, old, cell.cell_contents)])
-            part.place.require(note, guards.Predicate(_is_empty_cell))
-        else:
-            self._visit(part, steps.Attribute("cell_contents"), part.value.cell_contents, part.path)
+            self._visit(part.step(steps.DictKeyAt(index), key, f"{keys.path}[{index}]"))
+            path = spell(part.path, steps.Item(describe(key)))
+            self._visit(part.step(steps.DictValueAt(index), value, path))
 
     def _tensor(self, part: Part) -> None:
-        tensor, path, torch = part.value, part.path, self._torch
-        part.place.require(Note(path), torch.metadata_guard(tensor))
+        tensor, torch = part.value, self._torch
+        part.require(torch.metadata_guard(tensor))
         if pointer := torch.pointer_guard(tensor):
-            part.place.require(Note(path), pointer)
+            part.require(pointer)
         elif torch.sparse_parts(tensor):
-            self._state(part, torch.sparse_parts)
+            _require_state(part, torch.sparse_parts)
         if "grad" not in self._ignore and torch.keeps_grad(tensor):
-            self._visit(part, steps.Grad(), steps.Grad().native()(tensor))
-        for name in torch.TENSOR_HOOKS:
-            if name in self._ignore:
-                continue
-            step = torch.hooks_step(name)
-            hooks = self._walk.step(part, step, step.native()(tensor), join(path, name))
+            self._visit(part.fetch(steps.Grad()))
+        for name in (it for it in torch.TENSOR_HOOKS if it not in self._ignore):
+            hooks = part.fetch(torch.hooks_step(name), join(part.path, name))
             if hooks.value:
-                self._walk.visit(hooks)
+                self._visit(hooks)
             else:  # the dict stays behind when the last hook is removed
-                hooks.place.require(Note(hooks.path), guards.Empty(True))
+                hooks.require(guards.Empty(True))
 
     def _fields(self, kind: type) -> list[str]:
         """`__slots__`, and the fields of C classes such as `partial` and `defaultdict`."""
@@ -257,130 +234,122 @@ class ObjectGuards:
             ]
         return self._members[id(kind)]
 
-    def _slots(self, part: Part) -> None:
-        for name in self._fields(type(part.value)):
-            step, path = steps.GenericAttribute(name), join(part.path, name)
-            try:
-                value = step.native()(part.value)
-            except LookupError:
-                note = Note(
-                    path, ABSENT, lambda at, old, it, step=step: [Difference(at, old, step.native()(it))]
-                )
-                part.place.require(note, guards.Predicate(functools.partial(_lacks_slot, name)))
-            else:
-                self._visit(part, step, value, path)
+    def _field(self, owner: Part, step: steps.Attribute, path: str) -> None:
+        """Guard a slot or the contents of a cell, or else that it stays empty."""
+        if _is_empty(step.attribute, owner.value):
+            guard, read = guards.Predicate(functools.partial(_is_empty, step.attribute)), step.native()
+            owner.named(path).require(guard, ABSENT, lambda at, old, it: [Difference(at, old, read(it))])
+        else:
+            self._visit(owner.fetch(step, path))
 
     def _attributes(self, part: Part, wanted: Callable[[str], bool] | None = None) -> None:
         # Each thread has a dict of its own in a thread-local object.
         is_local = issubclass(type(part.value), threading.local)
-        step = steps.Attribute("__dict__") if is_local else _INSTANCE_DICT
         try:
-            found = step.native()(part.value)
+            namespace = part.fetch(steps.Attribute("__dict__") if is_local else _INSTANCE_DICT, part.path)
         except LookupError:
             return
-        namespace = self._walk.step(part, step, found, part.path)
-        if not all(type(name) is str for name in found):
-            self._walk.visit(namespace._replace(path=join(part.path, "__dict__")))
+        if not all(type(name) is str for name in namespace.value):
+            self._visit(namespace.named(join(part.path, "__dict__")))
             return
         registries = self._torch.REGISTRIES if pytorch.is_module(part.value) else ()
-        for name, value in self._names(namespace, self._ignore | _BOOKKEEPING):
+        for name, value in _names(namespace, self._ignore | _BOOKKEEPING):
             if name in registries and type(value) in (dict, collections.OrderedDict):
                 # Its items are named as `named_parameters()` names them.
-                registry = self._walk.step(namespace, steps.DictItem(name), value, join(part.path, name))
-                registry.place.require(self._as_a_whole(registry), guards.Type(id(type(value))))
-                self._dict(registry._replace(path=part.path), keys_are_names=True)
+                _require_whole(registry := namespace.member(name), guards.Type(id(type(value))))
+                self._dict(registry.named(part.path), keys_are_names=True)
             elif wanted is None or wanted(name):
-                self._visit(namespace, steps.DictItem(name), value, join(part.path, name))
-
-    def _names(self, namespace: Part, ignored: frozenset[str]) -> list[tuple[str, Any]]:
-        """Guard against new names in the namespace, and return the items that still need guards."""
-        items = [(name, value) for name, value in dict.items(namespace.value) if name not in ignored]
-        allowed = ignored.union(name for name, _ in items)
-        namespace.place.require(Note(namespace.path), guards.KeysWithin(allowed))
-        return items
+                self._visit(namespace.member(name))
 
     def _class(self, part: Part) -> None:
-        kind, walk = part.value, self._walk
-        if not is_mutable(kind):
+        if not is_mutable(kind := part.value):
             return
         for name in ("__name__", "__qualname__"):
-            self._visit(part, steps.Attribute(name), getattr(kind, name))
-        mro = walk.step(part, steps.TypeMro(), kind.__mro__)
-        mro.place.require(self._as_a_whole(mro), guards.Length(len(kind.__mro__)))
-        for index, base in enumerate(kind.__mro__[1:], 1):
-            self._visit(mro, steps.TupleItem(index), base)
-        namespace = walk.step(part, steps.TypeDict(), steps.TypeDict().native()(kind), part.path)
-        is_installed = _is_installed_class(kind)
-        for name, value in self._names(namespace, self._ignore | _CLASS_BOOKKEEPING):
-            member = walk.step(namespace, steps.DictItem(name), value, join(part.path, name))
+            self._visit(part.attribute(name))
+        _require_whole(mro := part.fetch(steps.TypeMro()), guards.Length(len(mro.value)))
+        for index in range(1, len(mro.value)):
+            self._visit(mro.fetch(steps.TupleItem(index)))
+        namespace, is_installed = part.fetch(steps.TypeDict(), part.path), _is_installed_class(kind)
+        for name, value in _names(namespace, self._ignore | _CLASS_BOOKKEEPING):
             is_code = type(value) is types.FunctionType or type(value) in _WRAPPERS
             is_fixed = is_installed or _is_dunder(name) or type(value) is types.MemberDescriptorType
             if is_code and is_installed and name not in _ENTRY_POINTS:
-                self._installed_method(member)
+                self._installed_method(namespace.member(name))
             elif is_fixed and not is_code:
-                walk.identify_only(member)
+                self._identify(namespace.member(name))
             else:
-                walk.visit(member)
+                self._visit(namespace.member(name))
 
     def _installed_method(self, part: Part) -> None:
-        walk, value = self._walk, part.value
-        if type(value) is types.FunctionType and not _is_installed(value.__globals__):
-            walk.visit(part)  # the program has patched the class
+        kind = type(part.value)
+        if kind is types.FunctionType and not _is_installed(part.value.__globals__):
+            self._visit(part)  # the program has patched the class
             return
-        walk.identify_only(part)
-        if type(value) is types.FunctionType:
-            walk.identify_only(walk.step(part, steps.Code(), value.__code__))
-        for name in _WRAPPERS.get(type(value), ())[:1]:
-            inner = walk.step(part, steps.Attribute(name), getattr(value, name))
-            self._installed_method(inner)
+        self._identify(part)
+        if kind is types.FunctionType:
+            self._identify(part.fetch(steps.Code()))
+        elif kind in _WRAPPERS:
+            self._installed_method(part.attribute(_WRAPPERS[kind]))
 
     def _function(self, part: Part) -> None:
-        function, walk = part.value, self._walk
-        walk.identify_only(walk.step(part, steps.Code(), function.__code__))
-        for name in _FUNCTION_FIELDS:
-            self._visit(part, steps.Attribute(name), getattr(function, name))
-        if function.__closure__ is not None:
-            closure = walk.step(part, steps.Closure())
-            for index, name in enumerate(function.__code__.co_freevars):
-                if name not in self._ignore:
-                    path = join(part.path, f"__closure__.{name}")
-                    self._cell(walk.step(closure, steps.TupleItem(index), function.__closure__[index], path))
+        function, code = part.value, part.value.__code__
+        self._identify(part.fetch(steps.Code()))
+        for name in ("__defaults__", "__kwdefaults__"):
+            self._visit(part.attribute(name))
+        for index, name in enumerate(code.co_freevars):
+            if name not in self._ignore:
+                path = join(part.path, f"__closure__.{name}")
+                cell = part.fetch(steps.Closure()).fetch(steps.TupleItem(index), path)
+                self._field(cell, _CELL_CONTENTS, path)
         is_installed = _is_installed(function.__globals__)
         if not is_installed:
             self._attributes(part)
-        for chain in bytecode.global_reads(function.__code__):
-            if self._ignore.isdisjoint(chain) and walk.once(("global", id(function.__globals__), chain)):
+        for chain in bytecode.global_reads(code):
+            if self._ignore.isdisjoint(chain) and self._once(("global", id(function.__globals__), chain)):
                 self._global(part, chain, is_installed)
-        if not is_installed and (names := _environment_reads(function.__code__)):
-            process = walk.step(part, steps.Constant(None), path="os.environ")
-            self._state(process, lambda _: [(name, os.environ.get(name)) for name in names])
+        if not is_installed and (names := _environment_reads(code)):
+            process = part.fetch(steps.Constant(None), "os.environ")
+            _require_state(process, lambda _: [(name, os.environ.get(name)) for name in names])
 
     def _global(self, function: Part, chain: tuple[str, ...], is_installed: bool) -> None:
-        walk, name = self._walk, chain[0]
-        path = join(function.path, f"__globals__.{name}")
+        name, path = chain[0], join(function.path, f"__globals__.{chain[0]}")
         for home in ("__globals__", "__builtins__"):
-            namespace = walk.step(
-                function, steps.Attribute(home), getattr(function.value, home), function.path
-            )
+            namespace = function.fetch(steps.Attribute(home), function.path).named(path)
             if name in namespace.value:
                 break
-            note = Note(path, ABSENT, lambda at, old, now: [Difference(at, old, now[chain[0]])])
-            namespace.place.require(note, guards.DictHas(False, name))
+            guard = guards.DictHas(False, name)
+            namespace.require(guard, ABSENT, lambda at, old, now: [Difference(at, old, now[chain[0]])])
         else:
             return
-        part = walk.step(namespace, steps.DictItem(name), namespace.value[name], path)
+        part = namespace.step(steps.DictItem(name), namespace.value[name], path)
         # Of a module, only what the function names is guarded.
         for name in chain[1:]:
             if not issubclass(type(part.value), types.ModuleType) or name not in vars(part.value):
                 break
-            walk.identify_only(part)
+            self._identify(part)
             is_installed = is_installed or _is_installed(vars(part.value))
-            inside = walk.step(part, _INSTANCE_DICT, vars(part.value), part.path)
-            part = walk.step(inside, steps.DictItem(name), inside.value[name], join(part.path, name))
+            part = part.step(_INSTANCE_DICT, vars(part.value), part.path).member(name)
         if is_installed or _is_foreign(part.value):
-            walk.identify_only(part)
+            self._identify(part)
         else:
-            walk.visit(part)
+            self._visit(part)
+
+
+def _require_state(part: Part, read: Callable[[Any], Fields]) -> None:
+    """Guard state that only a function can read. `read` is called on each check."""
+    part.require(guards.Predicate(SameFields(read, tuple(read(part.value)))))
+
+
+def _require_whole(part: Part, guard: GuardKind) -> None:
+    """If this guard fails, the value is reported as replaced."""
+    part.require(guard, WeakValue(part.value), changes.as_a_whole, covers=True)
+
+
+def _names(namespace: Part, ignored: frozenset[str]) -> list[tuple[str, Any]]:
+    """Guard against new names in the namespace, and return the items that still need guards."""
+    items = [(name, value) for name, value in dict.items(namespace.value) if name not in ignored]
+    namespace.require(guards.KeysWithin(ignored.union(name for name, _ in items)))
+    return items
 
 
 def _is_foreign(value: Any) -> bool:
@@ -392,16 +361,12 @@ def _is_foreign(value: Any) -> bool:
     return issubclass(type(value), types.ModuleType)
 
 
-def _lacks_slot(name: str, value: object) -> bool:
+def _is_empty(field: str, value: object) -> bool:
     try:
-        object.__getattribute__(value, name)
-    except AttributeError:
+        object.__getattribute__(value, field)
+    except (AttributeError, ValueError):  # a cell raises the second
         return True
     return False
-
-
-def _flat_items(objects: Any) -> tuple[object, ...]:
-    return tuple(objects.flat)
 
 
 def _of_size(path: str, old: int, mapping: Any) -> list[Difference]:

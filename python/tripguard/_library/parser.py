@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from tripguard._engine import steps
 from tripguard._library import keys
-from tripguard._library.hops import GENERATOR_STATE, RANDOM_VALUE, checked
+from tripguard._library.checks import checked
 
 Source = Any
 """`sources` imports this module, so `Source` cannot be imported here. It is passed in as `kind`."""
@@ -19,6 +19,8 @@ Hop = Callable[[Source], Source]
 # Python's parser would reject these characters without a position, or ignore them.
 _UNREADABLE = re.compile("[\0\n\r\f\ud800-\udfff]")
 _KEY_MAKERS = ("float", "complex", "slice", "__load_module", "___class")
+_RANDOM_VALUE = re.compile(r"random_value_(0|[1-9][0-9]{0,17})")
+_GENERATOR_STATE = re.compile(r"generator_state_([a-z]+)(?:_(0|[1-9][0-9]{0,17}))?")
 _DEEPEST = 10_000
 
 
@@ -90,11 +92,11 @@ class _Reader:
                 return self._attempt(key, make, self._key(key))
             case ast.Call(ast.Name("___are_deterministic_algorithms_enabled"), [], []):
                 return self._kind.deterministic_algorithms()
-            case ast.Name(name) if match := RANDOM_VALUE.fullmatch(name):
+            case ast.Name(name) if match := _RANDOM_VALUE.fullmatch(name):
                 return self._kind.random_value(int(match[1]))
             case ast.Name(name) if name in self._local_names:
                 return self._kind.local(name)
-            case ast.Name(name) if match := GENERATOR_STATE.fullmatch(name):
+            case ast.Name(name) if match := _GENERATOR_STATE.fullmatch(name):
                 return self._attempt(node, self._kind.generator_state, ":".join(filter(None, match.groups())))
             case ast.Name(name):
                 return self._attempt(node, self._kind.constant, name)
@@ -114,7 +116,7 @@ class _Reader:
             case ast.Call(ast.Attribute(base, "storage_offset"), [], []):
                 return base, node, self._kind.storage_offset
             case ast.Call(ast.Subscript(ast.Name("G")) as base, [], []):
-                return base, node, lambda it: it._then(steps.Referent)
+                return base, node, lambda it: it._then(f"{it}()", steps.Referent())
             case ast.Call(ast.Name("type"), [base], []):
                 return base, node, self._kind.type
             case ast.Call(ast.Name("super"), [after, base], []):

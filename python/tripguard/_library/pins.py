@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from typing import Any, final
 
 from tripguard import _core
-from tripguard._engine import guards
+from tripguard._engine import guards, steps
 from tripguard._engine.kinds import Described
 from tripguard._library import changes
-from tripguard._library.changes import Difference, Note, Spot
+from tripguard._library.changes import Difference
 from tripguard._library.object_guards import ObjectGuards
+from tripguard._library.parts import Part
 from tripguard._library.requirements import Requirements
 from tripguard._library.walk import Walk
 from tripguard._phrases.spelling import join
@@ -19,18 +20,12 @@ from tripguard._phrases.spelling import join
 _GONE = Described("freed")
 
 
-def _on_death(
-    entries: list[_core.Entry],
-    lost: list[Difference],
-    users: "weakref.WeakSet[Requirements]",
-    change: Difference,
-    _reference: object,
-) -> None:
-    if not lost:
-        lost.append(change)
-        for entry in entries:
+def _on_death(owner: "weakref.ref[Pin]", change: Difference, _reference: object) -> None:
+    if (pinned := owner()) is not None and not pinned._lost:
+        pinned._lost.append(change)
+        for entry in pinned._entries:
             entry.retire()
-        for needs in list(users):
+        for needs in list(pinned._users):
             needs.lose(change)
 
 
@@ -44,7 +39,7 @@ def _roots(value: object, path: str = "") -> dict[str, object]:
 
 
 def _numbered(values: Iterable[object]) -> dict[str, Any]:
-    """The locals of a `Stage`."""
+    """The locals of one of the walk's trees."""
     return {str(index): it for index, it in enumerate(values)}
 
 
@@ -52,7 +47,7 @@ def _numbered(values: Iterable[object]) -> dict[str, Any]:
 class Pin:
     """The guards on all that is reachable from an object. Made by `pin`."""
 
-    __slots__ = ("__weakref__", "_entries", "_held", "_lost", "_paths", "_roots", "_stages", "_users")
+    __slots__ = ("__weakref__", "_entries", "_held", "_lost", "_paths", "_roots", "_trees", "_users")
 
     def __init__(self, value: object, /, *, ignore: Iterable[str] = ()) -> None:
         names = frozenset([ignore] if isinstance(ignore, str) else ignore)
@@ -62,10 +57,10 @@ class Pin:
         self._lost: list[Difference] = []
         self._users: weakref.WeakSet[Requirements] = weakref.WeakSet()
         roots = _roots(value)
-        walk = Walk(functools.partial(_on_death, self._entries, self._lost, self._users))
-        self._stages = walk.run(roots.items(), ObjectGuards(walk, names))
+        walk = Walk(functools.partial(_on_death, weakref.ref(self)))
+        self._trees = walk.run(roots.items(), ObjectGuards(walk, names))
         self._held, self._paths = walk.held, walk.paths
-        self._entries.extend(_core.Entry(stage.built.tree) for stage in self._stages)
+        self._entries.extend(_core.Entry(built.tree) for built in self._trees)
         self._roots = [changes.weakly(root) or (lambda root=root: root) for root in roots.values()]
 
     def holds(self) -> bool:
@@ -88,9 +83,9 @@ class Pin:
     def _changes_in(self, roots: Iterable[object]) -> list[Difference]:
         scope = _numbered(roots)
         found: list[Difference] = []
-        for stage in self._stages:
-            found = changes.distinct(changes.explain(stage.built, stage.subjects, scope))
-            outputs = None if found else _core.Entry(stage.built.tree).outputs(scope)
+        for built in self._trees:
+            found = changes.explain(built, scope)
+            outputs = None if found else _core.Entry(built.tree).outputs(scope)
             if outputs is None:
                 break
             scope = _numbered(outputs)
@@ -116,20 +111,17 @@ def require_pin(needs: Requirements, pinned: Pin) -> None:
     if not pinned.holds():
         raise ValueError(f"the pin no longer holds: {next(iter(pinned.changes()), 'it has changed')}")
     pinned._users.add(needs)
-    place = needs.follow(needs.builder.root, needs.held(pinned), "the pin")
-    note = Note("the pin", differ=lambda _path, _old, it: it.changes())
-    place.require(note, guards.Predicate(Pin.holds))
+    part = needs.follow(needs.root, [steps.Constant(pinned)], "the pin")
+    part.require(guards.Predicate(Pin.holds), differ=lambda _path, _old, it: it.changes())
 
 
-def require_unchanged(
-    needs: Requirements, place: Spot, path: str, example: object, ignore: Iterable[str]
-) -> None:
-    """Require that the value at `place` passes the guards of a pin of the example."""
-    pinned, outline = Pin(example, ignore=ignore), list(_roots(example))
+def require_unchanged(needs: Requirements, part: Part, ignore: Iterable[str]) -> None:
+    """Require that the value at this place passes the guards of a pin of the example."""
+    pinned, outline = Pin(part.value, ignore=ignore), list(_roots(part.value))
     pinned._roots.clear()  # each check passes its own roots; a cache must not keep the example alive
     pinned._users.add(needs)
-    note = Note(path, changes.WeakValue(example), functools.partial(_differences, pinned, outline))
-    place.require(note, guards.Predicate(needs.callable(_fits, pinned, outline)))
+    guard = guards.Predicate(needs.callable(_fits, pinned, outline))
+    part.require(guard, changes.WeakValue(part.value), functools.partial(_differences, pinned, outline))
 
 
 def pin(value: object, /, *, ignore: Iterable[str] = ()) -> Pin:

@@ -12,10 +12,11 @@ from typing import Any, Protocol
 from tripguard import _core
 from tripguard._engine import steps
 from tripguard._engine.builder import Built, TreeBuilder
-from tripguard._engine.kinds import PRESENT, Described
+from tripguard._engine.kinds import PRESENT, Described, StepKind
 from tripguard._library import changes, routes
-from tripguard._library.changes import Difference, Note, Spot, WeakValue
-from tripguard._library.hops import Scope
+from tripguard._library.changes import Difference, Note
+from tripguard._library.checks import Scope
+from tripguard._library.parts import Part
 from tripguard._library.sources import Source
 from tripguard._phrases.values import describe
 
@@ -42,6 +43,7 @@ class Requirements(routes.Starts):
         """`slots` maps each local to its index in the frame, which the native call path reads."""
         super().__init__({}, globals)
         self.builder: TreeBuilder[Note] = TreeBuilder()
+        self.root = Part(self.builder.root)
         self.lost: list[Difference] = []
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
         self.own_entry: _core.Entry | None = None
@@ -49,13 +51,12 @@ class Requirements(routes.Starts):
         self._slots = slots
         self._boxes: dict[int, _Box] = {}
         self._held: list[object] = []
-        self._subjects: dict[Spot, Note] = {}
-        self._built: tuple[Built[Note], dict[int, Note]] | None = None
+        self._built: Built[Note] | None = None
 
-    def local(self, name: str) -> routes.Route:
+    def local(self, name: str) -> list[StepKind]:
         return [steps.Local(name, self._slots.get(name, 2**31))]
 
-    def held(self, value: object) -> routes.Route:
+    def held(self, value: object) -> list[StepKind]:
         if _core.is_constant(value):
             return [steps.Constant(value)]
         box = self._boxes.setdefault(id(value), _Box(value))
@@ -71,20 +72,17 @@ class Requirements(routes.Starts):
         callback = functools.partial(_on_death, weakref.ref(self), path, describe(value))
         self._held.append(changes.weakly(value, callback) or (value,))
 
-    def follow(self, place: Spot, route: routes.Route, path: str, example: object = PRESENT) -> Spot:
-        for step in route:
-            place = place.at(step)
-            self._subjects.setdefault(place, Note(path, PRESENT))
-        if example is not PRESENT:
-            self._subjects[place] = Note(path, WeakValue(example))
-        return place
+    def follow(self, part: Part, route: routes.Route, path: str, example: object = PRESENT) -> Part:
+        *first, last = self.lower(route)
+        for step in first:
+            part = part.step(step, path=path)
+        return part.step(last, example, path)
 
-    def place(self, source: Source, example: object = PRESENT) -> Spot:
-        place, name = self.builder.root, ""
-        for hop in source._hops:
-            name = hop.spell(name)
-            place = self.follow(place, routes.lower(hop, self), name)
-        return self.follow(place, [], name, example)
+    def find(self, source: Source, example: object = PRESENT) -> Part:
+        part = self.root
+        for name, route in source._hops:
+            part = self.follow(part, route, name, example if name == source.name else PRESENT)
+        return part
 
     def lose(self, change: Difference) -> None:
         """Mark the guards as failed for good, with `change` as the reason."""
@@ -99,15 +97,13 @@ class Requirements(routes.Starts):
         for listener in list(self.listeners):
             listener.refresh()
 
-    def _build(self) -> tuple[Built[Note], dict[int, Note]]:
-        if (found := self._built) is None:
-            built = self.builder.build()
-            found = self._built = built, {place.position: note for place, note in self._subjects.items()}
-        return found
+    def _build(self) -> Built[Note]:
+        built = self._built = self._built or self.builder.build()
+        return built
 
     def entry(self) -> _core.Entry | None:
         """A new entry for the guards, or None if they can never hold again."""
-        entry = _core.Entry(self._build()[0].tree)
+        entry = _core.Entry(self._build().tree)
         return None if self.lost else entry
 
     def renew_own_entry(self) -> _core.Entry | None:
@@ -115,4 +111,4 @@ class Requirements(routes.Starts):
         return self.own_entry
 
     def changes(self, locals: Scope) -> list[Difference]:
-        return changes.distinct([*changes.explain(*self._build(), locals), *self.lost])
+        return changes.explain(self._build(), locals, *self.lost)

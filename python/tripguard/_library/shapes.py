@@ -11,10 +11,11 @@ from tripguard._engine import relations
 from tripguard._engine.expressions import Lowering, Program, UnknownExpression
 from tripguard._engine.kinds import Described
 from tripguard._library import keys, parser
-from tripguard._library.changes import Difference, Note, Spot
-from tripguard._library.hops import checked
+from tripguard._library.changes import Difference, Note
+from tripguard._library.checks import checked
+from tripguard._library.parts import Part
 from tripguard._library.requirements import Requirements
-from tripguard._library.sources import Source, as_source
+from tripguard._library.sources import NO_VALUE, Source, as_source
 from tripguard._library.values import require_type
 
 Number = int | float
@@ -170,18 +171,11 @@ def _of_shapes(text: str, bound: list[tuple[str, str]], *values: object) -> list
     return [Difference(text, True, Described(f"False, where {where}") if where else False)]
 
 
-# For each bound symbol, the name of its source and the place of its value.
-Bound = dict[str, tuple[str, Spot]]
-
-
-def relate(needs: Requirements, node: ast.expr, bound: Bound) -> None:
+def relate(needs: Requirements, node: ast.expr, bound: Mapping[str, Part]) -> None:
     symbols = _symbols_in(node)
-    program = _lower(node, symbols)
-    needs.builder.relate(
-        Note(ast.unparse(node), [(name, bound[name][0]) for name in symbols], _of_shapes),
-        [bound[name][1] for name in symbols],
-        relations.Expression(program),
-    )
+    note = Note(ast.unparse(node), [(name, bound[name].path) for name in symbols], _of_shapes)
+    relation = relations.Expression(_lower(node, symbols))
+    needs.builder.relate(note, [bound[name].place for name in symbols], relation)
 
 
 @final
@@ -210,7 +204,7 @@ class ShapeEnv:
             raise TypeError(f"an example must be int or float, not {type(example).__qualname__}")
         for source in sources:
             if not as_source(source).name:
-                raise ValueError("the shape environment has no value")
+                raise ValueError(NO_VALUE)
         if name is None:
             count = len(self._symbols)
             name = next(it for i in range(count, 2 * count + 1) if (it := f"s{i}") not in self._symbols)
@@ -282,7 +276,7 @@ class Use:
         self._names = frozenset(names)
         self._given: dict[str, list[Source | str]] = env._sources if given is None else {}
         """The environment's own table, which may still grow, unless other bindings were given."""
-        self._bound: Bound = {}
+        self._bound: dict[str, Part] = {}
         self._guards_taken = 0
         for symbol, source in (given or {}).items():
             node = env._node(symbol)
@@ -319,10 +313,10 @@ class Use:
         needs.announce()
 
     def _bind(self, needs: Requirements, name: str, sources: list[Source], example: object) -> None:
-        first, *others = bound = [(source.name, needs.place(source)) for source in sources]
+        first, *others = bound = [needs.find(source) for source in sources]
         self._bound[name] = first
-        for path, place in bound:
-            require_type(needs, place, path, 0 if example is None else example)
+        for part in bound:
+            require_type(needs, part._replace(value=0 if example is None else example))
         for index, other in enumerate(others, 2):
             twin = f"{name}_{index}"
             relate(needs, parser.syntax_tree(f"{name} == {twin}"), {name: first, twin: other})
@@ -338,5 +332,5 @@ def holds(node: ast.expr, values: Mapping[str, object]) -> bool:
     """Evaluates a guard in the engine. Raises ValueError if `values` lacks one of its symbols."""
     _check_bound(node, values)
     needs = Requirements({}, {})
-    relate(needs, node, {name: (name, needs.place(Source.local(name))) for name in _symbols_in(node)})
+    relate(needs, node, {name: needs.find(Source.local(name)) for name in _symbols_in(node)})
     return not needs.builder.build().tree.failures(dict(values), False)

@@ -11,9 +11,10 @@ from typing import Any
 
 from tripguard import _core
 from tripguard._engine import guards, steps
-from tripguard._engine.kinds import ABSENT, StepKind
+from tripguard._engine.kinds import ABSENT
 from tripguard._engine.objects import is_same, real_keys
-from tripguard._library.changes import Difference, Note, Spot, WeakValue
+from tripguard._library.changes import Difference, WeakValue
+from tripguard._library.parts import Part
 from tripguard._library.requirements import Requirements
 from tripguard._objects.lookups import is_mutable
 from tripguard._phrases.spelling import spell
@@ -30,8 +31,8 @@ def are_constants(values: Any) -> bool:
     return all(map(_core.is_constant, values))
 
 
-def require_constant_list(place: Spot, path: str, items: list[Any]) -> None:
-    place.require(Note(path, tuple(items), _of_list), guards.Exact(list(items)))
+def require_constant_list(part: Part) -> None:
+    part.require(guards.Exact(list(part.value)), tuple(part.value), _of_list)
 
 
 def _of_list(path: str, old: tuple[Any, ...], value: Any) -> list[Difference]:
@@ -41,25 +42,24 @@ def _of_list(path: str, old: tuple[Any, ...], value: Any) -> list[Difference]:
     return [Difference(f"{path}[{i}]", before, now) for i, (before, now) in pairs if not is_same(now, before)]
 
 
-def require_type(needs: Requirements, place: Spot, path: str, example: object) -> None:
-    kind = type(example)
-    needs.rely_on(f"type({path})", kind)
-    place.require(Note(path, WeakValue(kind), covers=True), guards.Type(id(kind)))
+def require_type(needs: Requirements, part: Part) -> None:
+    kind, place = type(part.value), part.place
+    needs.rely_on(f"type({part.path})", kind)
+    part.require(guards.Type(id(kind)), WeakValue(kind), covers=True)
     # The type guard goes first: the other guards may assume the class, and its failure hides theirs.
     first = guards.Type(id(kind)).native()
     place.guards = {first: place.guards[first], **place.guards}
 
 
-def require_identity(needs: Requirements, place: Spot, path: str, example: Any) -> None:
+def require_identity(needs: Requirements, part: Part) -> None:
     # Each access makes a new bound method, so its function and its `self` are guarded instead.
-    if type(example) is types.MethodType:
-        require_type(needs, place, path, example)
+    if type(part.value) is types.MethodType:
+        require_type(needs, part)
         for name in ("__func__", "__self__"):
-            part, at = getattr(example, name), f"{path}.{name}"
-            require_identity(needs, needs.follow(place, [steps.Attribute(name)], at, part), at, part)
+            require_identity(needs, part.attribute(name))
     else:
-        needs.rely_on(path, example)
-        place.require(Note(path, WeakValue(example), covers=True), guards.Is(id(example)))
+        needs.rely_on(part.path, part.value)
+        part.require_address()
 
 
 def _equals(expected: object, value: object) -> bool:
@@ -73,65 +73,65 @@ class Exact:
         self._needs = needs
         self._open: set[int] = set()
 
-    def value(self, place: Spot, path: str, example: Any, *, is_key: bool = False) -> None:
+    def value(self, part: Part, is_key: bool = False) -> None:
+        example = part.value
         kind: Any = type(example)
         if _core.is_constant(example):
-            place.require(Note(path, example), guards.Exact(example))
+            part.require_constant()
         elif pytorch.is_tensor(example) or pytorch.is_array(example):
             if not is_key:
-                raise TypeError(f"{path} is a tensor or an array: guard it with tensor() or data_ptr()")
-            require_identity(self._needs, place, path, example)
+                raise TypeError(f"{part.path} is a tensor or an array: guard it with tensor() or data_ptr()")
+            require_identity(self._needs, part)
         elif kind.__eq__ is object.__eq__ or issubclass(kind, enum.Enum | types.MethodType):
-            require_identity(self._needs, place, path, example)
+            require_identity(self._needs, part)
         elif id(example) in self._open:
-            raise ValueError(f"{path} contains itself: guard it with identity(), or use tripguard.pin")
+            raise ValueError(f"{part.path} contains itself: guard it with identity(), or use tripguard.pin")
         else:
-            require_type(self._needs, place, path, example)
+            require_type(self._needs, part)
             self._open.add(id(example))
-            self._parts(place, path, example, is_key)
+            self._contents(part, is_key)
             self._open.remove(id(example))
 
-    def keys(self, place: Spot, path: str, example: Any) -> None:
-        if type(example) in PLAIN_DICTS and are_constants(example):
-            require_type(self._needs, place, path, example)
-            keys = real_keys(example)
-            note = Note(f"{path}.keys()", keys, lambda at, old, now: [Difference(at, old, tuple(now))])
-            place.require(note, guards.DictKeys(keys, None))
+    def keys(self, part: Part) -> None:
+        listed = part.named(f"{part.path}.keys()")
+        if type(part.value) in PLAIN_DICTS and are_constants(part.value):
+            require_type(self._needs, part)
+            keys = real_keys(part.value)
+            guard = guards.DictKeys(keys, None)
+            listed.require(guard, keys, lambda at, old, now: [Difference(at, old, tuple(now))])
         else:
-            self._part(place, steps.Apply(_keys), f"{path}.keys()", _keys(example), True)
+            self.value(part.step(steps.Apply(_keys), _keys(part.value), listed.path), is_key=True)
 
-    def _part(self, place: Spot, step: StepKind, path: str, example: object, is_key: bool) -> None:
-        self.value(self._needs.follow(place, [step], path, example), path, example, is_key=is_key)
-
-    def _parts(self, place: Spot, path: str, example: Any, is_key: bool) -> None:
-        kind = type(example)
+    def _contents(self, part: Part, is_key: bool) -> None:
+        example, kind, path = part.value, type(part.value), part.path
         if kind is list and len(example) > _LONGEST_WITNESSED and are_constants(example):
-            require_constant_list(place, path, example)
+            require_constant_list(part)
         elif issubclass(kind, list | tuple):
-            place.require(Note(path), guards.Length(len(example)))
+            part.require(guards.Length(len(example)))
             step = steps.ListItem if issubclass(kind, list) else steps.TupleItem
             for index, item in enumerate(example):
-                self._part(place, step(index), f"{path}[{index}]", item, is_key)
+                self.value(part.step(step(index), item, f"{path}[{index}]"), is_key)
         elif issubclass(kind, dict):
-            self.keys(place, path, example)
+            self.keys(part)
             for index, (key, item) in enumerate(dict.items(example)):
                 step_to = steps.DictItem(key) if _core.is_constant(key) else steps.DictValueAt(index)
-                self._part(place, step_to, spell(path, steps.Item(key)), item, is_key)
+                self.value(part.step(step_to, item, spell(path, steps.Item(key))), is_key)
             if issubclass(kind, collections.OrderedDict) and not are_constants(example):
-                self._part(place, steps.Apply(_stored_keys), f"{path}.keys()", _stored_keys(example), True)
+                self.value(part.fetch(steps.Apply(_stored_keys), f"{path}.keys()"), is_key=True)
         elif issubclass(kind, set | frozenset) and are_constants(example):
-            place.require(Note(path), guards.Members(frozenset(example)))
+            part.require(guards.Members(frozenset(example)))
         elif issubclass(kind, set | frozenset | collections.deque):
-            self._part(place, steps.Apply(tuple), f"tuple({path})", tuple(example), is_key)
+            self.value(part.fetch(steps.Apply(tuple), f"tuple({path})"), is_key)
         elif dataclasses.is_dataclass(kind):
             for name in (field.name for field in dataclasses.fields(kind) if hasattr(example, field.name)):
-                self._part(place, steps.Attribute(name), f"{path}.{name}", getattr(example, name), is_key)
+                self.value(part.attribute(name), is_key)
         elif kind is types.SimpleNamespace:
-            self._part(place, steps.InstanceDict(), f"vars({path})", vars(example), is_key)
+            self.value(part.fetch(steps.InstanceDict(), f"vars({path})"), is_key)
         else:
-            self._by_equality(place, path, example)
+            self._by_equality(part)
 
-    def _by_equality(self, place: Spot, path: str, example: object) -> None:
+    def _by_equality(self, part: Part) -> None:
+        example, kind, path = part.value, type(part.value), part.path
         try:
             expected = copy.deepcopy(example)
             comparable = bool(example == expected)
@@ -139,14 +139,13 @@ class Exact:
             comparable = False
         if not comparable:
             raise TypeError(f"{path} is not equal to a copy of itself: guard its parts, or its identity()")
-        note = Note(path, expected)
-        if is_mutable(type(example)) or type(example).__hash__ is None:
-            place.require(note, guards.Predicate(self._needs.callable(_equals, expected)))
+        if is_mutable(kind) or kind.__hash__ is None:
+            part.require(guards.Predicate(self._needs.callable(_equals, expected)), expected)
         else:  # such as a NumPy dtype, which is compared without a call to Python
-            place.require(note, guards.Equals(example))
+            part.require(guards.Equals(example), expected)
         # A NumPy float or a Decimal can equal one of another sign or precision.
-        if issubclass(type(example), numbers.Number):
-            self._part(place, steps.Apply(repr), f"repr({path})", repr(example), False)
+        if issubclass(kind, numbers.Number):
+            self.value(part.fetch(steps.Apply(repr), f"repr({path})"))
 
 
 def _keys(mapping: Any) -> tuple[object, ...]:

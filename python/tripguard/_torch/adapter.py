@@ -123,10 +123,10 @@ def thread_state() -> Fields:
     )
 
 
-def thread_state_guards() -> tuple[GuardKind, dict[Callable[[], object], object], list[type]]:
-    """A guard for a tree's root, functions with the constants that they must give, and the modes' classes."""
+def thread_state_guards() -> tuple[GuardKind, list[Callable[[], object]], list[type]]:
+    """A guard for a tree's root, functions whose results must stay the same, and the modes' classes."""
     native, modes = torch._C, [it for stack in _mode_stacks() for it in stack]
     settings = guards.Check(native._dynamo.guards.GlobalStateGuard().check)
     counts = (native._len_torch_function_stack, native._len_torch_dispatch_stack)
     readers = [torch.is_inference_mode_enabled, *counts, *([thread_state] if modes else [])]
-    return settings, {read: read() for read in readers}, [type(it) for it in modes]
+    return settings, readers, [type(it) for it in modes]
