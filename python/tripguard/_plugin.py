@@ -74,7 +74,8 @@ def _attach(attached: Attachment, strict: bool) -> None:
     if strict:
         strictness.install(attached)
     attach("fresh_tensors", ("_dynamo.lowering.fresh_tensors",))
-    attach("misses", ("_collectors.misses", attached, strictness.is_strict if strict else None))
+    is_strict = strictness.is_strict if strict else None
+    attach("misses", ("_compiles", attached, is_strict), ("_collectors.misses",))
     attach("recording", ("_dynamo.lowering.recording", attached), ("_dynamo.runtime.entries",))
     attach("phases", ("_collectors.phases",))
     attach("graph_breaks", ("_collectors.breaks",))

@@ -9,7 +9,6 @@ from tripguard import _core
 from tripguard._collectors.breaks import Break, Skip
 from tripguard._collectors.functions import Function
 from tripguard._collectors.inventory import Inventory, Measures
-from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._phrases.values import ObjectNames
 from tripguard._reports import grouping
 from tripguard._reports.records import Line
@@ -21,50 +20,6 @@ _MOST_ROWS = 50
 
 def as_data(line: Line | None) -> dict[str, Any] | None:
     return None if line is None else dataclasses.asdict(line)
-
-
-@dataclasses.dataclass
-class BreakCost:
-    count: int = 0
-    calls: int = 0
-    seconds: float = 0.0
-
-
-@dataclasses.dataclass
-class Watched:
-    """A live entry, with the meter that counts and times its checks."""
-
-    managed: ManagedEntry
-    meter: _core.Meter
-    ends_at: Break | None
-    runs_eagerly: bool
-
-
-@dataclasses.dataclass
-class _Totals:
-    """Sums over the meters of several entries."""
-
-    checks: int = 0
-    fast_checks: int = 0
-    eager_hits: int = 0
-    nanoseconds: int = 0
-    fast_nanoseconds: int = 0
-    measures: Measures = dataclasses.field(default_factory=Measures)
-    breaks: collections.defaultdict[Break, BreakCost] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(BreakCost)
-    )
-
-    def add(self, watched: Watched, inventory: Inventory) -> None:
-        meter = watched.meter
-        self.checks += meter.calls
-        self.fast_checks += meter.fast_calls
-        self.eager_hits += meter.calls * watched.runs_eagerly
-        self.nanoseconds += meter.nanoseconds
-        self.fast_nanoseconds += meter.fast_nanoseconds
-        inventory.add_to(self.measures)
-        if watched.ends_at and meter.calls:
-            self.breaks[watched.ends_at].calls += meter.calls
-            self.breaks[watched.ends_at].seconds += meter.nanoseconds * 1e-9
 
 
 def _by_pattern(counts: collections.Counter[tuple[str, str]]) -> list[tuple[str, str, int, int]]:
@@ -85,7 +40,7 @@ class Account:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.skip: Skip | None = None
-        self.live: dict[_core.Entry, Watched] = {}
+        self.live: dict[_core.Entry, Inventory] = {}
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -100,11 +55,11 @@ class Account:
         self.eager = _core.Timer()
         self.untimed_eager_calls = 0
         self.compiling_while_eager = 0.0
-        self._dropped = _Totals()
+        self._dropped = Measures()
         self.breaks = self._dropped.breaks
         self._busiest_dropped: tuple[int, list[dict[str, Any]]] = -1, []
-        for watched in self.live.values():
-            watched.meter.clear()
+        for inventory in self.live.values():
+            inventory.meter.clear()
 
     def _eager_calls(self) -> int:
         """The eager calls that did not go through an entry."""
@@ -122,11 +77,10 @@ class Account:
             self.breaks[ends_at].calls += 1
 
     def drop(self, entry: _core.Entry) -> None:
-        watched = self.live.pop(entry)
-        inventory = Inventory(watched.managed.built, self.function, watched.meter, ObjectNames())
-        self._dropped.add(watched, inventory)
-        if watched.meter.calls > self._busiest_dropped[0]:
-            self._busiest_dropped = watched.meter.calls, list(inventory.guards())
+        inventory, names = self.live.pop(entry), ObjectNames()
+        inventory.add_to(self._dropped, names)
+        if inventory.meter.calls > self._busiest_dropped[0]:
+            self._busiest_dropped = inventory.meter.calls, list(inventory.guards(names))
 
     def _why_eager(self) -> dict[str, Any] | None:
         if (skip := self.skip) is None:
@@ -137,12 +91,11 @@ class Account:
 
     def report(self, names: ObjectNames) -> dict[str, Any]:
         totals, (most_calls, guards), busiest = copy.deepcopy(self._dropped), self._busiest_dropped, None
-        for watched in list(self.live.values()):
-            inventory = Inventory(watched.managed.built, self.function, watched.meter, names)
-            totals.add(watched, inventory)
-            if watched.meter.calls >= most_calls:
-                most_calls, busiest = watched.meter.calls, inventory
-        guards = guards if busiest is None else list(busiest.guards())
+        for inventory in list(self.live.values()):
+            inventory.add_to(totals, names)
+            if inventory.meter.calls >= most_calls:
+                most_calls, busiest = inventory.meter.calls, inventory
+        guards = guards if busiest is None else list(busiest.guards(names))
         calls, fast = totals.checks + self.unchecked_calls + self._eager_calls(), totals.fast_checks
         eager_calls = self._eager_calls() + totals.eager_hits
         timed_seconds = max(self.eager.seconds - self.compiling_while_eager, 0.0)
@@ -170,7 +123,7 @@ class Account:
             "backward_compiles": list(self.backward_compiles),
             "loads": list(self.loads),
             "cache_notes": list(self.cache_notes)[-_MOST_ROWS:],
-            **_guard_costs(totals.measures, guards),
+            **_guard_costs(totals, guards),
         }
 
 

@@ -89,8 +89,8 @@ class Auditor(Observer):
         self._compiling.stock_entry = None
         self._backend_cache.changes = []
 
-    def wants_each_eager_call(self, frame: Any) -> bool:
-        return any(it.entries for it in self._caches.get(id(frame.f_code), ()))
+    def eager_period(self, frame: Any) -> int:
+        return int(any(it.entries for it in self._caches.get(id(frame.f_code), ())))
 
     def running_eagerly(self, frame: Any, skip: Skip, backend: object) -> None:
         if backend is None:

@@ -1,23 +1,20 @@
-"""Implements `compiles.Reporter`: passes each miss to the history, `no_recompiles()` and the observers."""
+"""Passes each miss to the history, `no_recompiles()` and the observers."""
 
 import collections
 import contextlib
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo import eval_frame
 
 from tripguard import _core
-from tripguard._collectors import breaks, disk_events, lines, recompiles, warmth, writers
+from tripguard._collectors import breaks, lines, recompiles, saved_entries, warmth, writers
 from tripguard._collectors.breaks import SharedLimit, Skip
-from tripguard._collectors.observers import Miss, notify, observers
+from tripguard._collectors.observers import Miss, notify, observers, tell_served
 from tripguard._collectors.phases import Clock
-from tripguard._dynamo import compiles
 from tripguard._dynamo.hooks import manifest
-from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.runtime import eager_frames, entries
 from tripguard._dynamo.runtime.eager_frames import EagerFrame, Mark
@@ -31,7 +28,6 @@ from tripguard._stats import tally
 from tripguard._warnings import warn_once
 
 _PAST_BUDGET = Skip("limit", "changes that only strict guards see have used up its recompiles", None)
-_SAMPLE_PERIOD = 97  # a prime, so that it does not fall in step with the program's loop
 _NEW_FRAME = Change("this code", "not reached while warming up", "reached", "new_frame")
 
 
@@ -49,7 +45,7 @@ def _refuse_if_banned(frame: Any, skip: Skip, backend: object) -> None:
 
 
 def pass_over(frame: Any, backend: object) -> Any:
-    """Raises RecompileError where eager calls are banned."""
+    """The answer to a miss that is to run eagerly. Raises RecompileError where eager calls are banned."""
     _refuse_if_banned(frame, _PAST_BUDGET, backend)
     _core.note_eager_run(frame.f_code)
     return warmth.keeping(budget.eager_call(), _run_eagerly(frame, _PAST_BUDGET, backend))
@@ -64,10 +60,8 @@ def _heard(mark: Mark, frame: EagerFrame) -> object:
 def _listen_as_needed(mark: Mark, frame: Any) -> None:
     """Choose which eager calls reach Python, at about 10 µs each. The engine only counts the others."""
     is_banned = mark.note.cause == "limit" and history.bans_eager_calls()
-    if is_banned or any(it.wants_each_eager_call(frame) for it in observers):
-        mark.listen(_heard, 1)
-    else:
-        mark.listen(_heard, _SAMPLE_PERIOD * any(it.wants_some_eager_calls(frame) for it in observers))
+    periods = [1] if is_banned else [it.eager_period(frame) for it in observers]
+    mark.listen(_heard, min(filter(None, periods), default=0))
 
 
 def _run_eagerly(frame: Any, skip: Skip, backend: object = None) -> list[object]:
@@ -78,15 +72,20 @@ def _run_eagerly(frame: Any, skip: Skip, backend: object = None) -> list[object]
     return kept
 
 
-def begin(frame: Any, frame_state: dict[str, Any], backend: object) -> Callable[[Any, bool], Any]:
-    """Raises RecompileError where recompiles are banned."""
+def begin(
+    frame: Any, frame_state: dict[str, Any], backend: object, is_passed_over: bool
+) -> Callable[[Any, bool], Any]:
+    """Dynamo is about to compile. Raises RecompileError where recompiles are banned.
+
+    The result gives the miss's answer. It takes Dynamo's outcome (None after an error), and whether the new
+    entry just runs the original code.
+    """
     miss = Miss.of(frame, backend)
-    if not compiles.is_passed_over():
+    if not is_passed_over:
         miss.recompile = recompiles.explain(miss)
         notify(lambda observer: observer.missed(miss))
         if miss.recompile is not None:
             history.refuse_if_banned(miss.recompile)
-            history.add(miss.recompile)
         elif history.bans_eager_calls() and warmth.is_late(frame):
             history.refuse_if_banned(recompiles.refusal(miss, _NEW_FRAME), only_eager_bans=True)
     return functools.partial(_end, frame, frame_state, miss, Clock())
@@ -125,18 +124,15 @@ def _end(
     manager = outcome and outcome.guarded_code and outcome.guarded_code.guard_manager
     managed = manager and entries.managed_entry(manager)
     miss.skip = skip = _why_eager(miss, clock, outcome, runs_eagerly)
-    miss.cache_notes = disk_events.take_notes(miss.code)
     tally.compile_seconds += clock.seconds if clock.compile_id else 0.0
-    if manager is not None:
-        manager._tripguard_function = miss.function
     if managed and runs_eagerly:
         _count_its_calls_as_eager(managed)
-    if (begun := miss.recompile) is not None:
+    if miss.recompile is not None:
         result = "failed" if outcome is None else "eager" if skip else "compiled"
-        miss.recompile = dataclasses.replace(begun, outcome=result, seconds=clock.seconds)
+        miss.recompile = dataclasses.replace(miss.recompile, outcome=result, seconds=clock.seconds)
         tally.recompiles += result == "compiled"
-        history.amend(begun, miss.recompile)
-    notify(lambda observer: observer.served(miss, manager, managed, clock))
+        history.add(miss.recompile)
+    tell_served(miss, manager, managed, clock)
     if miss.recompile is not None:
         callbacks.announce(miss.recompile)
     if outcome is None or not miss.is_counted:
@@ -156,13 +152,8 @@ def _count_its_calls_as_eager(variant: ManagedEntry) -> None:
     variant.on_drop.append(functools.partial(tally.end_count, meter))
 
 
-def loaded(outcome: Any) -> Any:
-    return warmth.as_first_call(outcome)
-
-
 def guarded(managed: ManagedEntry, output_graph: Any, as_stock: Callable[[Any], None]) -> None:
     managed.journal_time = writers.follow(managed.built.tree, output_graph.local_scope)
-    managed.on_drop.append(lambda: notify(lambda observer: observer.dropped(managed)))
     notify(lambda observer: observer.guarded(managed, output_graph, as_stock))
 
 
@@ -179,6 +170,7 @@ def advice(labels: set[str | None], function: str) -> str:
 
 
 def warn(attempt: Attempt) -> None:
+    """Give the attempt's warning, if it has one."""
     frame, miss, why = attempt.frame, attempt.cause, attempt.warning
     attempt.warning = None
     if not (why and miss and attempt.group):
@@ -206,10 +198,9 @@ def _forgetting(original: Callable[[], None]) -> Callable[[], None]:
     return reset_code_caches
 
 
-def install(patches: Patches, attachment: Attachment, is_strict: Callable[[Any], bool] | None) -> None:
-    compiles.install(patches, attachment, sys.modules[__name__], is_strict)
+def install(patches: Patches) -> None:
     history.clear()  # there may have been a reset while Tripguard was disabled
     patches.wrap(manifest.CACHES_RESET, _forgetting)
-    disk_events.install(patches)
+    saved_entries.install(patches)
     history.on_eager_ban.append(_ban_eager_calls)
     patches.on_undo(history.on_eager_ban.clear)

@@ -34,8 +34,6 @@ class Miss:
     is_counted: bool = True
     """False for a frame in which Dynamo found nothing to compile: its calls do not count as eager."""
     was_loaded: bool = False
-    cache_notes: tuple[str, ...] = ()
-    """Why no saved entry fitted, and why the new one was not saved."""
 
     @classmethod
     def of(cls, frame: Any, backend: object = None) -> Miss:
@@ -69,13 +67,9 @@ class Observer:
         `backend` is None if the call has already been reported as a miss.
         """
 
-    def wants_each_eager_call(self, frame: Any) -> bool:
-        """Whether to call `running_eagerly` for every later call of code that Dynamo has given up on."""
-        return False
-
-    def wants_some_eager_calls(self, frame: Any) -> bool:
-        """Whether to call `running_eagerly` for a sample of those calls."""
-        return False
+    def eager_period(self, frame: Any) -> int:
+        """Of the later calls of code that Dynamo has given up on, `running_eagerly` gets one in this many."""
+        return 0  # none
 
     def counting(self, frame: Any, count: EagerCount) -> None:
         """`count` will count the eager calls of this code that do not reach `running_eagerly`."""
@@ -110,6 +104,14 @@ def add(observer: Observer) -> None:
     observers.append(observer)
     for attachment in _attached:
         observer.attach(attachment)
+
+
+def tell_served(miss: Miss, manager: Any, managed: ManagedEntry | None, clock: Clock) -> None:
+    if manager is not None:
+        manager._tripguard_function = miss.function
+    if managed is not None:
+        managed.on_drop.append(lambda: notify(lambda observer: observer.dropped(managed)))
+    notify(lambda observer: observer.served(miss, manager, managed, clock))
 
 
 def notify(news: Callable[[Observer], object]) -> None:

@@ -88,6 +88,8 @@ class Clock:
         """Dynamo's id of the compile. None if it never began to trace."""
         self.breaks: dict[Any, float] = {}
         """Each graph break, with the seconds of tracing that came before it."""
+        self.cache_notes: list[str] = []
+        """Why no saved entry fitted, and why the new one was not saved."""
         self.on_backward: list[Callable[[Clock], object]] = []
         """Callbacks for a backward graph that is compiled later."""
         self.waited = 0.0

@@ -11,9 +11,10 @@ from typing import Any
 
 from tripguard import _core
 from tripguard._collectors import functions, lines, warmth
-from tripguard._collectors.accounts import Account, Watched, as_data
+from tripguard._collectors.accounts import Account, as_data
 from tripguard._collectors.breaks import Break, Skip
 from tripguard._collectors.functions import Function
+from tripguard._collectors.inventory import Inventory
 from tripguard._collectors.observers import Miss, Observer
 from tripguard._collectors.phases import Clock
 from tripguard._dynamo.runtime.entries import ManagedEntry
@@ -23,6 +24,7 @@ from tripguard._reports.wording import IN_WRAPPER
 
 _MOST_KNOWN_OBJECTS = 4096
 _TIMED_EAGER_CALLS = 32
+_SAMPLE_PERIOD = 97  # a prime, so that it does not fall in step with the program's loop
 
 
 @dataclasses.dataclass
@@ -82,7 +84,7 @@ class Profiler(Observer):
         account = self._account(miss.function)
         self._charge(account, clock)
         account.skip = miss.skip or account.skip
-        account.cache_notes.update(dict.fromkeys(miss.cache_notes))
+        account.cache_notes.update(dict.fromkeys(clock.cache_notes))
         ends_at = self._note_breaks(account, clock, has_entry=manager is not None)
         account.unchecked_calls += manager is not None and not miss.skip
         account.entries += manager is not None
@@ -94,8 +96,7 @@ class Profiler(Observer):
         if managed is not None and managed.thin_root is None:
             managed.call_on_stock_hit(functools.partial(account.count_stock_hit, ends_at))
         elif managed is not None:
-            meter = _core.Meter(managed.entry)
-            account.live[managed.entry] = Watched(managed, meter, ends_at, bool(miss.skip))
+            account.live[managed.entry] = Inventory(managed, account.function, ends_at, bool(miss.skip))
         self._on_news()
 
     def _note_compile(self, account: Account, miss: Miss, manager: Any, clock: Clock) -> None:
@@ -146,12 +147,11 @@ class Profiler(Observer):
         row: Any = self._without_work.setdefault((function.name, function.defined_at), blank)
         row["compile_seconds"] += clock.seconds
 
-    def wants_each_eager_call(self, frame: Any) -> bool:
-        """The first few eager calls of each function are timed."""
-        return self._account_of(frame).eager.laps < _TIMED_EAGER_CALLS
-
-    def wants_some_eager_calls(self, frame: Any) -> bool:
-        return self._eager_code(frame).variable is not None
+    def eager_period(self, frame: Any) -> int:
+        """Each function's first eager calls are timed. A sample of the rest tells whom a wrapper serves."""
+        if self._account_of(frame).eager.laps < _TIMED_EAGER_CALLS:
+            return 1
+        return _SAMPLE_PERIOD if self._eager_code(frame).variable else 0
 
     def counting(self, frame: Any, count: _core.EagerCount) -> None:
         self._eager_code(frame).counts[count] = 0

@@ -1,12 +1,22 @@
-"""Implements `saving.visits.Wording`: says, in the user's names, how a saved entry differs from a call."""
+"""The cache on disk in reports: it implements `saving.visits.Wording`, and passes on the cache's events."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
-from tripguard._collectors import observers
+from tripguard._collectors import observers, phases
 from tripguard._collectors.changes import Describer
+from tripguard._collectors.observers import Miss
+from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.lowering.draft import Note
+from tripguard._dynamo.runtime.entries import managed_entry
+from tripguard._dynamo.saving import events
 from tripguard._engine.builder import Built, Failure
+from tripguard._reports import history
+from tripguard._reports.wording import place
+from tripguard._stats import tally
+
+_TITLES = {"rejected": "No saved entry fitted", "unsaveable": "Its entry could not be saved"}
 
 
 def is_auditing() -> bool:
@@ -14,11 +24,29 @@ def is_auditing() -> bool:
 
 
 def speller(frame: Any, built: Built[Note]) -> Callable[[int], str]:
-    sources = observers.Miss.of(frame).function.speller(built.tree)
+    sources = Miss.of(frame).function.speller(built.tree)
     return lambda position: str(sources.at(position))
 
 
 def differences(frame: Any, built: Built[Note], failures: list[Failure]) -> list[str]:
-    describer = Describer(built, observers.Miss.of(frame).function)
+    describer = Describer(built, Miss.of(frame).function)
     changes = (it for failure in failures for it in describer.changes(failure))
     return list(dict.fromkeys(f"{it.source}: {it.before} -> {it.after}" for it in changes))
+
+
+def _hear(frame: Any, event: events.Event) -> None:
+    miss = Miss.of(frame)
+    if event.kind == "loaded":
+        miss.was_loaded, loading = True, phases.Clock()
+        loading.stop()
+        loading.began, loading.phases["loading"] = time.perf_counter() - event.seconds, event.seconds
+        tally.compile_seconds += loading.seconds
+        observers.tell_served(miss, event.manager, managed_entry(event.manager), loading)
+    elif event.kind in _TITLES and (clock := phases.current()):
+        clock.cache_notes.append(note := f"{_TITLES[event.kind]}: {'; '.join(event.reasons)}")
+        history.add_cache_note(f"{miss.function.name} ({place(miss.function.defined_at)}). {note}")
+
+
+def install(patches: Patches) -> None:
+    events.listeners.append(_hear)
+    patches.on_undo(lambda: events.listeners.remove(_hear))

@@ -1,1 +1,1 @@
-"""The glue to Dynamo. `compiles` follows a miss through the parts, and is the place to start reading."""
+"""The glue to Dynamo. `tripguard._compiles` follows a miss through the parts: start reading there."""

@@ -34,13 +34,6 @@ def add(recompile: Recompile) -> None:
         _recent.append((_recent[-1][0] + 1 if _recent else 0, recompile))
 
 
-def amend(old: Recompile, new: Recompile) -> None:
-    with _lock:
-        for index, (number, known) in enumerate(list(_recent)):
-            if known is old:
-                _recent[index] = number, new
-
-
 def add_cache_note(text: str) -> None:
     with _lock:
         if text not in _cache_notes:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame as frame_hooks
@@ -14,6 +14,7 @@ from torch._dynamo import config, convert_frame
 from torch.utils import _python_dispatch
 
 from tripguard import _core
+from tripguard._collectors import misses, warmth
 from tripguard._dynamo import saving
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.attachment import Attachment
@@ -25,28 +26,6 @@ from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
 from tripguard._dynamo.variants import budget
 from tripguard._stats import tally
 from tripguard._warnings import warn_once
-
-
-class Reporter(Protocol):
-    """The callbacks through which misses and their causes are reported to the user."""
-
-    def begin(self, frame: Any, frame_state: dict[str, Any], backend: object) -> Callable[[Any, bool], Any]:
-        """Called before Dynamo compiles. Returns a function that turns the outcome into the miss's answer.
-
-        Its arguments: the outcome (None after an error), and whether the entry just runs the original code.
-        """
-
-    def pass_over(self, frame: Any, backend: object) -> Any:
-        """Called when a call is to run eagerly, say past the variants' budget. Returns the miss's answer."""
-
-    def loaded(self, outcome: Any) -> Any:
-        """Called when an entry has been loaded from disk. Returns the miss's answer."""
-
-    def warn(self, attempt: budget.Attempt) -> None:
-        """Give the attempt's warning, if it has one."""
-
-    def guarded(self, managed: ManagedEntry, output_graph: Any, as_stock: Callable[[Any], None]) -> None:
-        """Called once an entry has guards. `as_stock` initialises another CheckFunctionManager like stock."""
 
 
 def _lower(draft: Draft | None, output_graph: Any) -> ManagedEntry | str:
@@ -82,14 +61,14 @@ _is_in_a_mode = _python_dispatch.is_in_any_mode_without_ignore_compile_internals
 _is_on_the_stack = getattr(convert_frame, "any_torch_dispatch_mode_on_stack", _is_in_a_mode)
 
 
-def is_passed_over() -> bool:
+def _is_passed_over() -> bool:
     """Whether Dynamo will run this one call eagerly, whatever its guards say."""
     asks_the_stack = getattr(config, "inline_torch_dispatch_torch_compile", False)
     return bool(config.disable or (_is_on_the_stack if asks_the_stack else _is_in_a_mode)())
 
 
 def _is_surely_passed_over() -> bool:
-    """A quick part of `is_passed_over`, run for each frame under a mode. It skips the slow config reads."""
+    """A quick part of `_is_passed_over`, run for each frame under a mode. It skips the slow config reads."""
     return bool(_is_in_a_mode() and _is_on_the_stack())
 
 
@@ -102,7 +81,6 @@ def _marks_the_code(outcome: Any) -> bool:
 @dataclasses.dataclass
 class _Follower:
     attachment: Attachment
-    reporter: Reporter
     is_strict: Callable[[Any], bool] | None
     """Says whether a Dynamo guard is one that strictness adds. None if strictness is off."""
 
@@ -110,7 +88,7 @@ class _Follower:
         """Answer a miss at once, or return a function to call with Dynamo's outcome. See `MissHook`."""
         code, backend, attempt = frame.f_code, entries.innermost_backend(callback), None
         if _core.is_replaying_eager_run(code):
-            return self.reporter.pass_over(frame, backend)
+            return misses.pass_over(frame, backend)
         # Run the stock trees, since only they count failed guards, which `skip_guard_eval_unsafe` keeps.
         for known in [managed_entry(it.guard_manager) for it in entries.live_entries(code)]:
             if known and known.thin_root:
@@ -119,13 +97,13 @@ class _Follower:
         if self.attachment.is_on("variants"):
             attempt = budget.classify(frame, frame_state, backend)
             runs_eagerly = budget.must_run_eagerly(attempt)
-            self.reporter.warn(attempt)
+            misses.warn(attempt)
             if runs_eagerly:
-                return self.reporter.pass_over(frame, backend)
+                return misses.pass_over(frame, backend)
         visit = saving.current and saving.current.visit(frame, frame_state, callback, backend)
         if visit and (loaded := visit.load(attempt if attempt and attempt.group else None)):
-            return self.reporter.loaded(loaded)
-        report = self.reporter.begin(frame, frame_state, backend)
+            return warmth.as_first_call(loaded)
+        report = misses.begin(frame, frame_state, backend, _is_passed_over())
 
         def after(outcome: Any, error: BaseException | None) -> Any:
             if attempt:
@@ -139,7 +117,7 @@ class _Follower:
                 entries.leave_to_stock_lookup(code)
             answer = report(outcome, bool(attempt and attempt.runs_eagerly))
             if attempt:
-                self.reporter.warn(attempt)
+                misses.warn(attempt)
             return answer
 
         if attempt:
@@ -173,7 +151,7 @@ class _Follower:
                 outcome.is_original, outcome.invalidate = False, owner.invalidate
                 outcome.conditions = variant.conditions
                 outcome.ends_the_call &= not variant.runs_eagerly
-            self.reporter.guarded(outcome, output_graph, functools.partial(build, inspect.unwrap(original)))
+            misses.guarded(outcome, output_graph, functools.partial(build, inspect.unwrap(original)))
 
     def entry_returned(self, guarded_code: Any) -> None:
         manager = guarded_code.guard_manager
@@ -193,10 +171,8 @@ class _Follower:
             warn_once(f"Tripguard leaves some compiled code on PyTorch's own guards: {outcome}.", cause=cause)
 
 
-def install(
-    patches: Patches, attachment: Attachment, reporter: Reporter, is_strict: Callable[[Any], bool] | None
-) -> None:
-    follower = _Follower(attachment, reporter, is_strict)
+def install(patches: Patches, attachment: Attachment, is_strict: Callable[[Any], bool] | None) -> None:
+    follower = _Follower(attachment, is_strict)
     patches.around(manifest.GUARDS_BUILT, follower.building_guards)
     patches.before(manifest.ENTRY_RETURNED, follower.entry_returned)
     patches.wrap(
