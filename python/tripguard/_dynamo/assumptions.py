@@ -53,6 +53,8 @@ class BackendKey:
     is_required: bool = False
     """Force a key: the cache on disk needs AOTAutograd's record, which only a graph with a key gets."""
     may_be_shared: bool = True
+    awaits_record: list[bool] = dataclasses.field(default_factory=list)
+    """For each graph that has been looked up: whether it has been neither found nor put in the cache."""
 
 
 class Scratch:
@@ -86,6 +88,8 @@ class Scratch:
         self.region_traces: dict[Address, Any] = {}
         self.refusals = 0
         """How often we refused to reuse a nested region's trace where stock would have reused it."""
+        self.runs_live = False
+        """Whether the backend has returned the graph as it is, so that its Python runs on every call."""
         self.watch: Any = None
         """The object that watches this compile's untraced code."""
 

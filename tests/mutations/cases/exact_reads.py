@@ -13,6 +13,8 @@ import pathlib
 import sys
 import tempfile
 import types
+import typing
+import weakref
 
 import numpy
 import torch
@@ -20,7 +22,7 @@ from torch import nn
 
 from ..models import call, item_setter, sample, setter
 from ..registry import case, harmless
-from .reach import Options, scaled_by
+from .reach import Options, scaled_by, used_eagerly
 from .untraced import gradient, opaque
 
 
@@ -457,3 +459,128 @@ def list_passed_by_keyword():
     gains, spare = [1], []
     function = scaled_by(lambda: sum(it for _, it in enumerate(iterable=gains)))
     return function, lambda: gains.append(1), lambda: spare.append(1)
+
+
+def made_by(statement, start):
+    """`statement` gives the setting `o.k` a value, and then leaves it alone. `o.calls` is a counter."""
+    namespace = {"o": types.SimpleNamespace(k=start, calls=0, gain=1)}
+    source = f"def read():\n if not o.calls: pass\n o.calls += 1\n {statement}\n return o.k * o.gain"
+    exec(source, namespace)
+    return namespace["read"], setter(namespace["o"], "k", 3), setter(namespace["o"], "calls", 50)
+
+
+def scaled_by_setting(statement, start):
+    read, *changes = made_by(statement, start)
+    return scaled_by(read), *changes
+
+
+@both_ways
+def setting_that_was_zero():
+    return scaled_by_setting("if not o.k: o.k = 2", 0)
+
+
+@both_ways
+def setting_that_is_stored_again():
+    return scaled_by_setting("o.k = o.k or 2", 0)
+
+
+@both_ways
+def setting_that_was_a_marker():
+    return scaled_by_setting("if o.k == -1: o.k = 2", -1)
+
+
+@both_ways
+def setting_that_was_too_small():
+    return scaled_by_setting("o.k = max(o.k, 2)", 1)
+
+
+@both_ways
+def setting_that_was_not_allowed():
+    return scaled_by_setting("if o.k not in (2, 3): o.k = 2", 7)
+
+
+@both_ways
+def setting_of_code_that_runs_once():
+    read, *changes = made_by("if not o.k: o.k = 2", 0)
+    read = torch.compiler.assume_constant_result(read)
+    return lambda x: x * read(), *changes
+
+
+@harmless
+def untraced_memo_of_several_fields():
+    def scaled(x):
+        rank = cache.rank
+        if rank != x.ndim:
+            cache.rank = x.ndim
+        if (cache.size, cache.kind) != (x.numel(), 1):
+            cache.size, cache.kind = x.numel(), 1
+        return x * cache.kind
+
+    cache = types.SimpleNamespace(rank=9, size=9, kind=1)
+    return used_eagerly(scaled)
+
+
+def namespace_with(source):
+    module = sys.modules["hinted"] = types.ModuleType("hinted")
+    exec(f"Kind, step = int, 0\n{source}", vars(module))
+    return module
+
+
+def scaled_by_hint(source):
+    module = namespace_with(source)
+    function = scaled_by(lambda: 2 + (typing.get_type_hints(module.hinted)["a"] == list[int]))
+    return function, setter(module, "Kind", str), setter(module, "step", 1)
+
+
+@both_ways
+def hint_of_a_function():
+    return scaled_by_hint("def hinted(a: 'list[Kind]'): pass")
+
+
+@both_ways
+def hint_of_a_class():
+    return scaled_by_hint("class hinted: a: 'list[Kind]'")
+
+
+@both_ways
+def names_of_the_compiled_module():
+    """Each compile adds globals to it."""
+    module = namespace_with("def function(x): return scaled(x)")
+    module.scaled = torch.compiler.allow_in_graph(lambda x: x * sum(it[0] == "g" for it in vars(module)))
+    return module.function, setter(module, "gain", 1), setter(module, "__compiled_fn_9", len)
+
+
+@both_ways
+def function_that_looks_like_a_callback():
+    def gain():
+        return (lambda _: options.gain)(weakref.ref(set())) + (lambda *_: 1)(2, sys._getframe())
+
+    options = Options()
+    return scaled_by(gain), setter(options, "gain", 3), setter(options, "other", 3)
+
+
+def backward_with_nameless_globals(name):
+    namespace = {"gain": 2}
+    exec("def backward(ctx, grad): return grad * gain", namespace)
+    methods = {"forward": lambda ctx, x: x.clone(), "backward": namespace["backward"]}
+    kind = type("Scaled", (torch.autograd.Function,), {it: staticmethod(methods[it]) for it in methods})
+    return opaque(lambda x: kind.apply(x)), gradient, item_setter(namespace, name, 3)
+
+
+@case
+def untraced_nameless_globals():
+    return backward_with_nameless_globals("gain")
+
+
+@harmless
+def untraced_beside_nameless_globals():
+    return backward_with_nameless_globals("other")
+
+
+@both_ways
+def function_under_a_utility_of_pytorchs():
+    from torch.utils import _foreach_utils as utility
+
+    function = scaled_by(lambda: len(utility._get_foreach_kernels_supported_devices()[-1]))
+    other = setter(utility, "_get_fused_kernels_supported_devices", list)
+    return function, setter(torch._C, "_get_privateuse1_backend_name", lambda: "x"), other

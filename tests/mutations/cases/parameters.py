@@ -5,7 +5,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from ..models import Holder, Net, Probe, call, horner, setter, with_grads
-from ..registry import case
+from ..registry import case, harmless
 
 
 @case
@@ -124,6 +124,26 @@ def weights_tied_identity_branch():
     net = Net()
     m = Holder(net, lambda x, s: x + 1 if s.fc1.weight is s.fc2.weight else x - 1)
     return m, call, setter(net.fc2, "weight", net.fc1.weight)
+
+
+def tied_under(compute):
+    net = Net()
+    m = Holder(net, lambda x, s: compute(x, s.fc1.weight, s.fc2.weight))
+    return m, call, setter(net.fc2, "weight", net.fc1.weight)
+
+
+@case
+def weights_tied_under_a_composite_kernel():
+    library = torch.library.Library("tied", "DEF")
+    library.define("pick(Tensor x, Tensor a, Tensor b) -> Tensor")
+    library.impl("pick", lambda x, a, b: x * (2 if a is b else 3), "CompositeImplicitAutograd")
+    model, run, tie = tied_under(lambda x, a, b: torch.ops.tied.pick(x, a, b))
+    return model, run, lambda: library and tie()
+
+
+@harmless
+def weights_tied_under_plain_operators():
+    return tied_under(lambda x, a, b: (x @ a.float().t()).add_(torch.nn.functional.linear(x, b[:]).relu()))
 
 
 @case

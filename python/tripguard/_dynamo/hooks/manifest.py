@@ -216,7 +216,7 @@ GRAPH_FINISHED = Hook(".output_graph:OutputGraph", "compile_subgraph(self, ...)"
 BACKEND_CALLED = Hook(
     ".output_graph:OutputGraph",
     "call_user_compiler(self, gm, ...)",
-    "storage untraced_code torch_state registrations inductor_config frozen_parameters saving audit",
+    "assembly storage untraced_code torch_state registrations inductor_config frozen_parameters saving audit",
 )
 _AOT_CACHE = "torch._functorch._aot_autograd.autograd_cache"
 RECORD_CACHED = Hook(f"{_AOT_CACHE}:AOTAutogradCache", "save(key, entry, remote)", "untraced_code")

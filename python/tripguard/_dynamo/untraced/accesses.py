@@ -55,6 +55,11 @@ class Accesses(Reads):
         """Those that are part of the program, and so no secret."""
         self.takers: dict[types.CodeType, Callable[[Any], object]] = {}
         """For the functions and generators that C has been given: what becomes of what they give back."""
+        self.handled: set[int] = set()
+        """The addresses of the operands of the instruction that is running."""
+        self.called: set[int] = set()
+        """The functions that watched code is known to call, perhaps through an iterator in C."""
+        self._copies: dict[int, tuple[object, object]] = {}
         self._counts: collections.Counter[str] = collections.Counter()
         self.add_root(ENVIRONMENT, ("environment",), is_namespace=True)
         self.named[("environment",)] = ENVIRONMENT
@@ -236,11 +241,15 @@ class Accesses(Reads):
         self.pin(key)
         return steps.WeakKey(key)
 
+    def note_copy(self, copy: object, namespace: object) -> None:
+        """`typing.get_type_hints` copies a module's globals to look up one name. Only that name counts."""
+        self._copies[id(copy)] = copy, self.viewed(namespace)
+
     def viewed(self, value: Any) -> Any:
-        """The dict, if this is its `keys()`, `values()`, `items()` or a proxy of it."""
+        """The dict, if this is its `keys()`, `values()`, `items()`, a proxy of it, or a noted copy."""
         if type(value) in _VIEWS and issubclass(type(steps.take("viewed", None, value)), dict):
-            return self.read(value, "viewed", is_used=False)
-        return value
+            value = self.read(value, "viewed", is_used=False)
+        return self._copies[id(value)][1] if id(value) in self._copies else value
 
     def item(self, owner: Any, key: Any) -> None:
         """As a builtin container finds it."""
@@ -272,7 +281,7 @@ class Accesses(Reads):
 
     def contains(self, owner: Any, key: Any) -> None:
         """A test for a member assumes only its answer."""
-        if issubclass(type(owner), type({}.keys()) | types.MappingProxyType):
+        if issubclass(type(owner), type({}.keys()) | types.MappingProxyType | dict):
             owner = self.viewed(owner)
         is_plain = steps.builtin_base(owner) or type(owner) is types.MappingProxyType
         if is_plain and id(owner) in self.known and (held := self.key(key)) is not ABSENT:
@@ -300,7 +309,7 @@ class Accesses(Reads):
         owner = self.viewed(owner)
         is_array = steps.is_array(owner) and owner.size > 1
         if steps.builtin_base(owner) or type(owner) is types.MappingProxyType or is_array:
-            self.read(owner, "length")
+            self.read(owner, "names" if steps.is_namespace(owner) else "length")
         elif steps.is_data(owner) or issubclass(type(owner), torch.Tensor):
             self.take_whole(owner)
 
@@ -380,6 +389,8 @@ class Accesses(Reads):
         return []
 
     def _items(self, value: Any, base: Any, is_ordered: bool) -> list[Any]:
+        if steps.is_namespace(value):
+            return self._each(value, "key", self.read(value, "names"))
         copy = steps.take("copy", None, value)
         is_dict, is_plain = type(copy) is dict, type(value) in (dict, list, tuple, set, frozenset)
         if (
@@ -395,8 +406,10 @@ class Accesses(Reads):
             return self._items(self.read(value, "entries"), tuple, is_ordered)
         self.read(value, "keys" if is_dict else "length")
         self.texts.update(copy if value is ENVIRONMENT else ())
-        keys = copy if is_dict else range(len(copy))
-        parts = [self.read(value, "key" if is_dict else "index", it) for it in keys]
+        return self._each(value, "key", copy) if is_dict else self._each(value, "index", range(len(copy)))
+
+    def _each(self, owner: Any, step: steps.Step, keys: Any) -> list[Any]:
+        parts = [self.read(owner, step, it) for it in keys]
         for part in parts:
             self.open_wrapper(part)
         return parts

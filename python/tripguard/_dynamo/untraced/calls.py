@@ -11,6 +11,7 @@ import itertools
 import logging
 import operator
 import os
+import re
 import sys
 import types
 import warnings
@@ -24,6 +25,7 @@ from tripguard._dynamo import operators
 from tripguard._dynamo.untraced import outside, steps
 from tripguard._dynamo.untraced.accesses import LAYOUT, Accesses, is_iterator
 from tripguard._dynamo.untraced.facts import claim_of, is_held_by_guards
+from tripguard._dynamo.untraced.reads import Use
 from tripguard._objects import owners
 from tripguard._objects.lookups import ABSENT, lookup, mro
 
@@ -60,6 +62,7 @@ _PASS_ITEMS_ON = _ids(iter, next, enumerate, zip, reversed, list, tuple, dict, c
 _PASS_ITEMS_ON |= _ids(itertools.chain, itertools.islice, itertools.product, itertools.zip_longest)
 _PASS_ITEMS_ON |= _methods("__iter__ copy", *_CONTAINERS)
 _TAKE_PAIRS = _ids(dict, collections.OrderedDict) | _methods("update", *_DICTS)
+_COPY_A_DICT = _ids(dict, dict.copy)
 _KEEP_A_MEMBER = _methods("add discard", set)
 _COMPARE = _ids(set, frozenset, hash) | _methods("index count remove", *_CONTAINERS)
 _COMPARE |= _methods("union intersection difference issubset issuperset isdisjoint", set, frozenset)
@@ -98,6 +101,9 @@ class Calls(Accesses):
             self.read(called, "attribute", "__name__", is_used=claim_of(called) == "type")
         callee, arguments = unbound(called, given)
         kind, everything = type(callee), [*arguments, *keywords.values()]
+        self.handled |= _ids(callee, *everything)
+        if callee is min or callee is max:
+            self.note_use(Use.BOUNDED, *arguments)
         if id(callee) in outside.GETTERS and steps.is_named(tuple(everything)):
             self._ask(callee, arguments, keywords)
         elif id(callee) in _ASKED_AGAIN and arguments:
@@ -112,6 +118,10 @@ class Calls(Accesses):
             self.imported(name.lstrip("."), len(name) - len(name.lstrip(".")), {"__package__": package})
         elif id(callee) in _FILES and everything:
             self._use_file(callee, *everything[:2], mode=keywords.get("mode"))
+        elif (callee is eval or callee is exec) and arguments:
+            self._evaluate(arguments[0], keywords.get("locals", arguments[2] if len(arguments) > 2 else None))
+        elif id(callee) in _COPY_A_DICT and len(everything) == 1 and steps.is_namespace(everything[0]):
+            return lambda copy, _: self.note_copy(copy, everything[0])
         elif kind is functools.partial:
             return self.call(callee.func, (*callee.args, *arguments), callee.keywords | keywords)
         elif kind is _CACHED:
@@ -144,8 +154,6 @@ class Calls(Accesses):
             self.take_whole(*rest)
             for target in rest:
                 self._test_registry(first if callee is issubclass else kind, target)
-        elif callee is eval or callee is exec:  # we will see the code read its globals, but not its locals
-            self.take_whole(*(it for it in rest[1:] if it is not rest[0]), is_deep=False)
         elif callee is id:
             self.pin(first)
         elif address in _KEEP_A_MEMBER:
@@ -169,6 +177,13 @@ class Calls(Accesses):
             self.take_whole(*rest * is_layout)
             return address in _READ_NOTHING or is_layout
         return True
+
+    def _evaluate(self, code: Any, local_names: Any) -> None:
+        """For `eval` and `exec`. We will see the code read its globals, but not its locals."""
+        if issubclass(type(local_names), dict | types.MappingProxyType):
+            names = code.co_names if type(code) is types.CodeType else re.findall(r"\w+", os.fsdecode(code))
+            for name in names:
+                self.item(local_names, name)
 
     def _test_registry(self, kind: Any, target: Any) -> None:
         """`register` can make any class a subclass of an abstract one. Nothing undoes that."""
@@ -225,7 +240,9 @@ class Calls(Accesses):
         given = _ids(*arguments)
 
         def on_result(result: Any, has_other_owners: bool) -> None:
-            if not is_iterator(result):  # or else C has yet to call them
+            if is_iterator(result):  # C has yet to call them
+                self.called |= given
+            else:
                 self.takers = takers
             self._came_from_c(result, has_other_owners and may_be_older and id(result) not in given)
 
@@ -302,13 +319,8 @@ def _home_of(callee: Any) -> Any:
 def _opens_objects(callee: Any) -> bool:
     """`str.format` and pickling read attributes by name."""
     home = _home_of(unbound(callee, ())[0])
-    return getattr(home, "__module__", None) not in _PROTOCOL_USERS or home in (
-        str,
-        object,
-        vars,
-        dir,
-        getattr,
-    )
+    reads_by_name = home in (str, object, vars, dir, getattr)
+    return reads_by_name or getattr(home, "__module__", None) not in _PROTOCOL_USERS
 
 
 def _is_from_c(callee: object) -> bool:

@@ -9,6 +9,7 @@ import enum
 import functools
 import gc
 import inspect
+import signal
 import sys
 import types
 import weakref
@@ -21,6 +22,7 @@ from torch import fx
 from tripguard import _core
 from tripguard._dynamo.hooks.patches import report_failure
 from tripguard._dynamo.untraced.calls import Calls
+from tripguard._dynamo.untraced.facts import Fact
 from tripguard._dynamo.untraced.instructions import Watcher
 from tripguard._objects import owners
 from tripguard._objects.lookups import ABSENT, lookup, members, mro
@@ -35,9 +37,18 @@ class Treatment(enum.IntEnum):
     OPEN = 5
 
 
-# The parts of PyTorch that models are written in, and that users patch. The rest of it is the compiler.
-_TORCH_API = {"", "nn", "functional", "_tensor", "_jit_internal", "_VF", "linalg", "fft", "special", "signal"}
-_TORCH_API |= {"masked", "_lowrank", "backends", "ao", "optim", "amp", "distributions"}
+# The parts of PyTorch that are known to hold no setting of a model's. All other parts are watched. These are
+# the compiler, the layers beneath an operator, and the runtimes of devices and process groups.
+_MACHINERY = """
+    _C _compile _decomp _dispatch _dynamo _export _functorch _guards _higher_order_ops _inductor _library
+    _logging _meta_registrations _native _numpy _ops _prims _prims_common _refs _subclasses _tensor_str _utils
+    _utils_internal autograd compiler export func fx jit library overrides profiler serialization storage
+    accelerator cpu cuda distributed mps mtia multiprocessing random xpu nested._internal
+    utils._config_module utils._contextlib utils._cxx_pytree utils._device utils._mode_utils
+    utils._ordered_set utils._python_dispatch utils._pytree utils._stats utils._sympy utils._traceback
+    utils.checkpoint utils.weak
+"""
+_MACHINERY_PREFIXES = tuple(f"torch.{it}." for it in _MACHINERY.split())
 _HOLD_RULES = ("torch._library.autograd", "torch.library")
 # By then the graph has only operators. These run graphs of their own, with functions that they generate.
 _WRITE_KERNELS = ("torch._inductor.graph", "torch._inductor.loop_body")
@@ -64,7 +75,7 @@ def _owner(code: types.CodeType, namespace: dict[str, Any]) -> Owner:
 
 def _classify(code: types.CodeType, namespace: dict[str, Any]) -> int:
     owner, module = _owner(code, namespace), str(namespace.get("__name__"))
-    package, part, *_ = *module.split("."), ""
+    package = module.partition(".")[0]
     if code in _RUN_A_NODE:
         return Treatment.OPEN
     if owner is Owner.PYTORCH and module in _WRITE_KERNELS:
@@ -72,7 +83,8 @@ def _classify(code: types.CodeType, namespace: dict[str, Any]) -> int:
     if owner in (Owner.STANDARD_LIBRARY, Owner.NUMPY):
         is_beside = package in _BESIDE_THE_RUN or code is weakref.finalize.__call__.__code__
         return Treatment.MUTE if is_beside else Treatment.ASK_IF_INVITED
-    is_open = owner is Owner.PYTORCH and package == "torch" and (part in _TORCH_API or module in _HOLD_RULES)
+    is_api = package == "torch" and not f"{module}.".startswith(_MACHINERY_PREFIXES)
+    is_open = owner is Owner.PYTORCH and (is_api or module in _HOLD_RULES)
     return Treatment.ASK if is_open or owner in owners.USERS else Treatment.PASS
 
 
@@ -86,20 +98,16 @@ def is_watched(function: types.FunctionType) -> bool:
 
 
 def _interrupts(function: types.FunctionType, parameters: Sequence[Any]) -> bool:
-    """Whether this is a finaliser, a signal handler or a callback of the collector's."""
-    kinds = [type(it) for it in parameters]
-    if kinds[-2:] == [int, types.FrameType] or any(
-        getattr(it, "__func__", it) is function for it in gc.callbacks
-    ):
-        return True
+    """Whether Python has called this as a finaliser, a signal handler or a callback of the collector's."""
+    match parameters:
+        case _ if any(getattr(it, "__func__", it) is function for it in gc.callbacks):
+            return True
+        case [*_, number, frame] if type(number) is int and type(frame) is types.FrameType:
+            return number in signal.valid_signals() and callable(signal.getsignal(number))
+        case [first] if lookup(type(first), "__del__") is function:
+            return True
     references = (it for it in parameters if issubclass(type(it), weakref.ref))
-    is_finaliser = bool(kinds) and lookup(kinds[0], "__del__") is function
-    return is_finaliser or any(weakref.ref.__call__(it) is None for it in references)
-
-
-def _is_called_by_an_operator() -> bool:
-    """Whether an operator calls the function that is about to start. The top three frames are ours."""
-    return sys._getframe(3).f_globals is vars(torch._ops)
+    return any(weakref.ref.__call__(it) is None for it in references)
 
 
 class Recorder(Calls):
@@ -110,10 +118,12 @@ class Recorder(Calls):
         self._monitored: dict[int, types.CodeType] = {}
         """By address, since code from two files may be equal."""
         self._tool: int | None = None
+        self._generated: dict[int, object] = {}
+        """The globals of the code that the compiler has been seen to generate."""
 
     @contextlib.contextmanager
     def watching(self, *, is_in_a_node: bool) -> Iterator[None]:
-        self.run, self.stack = self.run + 1, None
+        self.start_run()
         watch = _core.FrameWatch(_classify, self._on_start, ABSENT, is_in_a_node)
         try:
             yield
@@ -139,14 +149,17 @@ class Recorder(Calls):
             return Treatment.OPEN if lookup(type(first), "forward") is function else Treatment.PASS
         if not code.co_flags & inspect.CO_OPTIMIZED:  # `eval` and `exec` make a function for each run
             self.note_made(function)
-        if is_users and not (
-            is_known or is_invited or "__name__" in namespace or _is_called_by_an_operator()
-        ):
-            return Treatment.PASS  # the compiler has generated it
+            if not is_invited and "__name__" not in namespace:  # the compiler is running text of its own
+                self._generated[id(namespace)] = namespace
+        if id(namespace) in self._generated and not is_known and not is_invited:
+            return Treatment.PASS
         if not is_in_a_node and not (is_known and is_users):
             return Treatment.PASS
-        if not is_known and _interrupts(function, parameters):
-            return Treatment.MUTE
+        # Watched code may itself call such a function, pass it on, or give it such arguments.
+        if not is_known and id(function) not in self.called and _interrupts(function, parameters):
+            if self.handled.isdisjoint(map(id, (function, *parameters))):
+                return Treatment.MUTE
+            self.called.add(id(function))
         if namespace.get("__name__") in _HOLD_RULES:
             self._use_rules_of(function)
             return Treatment.PASS
@@ -167,6 +180,15 @@ class Recorder(Calls):
             return None if watcher.step(offset) else _DISABLE
         except Exception as error:
             return self.failed(error)
+
+    def facts_so_far(self) -> list[Fact]:
+        try:
+            if self.kept_facts is None:
+                with torch._C.DisableTorchFunction():
+                    self.kept_facts = list(self.facts())
+        except Exception as error:
+            self.failed(error)
+        return self.kept_facts or []
 
     def failed(self, error: Exception) -> Any:
         self.is_complete = False

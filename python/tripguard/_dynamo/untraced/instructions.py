@@ -12,7 +12,7 @@ from tripguard._dynamo.untraced import calls, steps
 from tripguard._dynamo.untraced.accesses import is_equal_only_to_itself
 from tripguard._dynamo.untraced.calls import Calls, OnResult
 from tripguard._dynamo.untraced.facts import claim_of
-from tripguard._dynamo.untraced.reads import Read
+from tripguard._dynamo.untraced.reads import Read, Use
 from tripguard._objects import bytecode
 from tripguard._objects.bytecode import Instruction
 from tripguard._objects.lookups import ABSENT
@@ -61,6 +61,7 @@ class Watcher:
         if (place := self.places.get(offset)) is None:
             return False
         self.seen.recent.clear()
+        self.seen.handled.clear()
         if awaited := self.awaited:
             self.awaited = None
             if awaited[0] == offset:  # or else it has raised
@@ -70,16 +71,16 @@ class Watcher:
             if place.stretch != self.stretch:
                 self.stretch, self.loaded = place.stretch, []
             slot = place.end - place.operands
-            on_result = place.handle(self, place, *_core.watched_slots(slot, place.end))
+            operands = _core.watched_slots(slot, place.end)
+            self.seen.handled.update(map(id, operands))
+            on_result = place.handle(self, place, *operands)
             self.awaited = on_result and (place.following, on_result)
             self.loaded += [(slot, it) for it in self.seen.recent]
         return True
 
     def load_global(self, place: Place, *_: object) -> None:
-        if (
-            self.seen.read(self.namespace, "key", name := place.instruction.value) is ABSENT
-            and self.namespace
-        ):
+        namespace, name = self.seen.viewed(self.namespace), place.instruction.value
+        if self.seen.read(namespace, "key", name) is ABSENT and namespace:
             self.seen.add_root(vars(builtins), is_namespace=True)
             self.seen.read(vars(builtins), "key", name)
         self.seen.open_wrapper(self.namespace.get(name))
@@ -121,6 +122,8 @@ class Watcher:
     def test_truth(self, _place: Place, value: object) -> None:
         if not self.seen.special(value, "__bool__", "__len__"):
             self.seen.measure(value)
+            if (_core.is_constant(value) or type(value) in (list, dict, set)) and not value:
+                self.seen.note_use(Use.FOUND_UNSET, value)
 
     def walk(self, _place: Place, value: object) -> None:
         if not self.seen.special(value, "__iter__"):
@@ -131,12 +134,14 @@ class Watcher:
         if place.instruction.name == "BINARY_OP":
             forms = ("", "r", "i") if symbol.endswith("=") else ("", "r")
             names = [f"__{it}{_OPERATORS[symbol.removesuffix('=')]}__" for it in forms]
+            self.seen.note_use(Use.COMPUTED_WITH, *operands)
         elif place.instruction.name == "COMPARE_OP":
             names = [f"__{it}__" for it in _COMPARISONS[symbol].split()]
             self.compare_identity(place, *operands)
-            # `if cache.rank != x.ndim` is no test for a first use, even while the rank is None.
-            for _, read in self.loaded:
-                read.is_first_use &= not (read.value is None and any(it is None for it in operands))
+            if symbol not in ("==", "!="):
+                self.seen.note_use(Use.BOUNDED, *operands)
+            elif not steps.is_same("key", *operands):
+                self._found_outdated(operands)
         is_in_place = len(names) == 3 and steps.builtin_base(operands[0])
         if place.instruction.name == "COMPARE_OP" and all(map(steps.builtin_base, operands)):
             self.seen.compare(*operands)
@@ -144,8 +149,17 @@ class Watcher:
             *(it for it in operands[bool(is_in_place) :] if not self.seen.special(it, *names))
         )
 
+    def _found_outdated(self, operands: tuple[object, ...]) -> None:
+        """Many places hold None or False, so of those only a read in this stretch can be the operand."""
+        self.seen.note_use(Use.FOUND_OUTDATED, *(it for it in operands if not steps.is_empty(it)))
+        for _, read in self.loaded:
+            if not steps.is_empty(read.value) or any(it is read.value for it in operands):
+                read.used_as |= {Use.FOUND_OUTDATED}
+
     def compare_identity(self, place: Place, *operands: Any) -> None:
         kind = type(operands[0])
+        if steps.is_same("key", *operands):
+            self.seen.note_use(Use.FOUND_UNSET, *operands)
         is_by_identity = place.instruction.name == "IS_OP" or is_equal_only_to_itself(operands[0])
         if is_by_identity and kind is type(operands[1]) and claim_of(operands[0]) in ("type", "layout"):
             for it in operands:

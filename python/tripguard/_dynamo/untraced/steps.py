@@ -4,6 +4,7 @@ import array
 import collections
 import enum
 import gc
+import re
 import sys
 import types
 import weakref
@@ -18,12 +19,16 @@ from tripguard._objects.lookups import ABSENT, instance_dict, lookup, members
 
 Step = Literal[
     "type", "lookup", "dict", "attribute", "key", "index", "item", "call", "viewed", "entries",
-    "contains", "length", "keys", "contents", "members", "copy", "bytes", "version", "identity",
+    "contains", "length", "keys", "names", "contents", "members", "copy", "bytes", "version", "identity",
 ]  # fmt: skip
-ANSWERS = frozenset({"contains", "length", "keys", "contents", "members", "bytes", "version", "identity"})
+ANSWERS = frozenset(
+    {"contains", "length", "keys", "names", "contents", "members", "bytes", "version", "identity"}
+)
 """These give plain data about an object, and not a part of it."""
 
 _SCALARS = (int, float, complex, str, bytes, bytearray, array.array)
+# Each compile adds globals such as `__compiled_fn_1` to the module, and so may a warning.
+_NOT_THE_PROGRAMS = re.compile(r"__(?!\w+__$).*|.*_\d+_c\d+|__warningregistry__")
 
 
 class WeakKey(weakref.ref):  # type: ignore[type-arg]
@@ -43,6 +48,11 @@ def builtin_base(value: object) -> Any:
     """The container class whose own methods give its real contents, or None."""
     bases = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
     return next((it for it in bases if issubclass(type(value), it)), None)
+
+
+def is_namespace(value: Any) -> bool:
+    """Whether it is the globals of some code."""
+    return type(value) is dict and "__builtins__" in value
 
 
 def is_array(value: object) -> bool:
@@ -84,6 +94,8 @@ def _take(step: Step, key: Any, owner: Any) -> Any:
             return getattr(owner, key)
         case "key":
             return dict.get(owner, key, ABSENT)
+        case "names":
+            return tuple(it for it in owner if not _NOT_THE_PROGRAMS.fullmatch(str(it)))
         case "item":
             return owner[key]
         case "viewed":  # the dict behind a view, or behind a class's `__dict__`

@@ -27,6 +27,13 @@ from tripguard._dynamo.strict.framework.trace import GuardMaker, Trace
 def install(patches: Patches, makers: dict[str, GuardMaker]) -> None:
     patches.around(manifest.GUARDS_BUILT, functools.partial(_with_strict_guards, makers))
     patches.around(manifest.GUARDS_SORTED, _strict_guards_last)
+    patches.after(manifest.BACKEND_CALLED, _compiled)
+
+
+def _compiled(compiled: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+    assumptions.of(output).scratch.runs_live = (
+        compiled is module or getattr(compiled, "__self__", 0) is module
+    )
 
 
 def _with_strict_guards(makers: dict[str, GuardMaker], original: Any, *args: Any, **kwargs: Any) -> None:

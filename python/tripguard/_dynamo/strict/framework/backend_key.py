@@ -39,6 +39,7 @@ def _with_additions(original: Any, *args: Any, **kwargs: Any) -> tuple[str, Any]
     with contextlib.suppress(Exception) if wanted.is_required else contextlib.nullcontext():
         if wanted.may_be_shared:
             key, explanation = original(*args, **kwargs)
+            wanted.awaits_record.append(True)
             return (key[0] + digest(key, sorted(wanted.texts)) if wanted.texts else key), explanation
     return f"{_UNIQUE}{uuid.uuid4().hex}", []
 

@@ -3,7 +3,7 @@
 import functools
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from tripguard._dynamo import inductor, names
 from tripguard._dynamo.operators import nodes_in
 
-from ..framework import GuardCursor, Label, Patches, Trace, assumed, backend_key, manifest, strict_guard
+from ..framework import GuardCursor, Label, Patches, Trace, manifest, strict_guard
 from . import values
 
 
@@ -109,20 +109,18 @@ def _is_idle(setting: _Setting, backend: Any) -> bool:
     return setting is _CPU_MATMUL_PRECISION and not inductor.freezes(backend)
 
 
-def rely_on(operators: set[str], module: Any, backend: Any) -> None:
-    """Note the settings that affect the graph `module`. `operators` names all that it may call."""
+def in_force(functions: Iterable[str], module: Any, backend: Any) -> dict[_Setting, str]:
+    """The settings that affect the graph `module`, each in words. `functions` names all that it may call."""
     methods = {it.target for it in module.graph.nodes if it.op == "call_method"}
-    settings = {it for name in {*operators, *methods, ""} for it in _affecting(name)}
+    settings = {it for name in {*functions, *methods, ""} for it in _affecting(name)}
     examples = (it.meta.get("example_value") for it in module.graph.nodes)
     devices = {it.device.type for it in examples if isinstance(it, torch.Tensor)}
-    for setting in settings:
-        if devices & set(setting.devices.split()) and not _is_idle(setting, backend):
-            assumed().backend_settings.add(setting)
-            backend_key.add(f"{setting.name} {_meaning(_read(setting))}")
+    affecting = (it for it in settings if devices & set(it.devices.split()) and not _is_idle(it, backend))
+    return {it: f"{it.name} {_meaning(_read(it))}" for it in sorted(affecting)}
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    for setting, stack in sorted(trace.assumed.backend_settings.items(), key=lambda it: it[0]):
+    for setting, stack in trace.assumed.backend_settings.items():
         yield strict_guard(Label("BACKEND_SETTING", setting.name), None, stack, _require, setting)
 
 

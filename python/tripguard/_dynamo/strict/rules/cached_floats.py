@@ -136,9 +136,10 @@ def _record_guards(original: Any, cache_info: Any) -> str | None:
 
 def _record_fits(original: Any, guards: str, ints: Sequence[object]) -> bool:
     on_ints, _, on_floats = guards.partition(_SEPARATOR)
-    fits = bool(original(on_ints, ints))
-    if fits and on_floats and graphs():
-        numbers, conditions = graphs()[-1], json.loads(on_floats)
-        if fits := numbers.meet(conditions) and numbers.assume(conditions):
-            numbers.record.on_ints = on_ints
+    if not on_floats or not graphs():
+        return bool(original(on_ints, ints))
+    numbers, conditions = graphs()[-1], json.loads(on_floats)
+    # Floats first: `original` has the entry take on the record's other assumptions, if they hold.
+    if fits := numbers.meet(conditions) and bool(original(on_ints, ints)) and numbers.assume(conditions):
+        numbers.record.on_ints = on_ints
     return fits

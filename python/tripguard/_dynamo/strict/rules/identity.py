@@ -17,15 +17,11 @@ from torch._dynamo.source import is_from_local_source, is_from_optimizer_source
 from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
-from tripguard._objects import owners
-
 from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 from ..framework.trace import takes_guards
-from . import storage, values
+from . import graph_nodes, storage, values
 
 _PINNED = type | types.ModuleType  # stock guards which objects these are
-_RUN_PYTHON = ("flat_apply", "flat_apply_capture", "invoke_leaf_function")
-_SEE_THE_OBJECT = ("data_ptr", "const_data_ptr", "untyped_storage", "is_set_to", "requires_grad_", "backward")
 _MODULE_TABLES = ("._parameters", "._buffers", "._modules", "_hooks", "_with_kwargs", "_always_called")
 
 
@@ -59,16 +55,9 @@ def _tell_apart(arguments: Any) -> None:
 def _node_made(
     tracer: Any, kind: str, target: Any, args: Any = (), kwargs: Any = None, *_: Any, **__: Any
 ) -> None:
-    """Note the tensors whose identity a node sees. Untraced Python, autograd and a few methods do."""
-    if kind == "call_function":
-        module = getattr(target, "__module__", None) or "torch"
-        is_operator = isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-        runs_python = owners.is_users(module) or module.startswith(("torch._dynamo", "torch.autograd"))
-        if is_operator or not (runs_python or getattr(target, "__name__", "") in _RUN_PYTHON):
-            return
-    elif target not in _SEE_THE_OBJECT:
-        return
-    _tell_apart([args, kwargs])
+    """Note the tensors whose identity a node may see, as untraced Python, autograd and `data_ptr` do."""
+    if not graph_nodes.is_blind_to_identity(kind, target):
+        _tell_apart([args, kwargs])
 
 
 def _builtin_called(result: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:

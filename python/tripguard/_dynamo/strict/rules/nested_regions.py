@@ -22,13 +22,13 @@ from torch._guards import CompileContext, Guard, Source
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.fx.node import map_arg
 
+from tripguard._dynamo import operators
 from tripguard._dynamo.assumptions import Guarded
-from tripguard._dynamo.operators import nodes_in
 from tripguard._engine import guards
 from tripguard._objects.lookups import instance_dict
 
 from ..framework import PASS, Patches, assumed, manifest, traces_strictly
-from . import graph_writes, values
+from . import graph_nodes, graph_writes, values
 
 
 def _attribute(value: Any, name: str) -> object:
@@ -216,9 +216,7 @@ def _saving(original: Any, tx: Any, function: Any, fingerprint: Any, *args: Any,
 def _remember(tx: Any, call: _Call, fingerprint: Any, body: Any) -> None:
     record = assumed()
     call.describe(tx, fingerprint)
-    # A trace with these nodes cannot be lent, since they hold one layer's own module or stream.
-    targets = {getattr(node.target, "__name__", "") for node in nodes_in(body)}
-    _require(call.may_be_lent and not targets & {"invoke_leaf_function", "get_external_object_by_index"})
+    _require(call.may_be_lent and all(map(graph_nodes.fits_any_layer, operators.nodes_in(body))))
     # A lent trace is not run on fake tensors, so `storage.py` would miss its writes to them.
     versions = {storage: first for _, storage, first in record.scratch.tensor_inputs.values()}
     inputs = [it.meta.get("example_value") for it in body.graph.find_nodes(op="placeholder")]

@@ -37,7 +37,7 @@ def install(patches: Patches) -> None:
         registrations[name] += 1
     patches.after(manifest.KERNEL_REGISTERED, _registered)
     patches.before(manifest.LIBRARY_DESTROYED, _destroyed)
-    patches.around(manifest.BACKEND_CALLED, _compiling)
+    patches.before(manifest.BACKEND_CALLED, _compiling)
     names.tables[_table["__name__"]] = _table
 
 
@@ -92,21 +92,20 @@ def _destroyed(library: Any) -> None:
         _count(_name(library, kernel.split("/")[1]))
 
 
-def _compiling(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+def _compiling(*args: Any, **kwargs: Any) -> None:
+    assumed().overrides.add(None)
     if _table["aten"]:
         backend_key.add(_table["aten"])
-    compiled = original(output, module, *args, **kwargs)
-    if compiled is not module and getattr(compiled, "__self__", None) is not module:
-        assumed().overrides.add(None)
-        if "#" in _table["aten"]:
-            assumed().of_this_process.add("the program has its own kernel for one of PyTorch's operators")
-    return compiled
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
+    if trace.assumed.scratch.runs_live:
+        return
     for name, stack in trace.assumed.operator_rules.items():
         label, text = Label("OPERATOR_RULES", name), f"registrations[{name!r}]"
         yield strict_guard(label, None, stack, GuardCursor.require_item, registrations, name, text)
     for stack in trace.assumed.overrides.values():
+        if "#" in _table["aten"]:
+            trace.assumed.of_this_process.add("the program has its own kernel for one of PyTorch's operators")
         label = Label("OPERATOR_RULES", "aten")
         yield strict_guard(label, None, stack, GuardCursor.require_item, _table, "aten", "overrides['aten']")

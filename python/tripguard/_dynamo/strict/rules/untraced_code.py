@@ -8,7 +8,7 @@ and guards what it has read.
 import contextlib
 import dataclasses
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -22,7 +22,6 @@ from tripguard._dynamo.untraced import cache_checks
 from tripguard._dynamo.untraced.facts import ENVIRONMENT, Fact
 from tripguard._dynamo.untraced.frames import Recorder, is_watched
 from tripguard._objects import owners
-from tripguard._objects.fingerprints import digest
 
 from ..framework import (
     GuardCursor,
@@ -157,7 +156,8 @@ def _compile(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any)
     backend_key.add("with the reads of untraced code")
     for dtype in seen.autocast_dtypes:
         backend_key.add(f"autocast to {dtype}")
-    _rely_on_operators(watch)
+    for text in _settings(watch, seen.functions).values():
+        backend_key.add(text)
     seen.names_roots = False
     _reads[output.shape_env] = watch
     try:
@@ -165,30 +165,21 @@ def _compile(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any)
             compiled = original(output, module, *args, **kwargs)
     finally:
         del _reads[output.shape_env]
-    if compiled is module or getattr(compiled, "__self__", None) is module:  # the graph runs as it is, live
-        record.backend_settings.clear()
-        record.operator_rules.clear()
+    if record.scratch.runs_live:
         return compiled
     watch.is_live &= getattr(output.tracing_context, "fw_metadata", None) is None  # AOTAutograd sets this
-    facts = _facts_of(seen)
-    _reads[output.shape_env] = _written(watch, facts)
-    _note(record, facts, seen)
+    for name in seen.operators:
+        registrations.rely_on(name)
+    for setting in _settings(watch, seen.functions):
+        record.backend_settings.add(setting)
+    # A graph that trains is cached with its first backward.
+    _reads[output.shape_env] = _written(watch) if any(record.backend_key.awaits_record) else _NEVER
+    _note(record, seen.facts_so_far(), seen)
     return compiled
 
 
-def _rely_on_operators(watch: _Watch) -> None:
-    for name in watch.graph.operators:
-        registrations.rely_on(name)
-    backend_settings.rely_on(watch.graph.functions, watch.module, tracer().output.compiler_fn)
-
-
-def _facts_of(seen: Recorder) -> list[Fact]:
-    try:
-        with torch._C.DisableTorchFunction():
-            return list(seen.facts())
-    except Exception as error:
-        seen.failed(error)
-        return []
+def _settings(watch: _Watch, functions: Iterable[str]) -> dict[Any, str]:
+    return backend_settings.in_force(functions, watch.module, tracer().output.compiler_fn)
 
 
 def _note(record: Assumptions, facts: list[Fact], seen: Recorder) -> None:
@@ -209,10 +200,9 @@ def _note(record: Assumptions, facts: list[Fact], seen: Recorder) -> None:
 # AOTAutograd's cache.
 
 
-def _written(watch: _Watch, facts: list[Fact]) -> str:
-    seen = watch.graph
-    _rely_on_operators(watch)
-    extra = sorted(seen.operators), sorted(seen.functions), digest(sorted(assumed().backend_key.texts))
+def _written(watch: _Watch) -> str:
+    seen, facts = watch.graph, watch.graph.facts_so_far()
+    extra = sorted(seen.operators), sorted(seen.functions), list(_settings(watch, seen.functions).values())
     with contextlib.suppress(Exception):  # OfThisProcess, or a key that pickle refuses
         if seen.is_complete:
             return cache_checks.written(facts, seen, extra)
@@ -227,10 +217,12 @@ def _reads_to_keep() -> _Watch | str | None:
 
 def _record_guards(original: Any, cache_info: Any) -> str | None:
     guards: str | None = original(cache_info)
-    if not (reads := _reads_to_keep()):
+    if not (reads := _reads_to_keep()) or backend_key.is_unique(cache_info.cache_key):
         return guards
-    text = reads if isinstance(reads, str) else _written(reads, _facts_of(reads.graph))
-    return f"{guards or 'True'}{_SEPARATOR}{text}"
+    if isinstance(reads, _Watch):
+        assumed().backend_key.awaits_record[-1:] = [False]
+        reads = _written(reads)
+    return f"{guards or 'True'}{_SEPARATOR}{reads}"
 
 
 def _record_fits(original: Any, guards: str, numbers: Any) -> bool:
@@ -243,12 +235,11 @@ def _record_fits(original: Any, guards: str, numbers: Any) -> bool:
     if found is None:
         return False
     facts, (operator_names, function_names, settings) = found
+    if list(_settings(watch, function_names).values()) != settings or not original(guards, numbers):
+        return False
     watch.graph.operators.update(operator_names)
     watch.graph.functions.update(function_names)
-    _rely_on_operators(watch)
-    if digest(sorted(assumed().backend_key.texts)) != settings or not original(guards, numbers):
-        return False
-    watch.is_live = False
+    watch.is_live, assumed().backend_key.awaits_record[-1:] = False, [False]
     _note(assumed(), facts, watch.graph)
     return True
 
@@ -263,7 +254,7 @@ def make_guards(trace: Trace) -> Iterator[Any]:
     if (watch := trace.assumed.scratch.watch) is None:
         return
     record = trace.assumed
-    _note(record, _facts_of(watch.constants), watch.constants)
+    _note(record, watch.constants.facts_so_far(), watch.constants)
     first: dict[int, Any] = {}
     for address, source in (*watch.sources, *(it[::-1] for it in record.graph_functions)):
         if id(trace.value(source)) != address:
