@@ -335,6 +335,8 @@ def the_backends_cache():
     for _ in range(2):  # a record is made, and then tested
         torch._dynamo.reset()
         torch.compile(lambda x: x @ x, dynamic=True)(torch.ones(2, 2))  # no kernel has to be built
+    if survey.release() >= 14:  # these options make one quick to build
+        torch.compile(torch.neg, options={"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})(X)
 
 
 @program

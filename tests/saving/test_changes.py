@@ -298,12 +298,6 @@ UNSAVEABLE = {
         run = lambda function: function(torch.ones(2))[0]
     """,
     "walks a set of strings": "target = lambda x: x * sum([len(it) for it in {'q', 'k', 'v'}])",
-    "compiled in the kernel": """
-        library = torch.library.Library("saving", "FRAGMENT")
-        library.define("sine(Tensor x) -> Tensor")
-        library.impl("sine", torch.sin, "CompositeImplicitAutograd")
-        target = lambda x: torch.ops.saving.sine(x)
-    """,
     "function kernel, which a new process could not find": """
         def kernel(x):
             return x * 2

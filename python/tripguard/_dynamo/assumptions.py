@@ -50,6 +50,8 @@ class BackendKey:
 
     texts: set[str] = dataclasses.field(default_factory=set)
     """Facts that change the backend's code, each worded the same in every process where it is true."""
+    of_inputs: set[str] = dataclasses.field(default_factory=set)
+    """Those of the texts that only a trace can work out. The cache on disk saves them with Dynamo's graph."""
     is_required: bool = False
     """Force a key: the cache on disk needs AOTAutograd's record, which only a graph with a key gets."""
     may_be_shared: bool = True

@@ -226,7 +226,7 @@ RECORD_GUARDED = Hook(
 RECORD_TESTED = Hook(
     f"{_AOT_CACHE}:AOTAutogradCache", "evaluate_guards(guard_expr, hints)", "untraced_code cached_floats"
 )
-BACKEND_KEY = Hook(_AOT_CACHE, Name("autograd_cache_key"), "untraced_code cached_floats")
+BACKEND_KEY = Hook(_AOT_CACHE, Name("autograd_cache_key"), "untraced_code cached_floats saving")
 INDUCTOR_KEY = Hook(
     "torch._inductor.codecache:FxGraphHashDetails",
     {10: "__init__(self, gm, ...)", 16: None},
@@ -391,7 +391,7 @@ AOT_FORWARD = _reproduced(
 )
 SERIALIZABLE_CALL = _reproduced(f"{_AOT}:SerializableCompiledFunction __call__", "plans", "13:fadd3f30e85e")
 RUNTIME_WRAPPER_MADE = _reproduced(
-    f"{_AOT} _create_runtime_wrapper", "plans saving", "13:8b7ea024b8b1 14:6c54371fe1d1 16:b023dba81e33", True
+    f"{_AOT} _create_runtime_wrapper", "plans", "13:8b7ea024b8b1 14:6c54371fe1d1 16:b023dba81e33", True
 )
 RUNTIME_WRAPPER = _reproduced(
     f"{_AOT} _create_runtime_wrapper.runtime_wrapper", "plans", "13:4d3d7da2c9c9 16:249290c8663e"
@@ -433,6 +433,11 @@ INPUTS_ALIGNED = _reproduced(
     "torch._inductor.utils align_inputs_from_check_idxs.run", "plans", "13:fdebc28e8100"
 )
 
+TRAINING_FUNCTION_MADE = Hook(f"{_AOT}:AOTDispatchAutograd", {14: "post_compile(spec)"}, "saving")
+CPP_KERNEL_LOADED = Hook(
+    "torch._inductor.async_compile:AsyncCompile", {14: "cpp_pybinding(self, argtypes, source_code)"}, "saving"
+)
+
 
 # What the cache on disk calls, or does in PyTorch's place.
 def _called_for_saving(owner: str, signature: str) -> Hook:
@@ -441,6 +446,7 @@ def _called_for_saving(owner: str, signature: str) -> Hook:
 
 SAVING = (
     _called_for_saving(".convert_frame", "get_compile_id(frame_state)"),
+    _called_for_saving(".convert_frame", "preserve_global_state(fn)"),
     _called_for_saving(".utils:CleanupHook", "create(scope, name, val)"),
     _called_for_saving(_GUARDS, "id_ref(self, obj, obj_str)"),
     _called_for_saving(".resume_execution:ContinueExecutionCache", "lookup(code, lineno, init_offset, *key)"),

@@ -20,6 +20,21 @@ from tripguard._dynamo.plans.size_checks import Layout
 _DIFFERENTIABLE = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
 
 
+class Retainable:
+    """A backward graph that overwrites some of its saved tensors. Under `retain_graph` it is given copies."""
+
+    _boxed_call = True
+
+    def __init__(self, graph: Function, metadata: Any) -> None:
+        self.graph, self.metadata = graph, metadata
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            for index in self.metadata.bw_donated_idxs:
+                inputs[index] = torch._prims_common.clone_preserve_strides(inputs[index])
+        return self.graph(inputs)
+
+
 def _is_covered(function: Any, settings: dict[str, Any]) -> bool:
     metadata = function.metadata
     return not (
@@ -78,6 +93,8 @@ def _backward_graph(function: Any) -> Function | None:
     graph = function.compiled_bw
     if graph is None:
         return None
+    if type(graph) is Retainable:  # the plan steps aside under `retain_graph`
+        graph = graph.graph
     if not getattr(graph, "_boxed_call", False):  # PyTorch warns of that on each call
         return _core.unplanned(functools.partial(runtime_wrappers.call_func_at_runtime_with_args, graph))
     if closures.runs(graph, manifest.DISABLE_WRAPPER):
@@ -102,7 +119,7 @@ def _restore_objects(objects: dict[int, object]) -> None:
 
 
 def _backward(function: Any, without_autocast: Function | None) -> Backward:
-    metadata = function.metadata
+    metadata, graph = function.metadata, function.compiled_bw
     return Backward(
         stock=function.backward,
         prepare=functools.partial(_backward_graph, function),
@@ -112,7 +129,7 @@ def _backward(function: Any, without_autocast: Function | None) -> Backward:
         + metadata.num_intermediate_bases,
         tangents=_tangents(metadata),
         is_deterministic=torch._C._get_deterministic_algorithms if metadata.deterministic is False else None,
-        donation=metadata,
+        donation=graph.metadata if type(graph) is Retainable else metadata,
         context_variables=functools.partial(_context_variables, copies=survey.release() >= 14),
         restore_objects=_restore_objects,
     )

@@ -69,7 +69,8 @@ def dump(
     hidden = secrets.Secrets(map(os.fsdecode, seen.assumed.environment))
     with torch._C.DisableTorchFunction():
         locations = Locations(built.tree, frame, generated)
-        specials = [it.special for it in (trees, bytecode, graphs, fx_graphs)]
+        specials = [it.special for it in (trees, bytecode, seen.call, fx_graphs) if it]
+        specials.append(graphs.wrappers)
         specials.append(_order_special(seen.order, scope))
         writer = Writer(locations, generated, hidden, seen.addresses, spell, specials)
         for name in generated.keys() & seen.resumes.keys():
@@ -141,6 +142,7 @@ def load_code(
 ) -> tuple[GuardedCode, ManagedEntry, Any]:
     """Load an entry whose guards have passed. The caller must keep the last result, which owns the guards."""
     reader.read(parts["requirements"])
+    reader.parts = parts
     with torch._C.DisableTorchFunction():
         saved: _Code = reader.read(parts["code"])
     frame = reader.frame

@@ -128,6 +128,11 @@ class Folder:
             raise
         self._trim(path)
 
+    def add_part(self, path: Path, name: str, data: bytes) -> None:
+        with contextlib.suppress(DamagedError):  # loading reports it
+            manifest, parts = read(path)
+            self.write(path, Archive(manifest, {**parts, name: data}))
+
     def _trim(self, newest: Path) -> None:
         total, siblings = 0, 0
         for file in sorted(self.files(), key=lambda it: (it.path != newest, -it.used)):

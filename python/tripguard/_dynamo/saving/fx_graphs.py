@@ -2,14 +2,23 @@
 
 import dataclasses
 import pickle
+import sys
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
+from torch.fx._lazy_graph_module import _make_graph_module
 
 from tripguard._dynamo.saving import reading
 from tripguard._dynamo.saving.writing import Call, Writer
+
+# The notes on Dynamo's nodes and graphs that are not saved. Loading works out the first three again, and only
+# logs read the others.
+_NOT_SAVED = {"example_value", "val", "grapharg", "stack_trace", "nn_module_stack", "source_fn_stack"}
+_NOT_SAVED |= {"creation_timestamp", "from_node", "dynamo_flat_name_to_original_fqn", "backend_id"}
+_SET_BY_DYNAMO = ("__name__", "torchdynamo_force_dynamic")
 
 
 @dataclasses.dataclass
@@ -17,36 +26,94 @@ class _NodeAt:
     index: int
 
 
-def _graph_module(attributes: dict[str, object], rows: list[Any], is_boxed: bool) -> fx.GraphModule:
-    graph = fx.Graph()
-    nodes: list[fx.Node] = []
-    for operation, target, name, *inputs in rows:
-        args, kwargs = fx.node.map_aggregate(
-            inputs, lambda it: nodes[it.index] if type(it) is _NodeAt else it
+class _Literal(NamedTuple):
+    """A tensor that may be a literal, as in `torch.tensor([1, 2])`. Such a one is saved by value."""
+
+    tensor: Any
+
+
+class Snapshot(NamedTuple):
+    """A graph as plain data. Taking one is quick, and the backend may then rewrite the graph."""
+
+    attributes: dict[str, Any]
+    rows: list[Any]
+    is_boxed: bool
+    meta: dict[str, Any]
+    fields: dict[str, Any]
+
+    def build(self) -> Any:
+        graph = fx.Graph()
+        nodes: list[fx.Node] = []
+        for operation, target, name, kind, meta, *inputs in self.rows:
+            args, kwargs = fx.node.map_aggregate(
+                inputs, lambda it: nodes[it.index] if type(it) is _NodeAt else it
+            )
+            if target is triton_kernel_wrapper_mutation:
+                kwargs = {**kwargs, "kernel_idx": kernel_side_table.add_kernel(kwargs["kernel_idx"])}
+                kwargs["constant_args_idx"] = kernel_side_table.add_constant_args(
+                    dict(kwargs["constant_args_idx"])
+                )
+            nodes.append(graph.create_node(operation, target, tuple(args), dict(kwargs), name, kind))
+            nodes[-1].meta.update(meta)
+        if self.is_boxed:
+            graph.set_codegen(fx.graph._BoxedCodeGen())
+        held = {name: it.build() if type(it) is Snapshot else it for name, it in self.attributes.items()}
+        module = _make_graph_module(held, graph)
+        module.meta.update(self.meta)
+        vars(module).update(self.fields)
+        return module
+
+
+def snapshot(module: fx.GraphModule, *, is_for_a_backend: bool) -> Snapshot:
+    places = {node: _NodeAt(index) for index, node in enumerate(module.graph.nodes)}
+
+    def notes(meta: dict[str, Any]) -> dict[str, Any]:
+        return {name: it for name, it in meta.items() if name not in _NOT_SAVED} if is_for_a_backend else {}
+
+    def row(node: fx.Node) -> tuple[object, ...]:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), places.get)
+        if node.target is triton_kernel_wrapper_mutation:  # its numbers mean nothing to another process
+            kwargs = {**kwargs, "kernel_idx": kernel_side_table.get_kernel(kwargs["kernel_idx"])}
+            kwargs["constant_args_idx"] = kernel_side_table.get_constant_args(kwargs["constant_args_idx"])
+        kind = node.type if is_for_a_backend else None
+        return node.op, node.target, node.name, kind, notes(node.meta), args, kwargs
+
+    def attribute(name: str) -> object:
+        value = fx.graph_module._get_attr(module, name)
+        if is_for_a_backend and isinstance(value, fx.GraphModule):
+            return snapshot(value, is_for_a_backend=True)
+        return (
+            _Literal(value) if name.startswith("_tensor_constant") and type(value) is torch.Tensor else value
         )
-        nodes.append(graph.create_node(operation, target, tuple(args), dict(kwargs), name))
-    if is_boxed:
-        graph.set_codegen(fx.graph._BoxedCodeGen())
-    return fx.GraphModule(attributes, graph)
+
+    held = {it.target: attribute(it.target) for it in places if it.op in ("get_attr", "call_module")}
+    is_boxed = isinstance(module.graph._codegen, fx.graph._BoxedCodeGen)
+    fields = {name: it for name, it in vars(module).items() if name in _SET_BY_DYNAMO}
+    return Snapshot(held, list(map(row, places)), is_boxed, notes(module.meta), fields)
+
+
+def _built(saved: Snapshot) -> Any:
+    return saved.build()
 
 
 def _literal(data: bytes) -> Any:
     return pickle.loads(data)
 
 
-def _attribute(writer: Writer, module: fx.GraphModule, name: str) -> object:
-    """What to save for a graph's attribute. A literal, as in `torch.tensor([1, 2])`, is saved by value."""
-    value = fx.graph_module._get_attr(module, name)
-    is_literal = name.startswith("_tensor_constant") and id(value) not in writer.locations.by_address
-    return Call(_literal, pickle.dumps(value)) if is_literal and type(value) is torch.Tensor else value
+def _autotuned(kernel: Any, configs: list[dict[str, Any]], options: dict[str, Any]) -> Any:
+    triton: Any = sys.modules["triton"]
+    made = [triton.Config({}) for _ in configs]
+    for config, fields in zip(made, configs, strict=True):
+        vars(config).update(fields)
+    return triton.autotune(made, key=[], **options)(kernel)
 
 
-def _saved(writer: Writer, module: fx.GraphModule) -> Call:
-    places = {node: _NodeAt(index) for index, node in enumerate(module.graph.nodes)}
-    rows = [(it.op, it.target, it.name, *fx.node.map_arg((it.args, it.kwargs), places.get)) for it in places]
-    targets = [it.target for it in places if it.op in ("get_attr", "call_module")]
-    attributes = {it: _attribute(writer, module, it) for it in targets}
-    return Call(_graph_module, attributes, rows, isinstance(module.graph._codegen, fx.graph._BoxedCodeGen))
+def _autotuner(value: Any) -> Call | None:
+    """Dynamo wraps a Triton kernel in an autotuner of its own, to pass on options such as `num_warps`."""
+    if type(value) is not getattr(sys.modules.get("triton.runtime.autotuner"), "Autotuner", None):
+        return None
+    options = {"reset_to_zero": value.reset_to_zero or None, "restore_value": value.restore_value or None}
+    return Call(_autotuned, value.fn, [vars(it) for it in value.configs], options)
 
 
 class _Bucket(torch.nn.Module):  # type: ignore[misc]
@@ -65,9 +132,12 @@ def special(writer: Writer, value: Any) -> Call | None:
     if id(value) in writer.locations.by_address:  # the program's own
         return None
     if issubclass(type(value), fx.GraphModule):
-        return _saved(writer, value)
+        return Call(_built, snapshot(value, is_for_a_backend=False))
+    if type(value) is _Literal:
+        is_known = id(value.tensor) in writer.locations.by_address
+        return writer.reference(value.tensor) if is_known else Call(_literal, pickle.dumps(value.tensor))
     if type(value) is types.MethodType and isinstance(value.__self__, fx.GraphModule):
         return Call(reading.attribute, value.__self__, "forward")
     if type(value).__qualname__ == "SubmodCompiler.compile_submod.<locals>.WrapperModule":
         return Call(_Bucket, value.submod, value.unwrap_singleton_tuple)
-    return None
+    return _autotuner(value)

@@ -1,130 +1,199 @@
-"""Saves what a backend has made of a graph: AOTAutograd's own record of it."""
+"""Saves what a backend has made of a graph: AOTAutograd's own record of it.
+
+Inductor compiles a backward graph when it first runs, as on stock, since only then is it known whether the
+graph may overwrite its saved tensors. The record of such a graph is *late*: it is added to the entry's file.
+"""
 
 import contextlib
+import contextvars
 import copy
-import io
-import os
+import dataclasses
 import pickle
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import fx
 from torch._dynamo import decorators, eval_frame
 from torch._functorch import config as aot_config
 
+from tripguard._dynamo import saving
 from tripguard._dynamo.hooks import closures, manifest
-from tripguard._dynamo.plans import planner
+from tripguard._dynamo.hooks.patches import Patches
+from tripguard._dynamo.plans import planner, training
+from tripguard._dynamo.saving import binaries
 from tripguard._dynamo.saving.errors import NotSaveable
+from tripguard._dynamo.saving.pickles import Pickled, pickled
 from tripguard._dynamo.saving.writing import READER, Call, Writer
 from tripguard._dynamo.strict.framework import backend_key
 from tripguard._objects import owners
 
-_FOR_SAVING = {
-    "bundled_autograd_cache": True,  # the record holds the generated code, and not just a key to it
-    "force_autograd_cache": True,  # for `aot_eager` too
-    "force_non_lazy_backward_lowering": True,  # the entry is saved whole, at once
-    "donated_buffer": False,  # or a backward that is compiled so early could not keep its graph
-}
+_BUNDLED = {"bundled_autograd_cache": True}  # the record holds the generated code, and not just a key to it
+# `aot_eager` has no cache on stock. Its backward graph costs little to compile, and overwrites nothing.
+_FOR_AOT_EAGER = {**_BUNDLED, "force_autograd_cache": True, "force_non_lazy_backward_lowering": True}
 # Fields of Inductor's result that are saved blank. Only logs read them, and one lists environment variables.
 _LOGGED = ("runnable_graph_str", "inductor_post_grad_graph_str")
 
 
+class NoRecord(NotSaveable):
+    """The backend's result cannot be saved, though Dynamo's graph still can."""
+
+
+@dataclasses.dataclass
+class Recording:
+    """Of one call of the backend. It holds none of the user's objects, since it may outlive the miss."""
+
+    backend: str
+    cudagraphs: tuple[bool, bool | None] = (False, None)
+    """Whether CUDA graphs are asked for, and what overrides that for the backward graph."""
+    late: list[str] = dataclasses.field(default_factory=list)
+    """The names that the late records will have among the parts of the entry's file."""
+    add_part: Callable[[str, bytes], object] | None = None
+    """Set once the entry has a file."""
+
+
+_current = contextvars.ContextVar[Recording | None]("recording", default=None)
+
+
 @contextlib.contextmanager
-def recording(backend: str) -> Iterator[None]:
-    """While this is in force, AOTAutograd keeps a record of each graph that it compiles."""
-    backend_key.require(may_be_shared=backend == "inductor")  # stock caches nothing for other backends
-    with aot_config.patch(_FOR_SAVING):
+def recording(made: Recording | None) -> Iterator[None]:
+    """While this is in force, AOTAutograd keeps a record of each graph, unless `made` is None."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_current.reset, _current.set(made))
+        if made:
+            is_inductor = made.backend == "inductor"
+            backend_key.require(may_be_shared=is_inductor)
+            stack.enter_context(aot_config.patch(_BUNDLED if is_inductor else _FOR_AOT_EAGER))
         yield
 
 
-def wrapper_made(_wrapper: Any, _compiled_fn: Any, *, runtime_metadata: Any, **_: Any) -> None:
-    """Record that no buffer is donated. If that is left unset, AOTAutograd refuses `retain_graph` anyway."""
-    if runtime_metadata.bw_donated_idxs is None:
-        runtime_metadata.bw_donated_idxs = []
+def _looking_up(_module: Any, _inputs: Any, _config: Any, extra: Any = None, *_: Any, **__: Any) -> None:
+    if extra and (made := _current.get()):
+        made.cudagraphs = bool(extra.cudagraphs), extra.cudagraphs_bwd_override
 
 
-class _RecordPickler(pickle.Pickler):
-    """Pickles AOTAutograd's record, and leaves graphs and the user's classes (maybe local) to `Writer`."""
+def _making_function(original: Any, spec: Any) -> Any:
+    """AOTAutograd is about to make the `autograd.Function` of a graph that trains."""
+    made, name = _current.get(), uuid.uuid4().hex
+    if saving.current and spec.compiled_bw_func and spec.fw_metadata.bw_donated_idxs:
+        # PyTorch would refuse `retain_graph`, which a backward graph that it compiled later could serve.
+        if made is None or made.backend == "inductor":
+            spec.compiled_bw_func = training.Retainable(spec.compiled_bw_func, spec.fw_metadata)
+        spec.fw_metadata = copy.copy(spec.fw_metadata)
+        spec.fw_metadata.bw_donated_idxs = []
+    if not made or not spec.try_save_cache_entry:
+        return original(spec)
+    compile_backward, save, metadata = spec.bw_compiler, spec.try_save_cache_entry, spec.fw_metadata
 
-    def __init__(self, stream: io.BytesIO) -> None:
-        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
-        self.set_aside: list[object] = []
+    def compile_late(*args: Any) -> Any:
+        # Inductor's key omits the donated buffers, so its cache could give code that overwrites them.
+        tag = torch.compiler.config.cache_key_tag + ("" if metadata.bw_donated_idxs else " donates nothing")
+        with torch.compiler.config.patch(cache_key_tag=tag):
+            return compile_backward(*args)
 
-    def persistent_id(self, value: object) -> int | None:
-        is_a_class = isinstance(value, type) and owners.is_users(value.__module__)
-        if not is_a_class and not issubclass(type(value), fx.GraphModule):
-            return None
-        self.set_aside.append(value)
-        return len(self.set_aside) - 1
+    def save_late(*args: Any) -> Any:
+        with aot_config.patch(_BUNDLED), contextlib.suppress(NotSaveable, OSError):
+            saved = _saved(save(*args), made)
+            if made.add_part and not saved.set_aside:
+                made.add_part(name, saved.data)
+
+    spec.bw_compiler, spec.try_save_cache_entry = compile_late, save_late
+    function = original(spec)
+    function._tripguard_late = name  # AOTAutograd's wrappers copy it outwards
+    made.late.append(name)
+    return function
 
 
-class _RecordUnpickler(pickle.Unpickler):
-    set_aside: list[object]
+class _BackwardModule:
+    """Only compiled autograd wants the backward graph itself, so it stays pickled until then."""
 
-    def persistent_load(self, index: int) -> object:
-        return self.set_aside[index]
+    def __init__(self, serialized: Any) -> None:
+        self._data = pickle.dumps(serialized)
+
+    def deserialize(self) -> Any:
+        return pickle.loads(self._data).deserialize()
 
 
-def _saved_record(forward: Any) -> Call:
-    record = copy.copy(forward.serialize and forward.serialize())
+def _is_set_aside(value: object) -> bool:
+    is_a_class = isinstance(value, type) and owners.is_users(value.__module__)  # maybe a local one
+    return is_a_class or issubclass(type(value), fx.GraphModule)
+
+
+def _saved(record: Any, made: Recording) -> Pickled:
     if record is None:
-        raise NotSaveable("AOTAutograd kept no record of its graph")
-    fields = vars(record)
+        raise NoRecord("AOTAutograd kept no record of its graph")
+    fields = vars(record := copy.copy(record))
     fields.update({name: "" for name, text in fields.items() if name.endswith("_str") and text})
-    for name in ("compiled_fw", "compiled_bw"):
-        if half := copy.copy(fields[name]):
-            half.result, half.example_inputs = copy.copy(half.result), None
-            if hasattr(half.result, "source_code"):  # Inductor's
-                half.result.prepare_for_serialization()
-                vars(half.result).update(dict.fromkeys(_LOGGED, ""))
-            fields[name] = half
     record.guards_expr = None  # they are among the entry's shape guards
+    built: binaries.Built = {}
     try:
-        (pickler := _RecordPickler(stream := io.BytesIO())).dump(record)
+        for name in ("compiled_fw", "compiled_bw"):
+            if half := copy.copy(fields[name]):
+                half.result, half.example_inputs = copy.copy(half.result), None
+                if made.backend == "inductor":
+                    half.result.prepare_for_serialization()
+                    vars(half.result).update(dict.fromkeys(_LOGGED, ""))
+                    built |= binaries.used_by(half.result.source_code)
+                fields[name] = half
+        if record.serialized_bw_module:
+            record.serialized_bw_module = _BackwardModule(record.serialized_bw_module)
+        return pickled((record, made.cudagraphs, built), _is_set_aside)
     except Exception as error:
-        raise NotSaveable(f"its compiled graph cannot be pickled ({error!s:.200})") from error
-    return Call(_runtime_function, READER, stream.getvalue(), pickler.set_aside)
+        raise NoRecord(f"its compiled graph cannot be saved ({error!s:.200})") from error
 
 
-def _if_built(record: Any) -> dict[str, bool]:
-    """Config that stops Inductor from preprocessing its C++ headers, if it has nothing left to build."""
-    from torch._inductor.codecache import get_path
-
-    halves = [it.result for it in (record.compiled_fw, record.compiled_bw) if it]
-    is_built = all(
-        hasattr(it, "source_code") and os.path.exists(get_path(it.cache_key, "py")[2]) for it in halves
-    )
-    return {"cpp_cache_precompile_headers": False} if is_built else {}
-
-
-def _runtime_function(reader: Any, data: bytes, set_aside: list[object]) -> Any:
+def _runtime_function(reader: Any, backend: str, saved: Pickled) -> Any:
     from torch._inductor import config
     from torch._inductor.cudagraph_utils import BoxedDeviceIndex
     from torch._inductor.utils import BoxedBool
 
-    unpickler = _RecordUnpickler(io.BytesIO(data))
-    unpickler.set_aside = set_aside
-    record = unpickler.load()
-    with config.patch({**getattr(reader.backend, "config", {}), **_if_built(record)}):
-        options = {
-            "cudagraphs": BoxedBool(config.triton.cudagraphs),
-            "boxed_forward_device_index": BoxedDeviceIndex(None),
-        }
+    record, (cudagraphs, override), built = saved.load()
+    options = {
+        "cudagraphs": BoxedBool(cudagraphs),
+        "cudagraphs_bwd_override": override,
+        "boxed_forward_device_index": BoxedDeviceIndex(None),
+    }
+    with contextlib.ExitStack() as stack:
+        stack.callback(_current.reset, _current.set(Recording(backend)))
+        stack.enter_context(config.patch(getattr(reader.backend, "config", {})))
+        stack.enter_context(binaries.offering(built))
         return record.wrap_post_compile([], record.sanitized_aot_config, options)
+
+
+def _late_function(reader: Any, name: str) -> Any:
+    """None if the backward graph never ran. The caller then has the backend compile the graph again."""
+    data = reader.parts.get(name)
+    return data and _runtime_function(reader, "inductor", Pickled(data, []))
 
 
 def _disabled(function: Any) -> Any:
     return decorators.disable(function, reason="do not trace Dynamo-compiled graph")
 
 
-def special(writer: Writer, value: Any) -> Call | None:
+def wrappers(writer: Writer, value: Any) -> Call | None:
     if id(value) in writer.locations.by_address:
         return None
     if closures.runs(value, manifest.DISABLE_WRAPPER):
         return Call(_disabled, closures.variables(value)["fn"])
     if type(value) is eval_frame.OptimizedModule and type(value.dynamo_ctx) is eval_frame.DisableContext:
         return Call(_disabled, value._orig_mod)  # under DDP, the backend gives a module
-    if planner.is_aot_forward(value):
-        variable = "runtime_fn" if "runtime_fn" in value.__code__.co_freevars else "compiled_fn"
-        return writer.function(value, **{variable: _saved_record(value)})
     return None
+
+
+def special(made: Recording | None, writer: Writer, value: Any) -> Call | None:
+    if made is None or not planner.is_aot_forward(value):
+        return wrappers(writer, value)
+    if name := vars(value).get("_tripguard_late"):
+        function = Call(_late_function, READER, name)
+    else:
+        saved = _saved(value.serialize and value.serialize(), made)
+        function = Call(_runtime_function, READER, made.backend, saved)
+    variable = "runtime_fn" if "runtime_fn" in value.__code__.co_freevars else "compiled_fn"
+    return writer.function(value, **{variable: function})
+
+
+def install(patches: Patches) -> None:
+    patches.before(manifest.BACKEND_KEY, _looking_up)
+    patches.around(manifest.TRAINING_FUNCTION_MADE, _making_function)
+    binaries.install(patches)

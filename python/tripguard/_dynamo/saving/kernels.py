@@ -5,26 +5,29 @@ import re
 import torch
 
 from tripguard import _core
-from tripguard._dynamo import operators
-from tripguard._dynamo.saving.errors import NotSaveable, Rejected
+from tripguard._dynamo import extensions, operators
+from tripguard._dynamo.saving.errors import Rejected
 from tripguard._engine import guards
-from tripguard._objects import owners
 from tripguard._objects.fingerprints import digest
 
 
 def digest_of(name: str) -> str:
-    """A digest of an operator's schemas, and of the dispatch keys for which it has kernels."""
+    """A digest of an operator's schemas, the dispatch keys that have kernels, and the libraries of those."""
     space, _, short = name.partition("::")
     if (packet := getattr(getattr(torch.ops, space), short, None)) is None:
         return ""
     parts = []
     for overload in (getattr(packet, it) for it in packet.overloads()):
         keys = re.findall(r"^(\w+)(?:\[alias\])?: ", torch._C._dispatch_dump(overload.name()), re.MULTILINE)
-        in_python = (getattr(it, "__module__", None) for it in overload.py_kernels.values())
-        if "CompositeImplicitAutograd" in keys or any(map(owners.is_users, in_python)):
-            raise NotSaveable(f"it has compiled in the kernel of {name}, which only the dispatcher can see")
-        parts.append((str(overload._schema), sorted(keys), list(map(str, overload.tags))))
-    return digest(parts)
+        parts.append(
+            (
+                str(overload._schema),
+                sorted(keys),
+                list(map(str, overload.tags)),
+                list(map(str, overload.py_kernels)),
+            )
+        )
+    return digest(parts, extensions.behind(name))
 
 
 def guard_for(name: str, expected: str) -> _core.Guard:

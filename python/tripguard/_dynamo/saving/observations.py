@@ -16,7 +16,7 @@ from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches, first_line
 from tripguard._dynamo.operators import nodes_in
 from tripguard._dynamo.runtime import feeding
-from tripguard._dynamo.saving import folded, graphs
+from tripguard._dynamo.saving import backend_calls, folded, graphs
 
 _KEEP_AN_ADDRESS = (
     *(operator.eq, operator.ne, operator.is_, operator.is_not, operator.contains, isinstance, len),
@@ -47,6 +47,7 @@ class Observations:
     generated: set[str] = dataclasses.field(default_factory=set)
     """The names of the globals that Dynamo has added."""
     order: feeding.Order | None = None
+    call: backend_calls.BackendCall | None = None
     outer: "Observations | None" = None
 
     def __enter__(self) -> None:
@@ -117,12 +118,14 @@ def _calling_backend(original: Any, output: Any, module: Any, *args: Any, **kwar
     seen = _current.get()
     if seen and seen.addresses and _has_an_address(module, seen.addresses):
         seen.obstacles.append(_COMPUTES_WITH_AN_ADDRESS)
-    if seen is None or seen.obstacles or seen.backend == "eager":
+    if seen is None or seen.obstacles:
         return original(output, module, *args, **kwargs)
+    seen.call = backend_calls.BackendCall(seen.backend, output, module, *args, **kwargs)
     try:
-        with graphs.recording(seen.backend):
-            return original(output, module, *args, **kwargs)
+        return seen.call.run(lambda: original(output, module, *args, **kwargs))
     except exc.BackendCompilerFailed as error:
+        if seen.backend != "aot_eager" or not seen.call.recording:
+            raise
         # Stock compiles less, and later, and may never meet this. The backend has used up the graph.
         seen.obstacles.append(f"the backend failed to compile it for saving ({first_line(error)})")
         raise exc.RestartAnalysis(restart_reason="Tripguard compiles it as stock would") from error
@@ -145,6 +148,6 @@ def install(patches: Patches) -> None:
     patches.after(manifest.CONSTANT_RESULT, _constant_result)
     patches.before(manifest.RESUME_INSTALLED, _resume_installed)
     patches.around(manifest.BACKEND_CALLED, _calling_backend)
-    patches.after(manifest.RUNTIME_WRAPPER_MADE, graphs.wrapper_made)
     patches.before(manifest.GUARDS_BUILT, _building_guards)
     folded.install(patches)
+    graphs.install(patches)

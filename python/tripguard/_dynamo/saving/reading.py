@@ -24,6 +24,7 @@ class Reader:
     def __init__(self, frame: Any, backend: object) -> None:
         self.frame = frame
         self.backend = backend
+        self.parts: dict[str, bytes] = {}
         self.bound: dict[int, Any] = {}
         self.by_address: dict[int, tuple[Any, str]] = {}
         """The objects that guards know only by address, each with its source."""

@@ -56,6 +56,11 @@ def _value_of(entry: Any) -> object:
     return entry.default
 
 
+def hashed(text: str) -> str:
+    """What is stored in place of a text that may be a secret."""
+    return digest(text)[:16]
+
+
 def _text(name: str, value: Any) -> str:
     """A setting's value as text. All but numbers and flags are hashed: they may come from the environment."""
     if type(value) in _PLAIN:

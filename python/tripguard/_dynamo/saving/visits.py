@@ -1,6 +1,7 @@
 """One miss's visit to the cache on disk: it loads an entry that fits, or saves the one that Dynamo makes."""
 
 import dataclasses
+import functools
 import json
 import time
 import zlib
@@ -260,7 +261,8 @@ class Visit:
         new_globals = frame.f_globals.keys() - self._globals_before
         seen.generated |= new_globals & bytecode.globals_loaded(guarded.code)
         spell = cache.wording.speller(frame, managed.built)
-        parts = entries.dump(frame, guarded, managed, seen, spell, cache.resumes_directly)
+        dump = functools.partial(entries.dump, frame, guarded, managed, seen, spell, cache.resumes_directly)
+        parts = seen.call.dumped(dump) if seen.call else dump()
         self._try_out(parts)
         parts["settings"] = zlib.compress(json.dumps(self._settings).encode(), 1)
         manifest = {
@@ -275,6 +277,8 @@ class Visit:
         path = cache.folder.path_for(self._function, self._key, guarded.compile_id.frame_compile_id, identity)
         cache.folder.write(path, folder.Archive(manifest, parts))
         cache.met.add(path)
+        if seen.call and seen.call.recording:
+            seen.call.recording.add_part = functools.partial(cache.folder.add_part, path)
 
     def _try_out(self, parts: entries.Parts) -> None:
         """Check the saved guards on this call: an entry that this process rejects is no use to the next."""

@@ -65,7 +65,8 @@ def _add_sharing_to_key(module: Any) -> None:
                     sharing[storage].append((position, fake))
         for storage, group in sharing.items():
             if len(group) > 1 and storage in assumed().written_storages:
-                backend_key.add(f"one storage: {[(position, it.storage_offset()) for position, it in group]}")
+                backend_key.add(text := f"one storage: {[(at, it.storage_offset()) for at, it in group]}")
+                assumed().backend_key.of_inputs.add(text)
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:

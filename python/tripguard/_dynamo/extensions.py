@@ -1,0 +1,62 @@
+"""The C++ extensions of PyTorch that this process has loaded.
+
+One may give an operator a backward formula or a composite kernel, which a backend compiles in. The dispatcher
+cannot say which library a kernel came from, so all of them count.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import uuid
+
+import torch
+from torch._library import custom_ops
+
+from tripguard._objects import owners
+from tripguard._objects.fingerprints import digest
+
+_PYTORCHS = ("aten", "prim", "prims", "profiler", "streams", "_c10d_functional", "_c10d_functional_autograd")
+_DISPATCHER = "_ZN3c1010Dispatcher13realSingletonEv"
+_BUILD_ID = re.compile(rb"\x04\0\0\0\x14\0\0\0\x03\0\0\0GNU\0(.{20})", re.DOTALL)
+
+
+def is_pytorchs(operator: str) -> bool:
+    return operator.partition("::")[0] in _PYTORCHS
+
+
+def _mapped() -> set[str]:
+    with contextlib.suppress(OSError), open("/proc/self/maps") as lines:
+        rows = (it.rstrip("\n").split(maxsplit=5) for it in lines if " r-xp " in it)
+        return {it[-1] for it in rows if it[-1].startswith("/")}
+    return set()
+
+
+@functools.cache
+def _contents(path: str) -> str | None:
+    """What tells this build of an extension from any other. None for a library that is no extension."""
+    loaded = path.removesuffix(" (deleted)")
+    if owners.of_file(path) is owners.Owner.PYTORCH or loaded.endswith(".main.so"):  # Inductor's own kernels
+        return None
+    try:
+        ctypes.CDLL(loaded, os.RTLD_NOLOAD)[_DISPATCHER]
+    except (OSError, AttributeError):
+        return None
+    try:
+        with open(path, "rb") as file:
+            if found := _BUILD_ID.search(file.read(4096)):  # the linker's hash, which saves reading it all
+                return found[1].hex()
+            file.seek(0)
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:  # it has been replaced since it was loaded
+        return uuid.uuid4().hex
+
+
+def behind(operator: str) -> str:
+    """A digest of the extensions that may have given this operator a kernel. Empty if none can have."""
+    if is_pytorchs(operator) or operator in custom_ops.OPDEFS:
+        return ""
+    found = sorted(filter(None, map(_contents, _mapped() | torch.ops.loaded_libraries)))
+    return digest(found) if found else ""

@@ -1,0 +1,234 @@
+"""Decides what to save of one call of the backend, and calls the backend again on loading where need be.
+
+The backend's result is saved only if guards cover all that went into it. Otherwise Dynamo's graph is saved,
+and loading gives that to the backend, as Dynamo would have. The entry's guards are those of the first call,
+so the entry is rejected if the second assumes anything more.
+"""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo import convert_frame, eval_frame, graph_bytecode_inputs, symbolic_convert, utils
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
+from torch._guards import CompileContext, compile_context, tracing
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+
+from tripguard._dynamo import assumptions, extensions, operators
+from tripguard._dynamo.hooks.patches import first_line
+from tripguard._dynamo.saving import fakes, fx_graphs, graphs, settings
+from tripguard._dynamo.saving.errors import NotSaveable, Rejected
+from tripguard._dynamo.saving.pickles import Pickled, pickled
+from tripguard._dynamo.saving.writing import READER, Call, Writer
+from tripguard._dynamo.untraced import facts
+from tripguard._objects import fingerprints, owners
+
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
+# The higher-order operators that hold nothing but graphs. Others keep objects in tables of this process's.
+_OF_GRAPHS = {
+    "cond",
+    "while_loop",
+    "scan",
+    "associative_scan",
+    "map_impl",
+    "flex_attention",
+    "invoke_subgraph",
+}
+_OF_GRAPHS |= {"autograd_function_apply", "tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap"}
+_OF_GRAPHS |= {"wrap_with_autocast", "wrap_with_set_grad_enabled", "hints_wrapper", "out_dtype"}
+
+
+def _is_known(used: Any) -> bool:
+    """Whether guards cover all that the backend may compile in of a function that it runs."""
+    if issubclass(type(used), operators.KINDS):
+        return extensions.is_pytorchs(operators.name_of(used))
+    if issubclass(type(used), torch._ops.HigherOrderOperator):
+        return used.name() in _OF_GRAPHS
+    return (
+        type(used) is not types.BuiltinFunctionType
+        or not used.__module__
+        or not owners.is_users(used.__module__)
+    )
+
+
+def _is_plain(module: Any, inputs: list[Any]) -> bool:
+    nodes = list(operators.nodes_in(module))
+    values = tree_leaves([inputs, [it.meta.get("example_value") for it in nodes]])
+    is_of_plain_tensors = all(type(it) in _PLAIN_TENSORS for it in values if isinstance(it, torch.Tensor))
+    return is_of_plain_tensors and all(_is_known(it.target) for it in nodes)
+
+
+def _assumed_by(output: Any) -> Iterator[tuple[str, str]]:
+    """Each thing but sizes that needs a guard: a text that is the same in any process, and its name."""
+    record = assumptions.of(output)
+    for fact in record.untraced:
+        if (path := fact.path).parent and fact.claim != "nothing":
+            key = fingerprints.name_of(path.key) or type(path.key).__name__
+            yield repr((facts.title(path.parent.value), path.step, key, fact.fingerprint())), str(path)
+    for field in (
+        "environment",
+        "operator_rules",
+        "backend_settings",
+        "torch_state",
+        "unseen",
+        "of_this_process",
+    ):
+        yield from ((f"{field} {it!r}", field.replace("_", " ")) for it in getattr(record, field))
+    for guard in output.tracing_context.guards_context.aotautograd_guards:
+        yield repr(guard), "which inputs share memory"
+
+
+class _Saved(NamedTuple):
+    graph: fx_graphs.Snapshot
+    fakes: Pickled
+    key_texts: list[str]
+    is_recorded: bool
+    overrides_apply: bool
+    """Whether `__torch_function__` was in force."""
+    shape_guards: Pickled
+    assumed: set[str]
+
+
+class BackendCall:
+    """It holds the user's objects, so it must not outlive the miss."""
+
+    def __init__(self, backend: str, output: Any, module: Any, inputs: list[Any]) -> None:
+        self._result = self._unwrapped = NotImplemented
+        self._output, self._module = output, module
+        self._graph = fx_graphs.snapshot(module, is_for_a_backend=True)
+        self._overrides_apply = not torch._C._is_torch_function_all_disabled()
+        self._fakes: Pickled | NotSaveable
+        try:
+            self._fakes = fakes.saved(output, module, inputs)
+        except NotSaveable as error:
+            self._fakes = NotSaveable(*error.args)  # raised only if the graph is to be saved
+        self.is_vouched_for = _is_plain(module, inputs)
+        if backend == "eager":  # it runs the user's functions live, but Dynamo has compiled in their sizes
+            self.is_vouched_for &= not assumptions.of(output).graph_functions
+        self.recording = graphs.Recording(backend) if self.is_vouched_for and backend != "eager" else None
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        record, env = assumptions.of(self._output), self._output.shape_env
+        count = len(env.guards)
+        with graphs.recording(self.recording):
+            self._result = call()
+        self._unwrapped = eval_frame.innermost_fn(self._result)  # Dynamo wraps this in a `disable` of its own
+        self._shape_guards = [it.expr for it in env.guards[count:]]
+        self._key_texts = sorted(record.backend_key.of_inputs)
+        self._assumed = {settings.hashed(text) for text, _ in _assumed_by(self._output)}
+        self.is_vouched_for &= all(map(extensions.is_pytorchs, record.operator_rules))
+        self.is_vouched_for &= all(_is_known(it.path.value) for it in record.untraced)
+        del self._output
+        return self._result
+
+    def dumped(self, dump: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
+        """The parts of the entry's file, with the backend's result if that can be saved."""
+        with contextlib.suppress(graphs.NoRecord):
+            return dump()
+        self.is_vouched_for = False
+        return dump()
+
+    def special(self, writer: Writer, value: Any) -> Call | None:
+        """How to write the backend's result and its parts."""
+        is_forward = (
+            type(value) is types.MethodType and value.__self__ is self._module
+        )  # Dynamo binds it anew
+        if value is not self._result and value is not self._unwrapped and not is_forward:
+            return graphs.special(self.recording, writer, value)
+        if not self.is_vouched_for:
+            return Call(_compiled, READER, self._saved())
+        result = graphs.special(self.recording, writer, value) or fx_graphs.special(writer, value)
+        if result is None:
+            raise graphs.NoRecord("the backend's result is of an unknown kind")
+        late = self.recording and self.recording.late
+        return Call(_either, READER, late, result, self._saved()) if late else result
+
+    def _saved(self) -> _Saved:
+        if isinstance(self._fakes, NotSaveable):
+            raise self._fakes
+        how = self._key_texts, bool(self.recording), self._overrides_apply
+        shape_guards = pickled(self._shape_guards, lambda _: False)
+        return _Saved(self._graph, self._fakes, *how, shape_guards, self._assumed)
+
+
+def _either(reader: Any, late: list[str], result: Any, saved: _Saved) -> Any:
+    return result if all(it in reader.parts for it in late) else _compiled(reader, saved)
+
+
+def _compiler(backend: Any) -> Any:
+    """The backend as Dynamo calls it."""
+    wrapper = DistributedDataParallel._get_active_ddp_module()
+    if wrapper is None or utils.get_optimize_ddp_mode() != "ddp_optimizer":
+        return backend
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    return DDPOptimizer(wrapper.bucket_bytes_cap, backend).compile_fn
+
+
+def _output_graph(reader: Any, saved: _Saved, made: fakes.Fakes) -> Any:
+    """As much of an OutputGraph as it takes to call the backend, with the strict rules looking on."""
+    output = OutputGraph.__new__(OutputGraph)
+    output.root_tx = types.SimpleNamespace(output=output, f_code=reader.frame.f_code)
+    output.tracing_context, output.compiler_fn = made.context, _compiler(reader.backend)
+    output.param_name_to_source, output.source_to_user_stacks = made.sources, {}
+    output.dynamo_compile_id = saved.graph.meta["dynamo_compile_id"]
+    output.export, output.has_user_defined_allowed_in_graph, output.co_fields = False, True, {}
+    output.user_objects = getattr(graph_bytecode_inputs, "UserObjectRegistry", list)()  # from 2.16
+    assumptions.of(output).backend_key.texts.update(saved.key_texts)
+    return output
+
+
+@contextlib.contextmanager
+def _compiling(output: Any) -> Iterator[None]:
+    """The state in which Dynamo compiles a frame."""
+    tls, outer = symbolic_convert.tls, assumptions.tracer()
+    with (
+        compile_context(CompileContext(output.dynamo_compile_id)),
+        utils.chromium_event_timed("dynamo", reset_event_log_on_exit=True, log_pt2_compile_event=True),
+        utils.get_metrics_context(),
+        torch.compiler._compile_session_context(),
+        _use_lazy_graph_module(torch._dynamo.config.use_lazy_graph_module),
+        torch_function_mode_stack_state_mgr,
+        tracing(output.tracing_context),
+    ):
+        tls.current_tx = output.root_tx
+        try:
+            yield
+        finally:
+            tls.current_tx = outer
+            symbolic_convert.TensorifyState.clear()
+
+
+def _compiled(reader: Any, saved: _Saved) -> Any:
+    try:
+        with torch._C._EnableTorchFunction() if saved.overrides_apply else contextlib.nullcontext():
+            return _call_backend(reader, saved)
+    except Rejected:
+        raise
+    except Exception as error:  # if the program is at fault, a trace raises it with the user's own lines
+        raise Rejected(f"its graph could not be compiled again ({first_line(error)})") from error
+
+
+def _call_backend(reader: Any, saved: _Saved) -> Any:
+    made = fakes.Fakes(saved.fakes, reader.frame)
+    output = _output_graph(reader, saved, made)
+    recording = graphs.Recording(settings.backend_name(reader.backend)) if saved.is_recorded else None
+    with _compiling(output):
+        module = saved.graph.build()
+        module.compile_subgraph_reason = None
+        convert_frame.preserve_global_state(made.run)(module)
+        with graphs.recording(recording):
+            result = convert_frame.preserve_global_state(output.call_user_compiler)(module, made.inputs)
+    if not made.follow_from(saved.shape_guards.load()):
+        raise Rejected("the backend now assumes more of its sizes")
+    with torch._C.DisableTorchFunction():
+        for text, name in _assumed_by(output):
+            if settings.hashed(text) not in saved.assumed:
+                raise Rejected(f"the backend now relies on {name}")
+    assumptions.take(output)
+    return result

@@ -1,0 +1,46 @@
+"""Pickles PyTorch's own data, such as a compiled graph, and sets aside what `Writer` must find."""
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tripguard._dynamo.saving.errors import NotSaveable
+
+
+class Pickled(NamedTuple):
+    data: bytes
+    set_aside: list[object]
+
+    def load(self) -> Any:
+        unpickler = _Unpickler(io.BytesIO(self.data))
+        unpickler.set_aside = self.set_aside
+        return unpickler.load()
+
+
+class _Unpickler(pickle.Unpickler):
+    set_aside: list[object]
+
+    def persistent_load(self, index: int) -> object:
+        return self.set_aside[index]
+
+
+class _Pickler(pickle.Pickler):
+    is_set_aside: Callable[[Any], bool]
+    set_aside: list[object]
+
+    def persistent_id(self, value: object) -> int | None:
+        if not self.is_set_aside(value):
+            return None
+        self.set_aside.append(value)
+        return len(self.set_aside) - 1
+
+
+def pickled(value: object, is_set_aside: Callable[[Any], bool]) -> Pickled:
+    pickler = _Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.is_set_aside, pickler.set_aside = is_set_aside, []
+    try:
+        pickler.dump(value)
+    except Exception as error:
+        raise NotSaveable(f"its graph cannot be pickled ({error!s:.200})") from error
+    return Pickled(stream.getvalue(), pickler.set_aside)
