@@ -1,8 +1,9 @@
 """What the benchmarks share: the engines, a backend that costs nothing, and processes that take turns."""
 
 import multiprocessing
+import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 ENGINES = ("stock", "strict", "unguarded", "tripguard")
 UNSOUND_SHORTCUTS = (
@@ -81,3 +82,23 @@ class Worker:
     def close(self) -> None:
         self._pipe.send(None)
         self._process.join()
+
+
+class Comparison(NamedTuple):
+    """The medians over all turns, and the ratio in the first."""
+
+    stock: float
+    ours: float
+    ratio: float
+    first_ratio: float
+
+
+def take_turns(make: Callable[..., object], arguments: Sequence[object], turns: int) -> Comparison:
+    """Stock and Tripguard take turns. Each has a `make(engine, *arguments)`, whose `turn()` gives a time."""
+    workers = [Worker(make, engine, *arguments) for engine in ("stock", "tripguard")]
+    times = [[worker.ask("turn") for worker in workers] for _ in range(turns)]
+    for worker in workers:
+        worker.close()
+    stock, ours = map(statistics.median, zip(*times, strict=True))
+    ratios = [second / first for first, second in times]
+    return Comparison(stock, ours, statistics.median(ratios), ratios[0])

@@ -8,7 +8,6 @@ import argparse
 import functools
 import gc
 import os
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from engines import ReplayBackend, Worker, select_engine
+from engines import ReplayBackend, select_engine, take_turns
 
 TURNS = 15
 X = torch.ones(4)
@@ -152,7 +151,7 @@ CASES: dict[str, Case] = {
 
 
 class Subject:
-    def __init__(self, case: str, engine: str) -> None:
+    def __init__(self, engine: str, case: str) -> None:
         select_engine(engine)
         torch.set_grad_enabled(False)
         self._prepare = CASES[case]()
@@ -175,13 +174,8 @@ def main() -> None:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     print(f"{'case':30}{'stock us':>10}{'ours us':>10}{'ratio':>8}{'first turn':>12}")
     for case in (it for it in CASES if it.startswith(wanted)):
-        workers = [Worker(Subject, case, engine) for engine in ("stock", "tripguard")]
-        turns = [[worker.ask("turn") for worker in workers] for _ in range(TURNS)]
-        stock, ours = (statistics.median(times) for times in zip(*turns, strict=True))
-        ratios = [second / first for first, second in turns]
-        print(f"{case:30}{stock:10.3f}{ours:10.3f}{statistics.median(ratios):8.2f}{ratios[0]:12.2f}")
-        for worker in workers:
-            worker.close()
+        stock, ours, ratio, first = take_turns(Subject, [case], TURNS)
+        print(f"{case:30}{stock:10.3f}{ours:10.3f}{ratio:8.2f}{first:12.2f}")
 
 
 if __name__ == "__main__":

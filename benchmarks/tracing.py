@@ -6,14 +6,13 @@ python benchmarks/tracing.py --backend aot_eager layers
 
 import argparse
 import gc
-import statistics
 import time
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
-from engines import Worker, select_engine
+from engines import select_engine, take_turns
 from workloads import qwen3_model
 
 Model = tuple[nn.Module, torch.Tensor]
@@ -32,7 +31,7 @@ MODELS: dict[str, Callable[[], Model]] = {"layers": layers, "decoder": decoder}
 
 
 class Subject:
-    def __init__(self, model: str, engine: str, backend: str) -> None:
+    def __init__(self, engine: str, model: str, backend: str) -> None:
         select_engine(engine)
         torch.set_grad_enabled(False)
         self._model, self._input = MODELS[model]()
@@ -54,13 +53,8 @@ def main() -> None:
     options = parser.parse_args()
     print(f"{'model':10}{'stock s':>10}{'ours s':>10}{'ratio':>8}{'first turn':>12}")
     for model in options.models:
-        workers = [Worker(Subject, model, engine, options.backend) for engine in ("stock", "tripguard")]
-        turns = [[worker.ask("turn") for worker in workers] for _ in range(options.turns)]
-        stock, ours = (statistics.median(times) for times in zip(*turns, strict=True))
-        ratios = [second / first for first, second in turns]
-        print(f"{model:10}{stock:10.2f}{ours:10.2f}{statistics.median(ratios):8.2f}{ratios[0]:12.2f}")
-        for worker in workers:
-            worker.close()
+        stock, ours, ratio, first = take_turns(Subject, [model, options.backend], options.turns)
+        print(f"{model:10}{stock:10.2f}{ours:10.2f}{ratio:8.2f}{first:12.2f}")
 
 
 if __name__ == "__main__":
