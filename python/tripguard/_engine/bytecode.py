@@ -3,15 +3,15 @@
 Whatever is not known here becomes "stop", which matters only if the prover reaches it.
 """
 
-import dis
 import types
 
 from tripguard import _core
+from tripguard._objects import bytecode
 
 Instruction = tuple[str, int, object]
 
 # The prover's calls take no NULL slot, so PUSH_NULL has nothing to do.
-_IDLE = {"RESUME", "NOP", "NOT_TAKEN", "COPY_FREE_VARS", "PRECALL", "PUSH_NULL", "EXTENDED_ARG"}
+_IDLE = {"RESUME", "NOP", "NOT_TAKEN", "COPY_FREE_VARS", "PRECALL", "PUSH_NULL"}
 _BARE = {
     "BINARY_SUBSCR": "item",
     "TO_BOOL": "truth",
@@ -19,12 +19,7 @@ _BARE = {
     "POP_TOP": "pop",
     "RETURN_VALUE": "finish",
 }
-_NAMED = {
-    "LOAD_GLOBAL": "global",
-    "LOAD_ATTR": "attribute",
-    "LOAD_METHOD": "attribute",
-    "LOAD_SUPER_ATTR": "super_attribute",
-}
+_NAMED = {"LOAD_GLOBAL": "global", "LOAD_ATTR": "attribute", "LOAD_SUPER_ATTR": "super_attribute"}
 _LOCAL_ACCESS = {
     "LOAD_FAST": ("load",),
     "LOAD_FAST_CHECK": ("load",),
@@ -67,32 +62,30 @@ def _variable(name: str, value: str | tuple[str, ...], code: types.CodeType) -> 
     return [(op, code.co_varnames.index(it), None) for op, it in zip(operations, variables, strict=True)]
 
 
-def _operator(name: str, instruction: dis.Instruction) -> list[Instruction] | None:
-    negated = _bare("negate") if instruction.arg else []
+def _operator(name: str, instruction: bytecode.Instruction) -> list[Instruction] | None:
+    negated = _bare("negate") if instruction.argument else []
     match name:
         case "CONTAINS_OP":
             return _bare("contains") + negated
         case "IS_OP":
             return _bare("identical") + negated
-        case "COMPARE_OP" if instruction.argval in ("==", "!="):
-            return _bare("equal", "negate") if instruction.argval == "!=" else _bare("equal")
-        case "BINARY_OP" if instruction.argrepr == "[]":
-            return _bare("item")
-        case "FORMAT_SIMPLE" | "FORMAT_VALUE" if not instruction.arg:
+        case "COMPARE_OP" if instruction.value in ("==", "!="):
+            return _bare("equal", "negate") if instruction.value == "!=" else _bare("equal")
+        case "FORMAT_SIMPLE" | "FORMAT_VALUE" if not instruction.argument:
             return [("text", 1, None)]
         case "BUILD_STRING":
-            return [("text", instruction.argval, None)]
+            return [("text", instruction.value, None)]
         case "CALL":
-            return [("call", instruction.argval, None)]
-        case "COPY" if instruction.arg == 1:
+            return [("call", instruction.value, None)]
+        case "COPY" if instruction.argument == 1:
             return _bare("copy")
-        case "RAISE_VARARGS" if instruction.arg == 1:
+        case "RAISE_VARARGS" if instruction.argument == 1:
             return _bare("raise")
     return None
 
 
-def _expand(instruction: dis.Instruction, code: types.CodeType) -> list[Instruction]:
-    name, value = instruction.opname, instruction.argval
+def _expand(instruction: bytecode.Instruction, code: types.CodeType) -> list[Instruction]:
+    name, value = instruction.name, instruction.value
     if name in _IDLE:
         return []
     if name in _BARE:
@@ -109,8 +102,8 @@ def translate(code: types.CodeType) -> tuple[int, tuple[Instruction, ...]]:
     """Return the index of the `__class__` cell, or -1, and the instructions."""
     instructions: list[Instruction] = []
     index_at: dict[int, int] = {}
-    for instruction in dis.get_instructions(code):
-        index_at[instruction.offset] = len(instructions)
+    for instruction in bytecode.instructions(code):
+        index_at[instruction.start] = len(instructions)
         instructions += _expand(instruction, code)
     linked = (
         (name, index_at[count] if name.startswith("jump") else count, operand)

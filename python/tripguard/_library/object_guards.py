@@ -6,6 +6,7 @@ import contextvars
 import functools
 import gc
 import io
+import json
 import os
 import random
 import sys
@@ -376,13 +377,8 @@ def _of_size(path: str, old: int, mapping: Any) -> list[Difference]:
 def _numpy_state(generator: Any) -> Fields:
     source = getattr(generator, "bit_generator", generator)
     state = source.get_state(legacy=False) if hasattr(source, "get_state") else source.state
-    return (("state", arrays.digest(repr(_listed(state)).encode())),)
-
-
-def _listed(state: Any) -> object:
-    if isinstance(state, dict):
-        return {name: _listed(it) for name, it in state.items()}
-    return state.tolist() if pytorch.is_array(state) else state
+    text = json.dumps(state, default=lambda it: it.tolist() if pytorch.is_array(it) else repr(it))
+    return (("state", arrays.digest(text.encode())),)
 
 
 def _is_numpy_generator(kind: type) -> bool:

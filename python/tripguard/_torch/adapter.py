@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from tripguard import _core
 from tripguard._engine import guards, steps
@@ -98,16 +100,9 @@ def default_generator_state(device: str) -> bytes:
     return bytes(torch.get_device_module(where).get_rng_state(where).tolist())
 
 
-def _mode_stacks() -> tuple[list[Any], list[Any]]:
-    """The active torch function modes, and the active dispatch modes."""
-    function_modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
-    dispatch_modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
-    return list(function_modes), list(dispatch_modes)
-
-
 def thread_state() -> Fields:
     """The state that `thread_state_guards` checks, as names and values for reports."""
-    function_modes, dispatch_modes = _mode_stacks()
+    function_modes, dispatch_modes = _get_current_function_mode_stack(), _get_current_dispatch_mode_stack()
     devices = [it.device for it in function_modes if type(it).__module__ == "torch.utils._device"]
     autocast = [it for it in ("cpu", "cuda", "xpu", "mps") if torch.is_autocast_enabled(it)]
     return (
@@ -125,7 +120,7 @@ def thread_state() -> Fields:
 
 def thread_state_guards() -> tuple[GuardKind, list[Callable[[], object]], list[type]]:
     """A guard for a tree's root, functions whose results must stay the same, and the modes' classes."""
-    native, modes = torch._C, [it for stack in _mode_stacks() for it in stack]
+    native, modes = torch._C, [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
     settings = guards.Check(native._dynamo.guards.GlobalStateGuard().check)
     counts = (native._len_torch_function_stack, native._len_torch_dispatch_stack)
     readers = [torch.is_inference_mode_enabled, *counts, *([thread_state] if modes else [])]

@@ -18,6 +18,7 @@ _BUILTIN = ".variables.builtin:BuiltinVariable"
 _DICT = ".variables.dicts:ConstDictVariable"
 _ATTRIBUTES = ".variables.dicts:SideEffectsProxyDict"  # what stands for an object's `__dict__`
 _VARIABLE_BUILDER = ".variables.builder:VariableBuilder"
+_TRANSLATOR = ".symbolic_convert:InstructionTranslatorBase"
 _GUARDS = ".guards:CheckFunctionManager"
 _FRAME_HOOKS = "torch._C._dynamo.eval_frame"
 
@@ -115,7 +116,7 @@ REGIONS_MERGED = Hook(
     "are_same_graph_modules(fn_name, a_mod, b_mod, fake_mode)",
     "nested_regions",
 )
-VALUE_PUSHED = Hook(".symbolic_convert:InstructionTranslatorBase", {12: "push(self, val)"}, "nested_regions")
+VALUE_PUSHED = Hook(_TRANSLATOR, {12: "push(self, val)"}, "nested_regions")
 WRITE_SOUGHT = Hook(
     ".side_effects:SideEffects", {12: "has_pending_mutation_of_attr(self, item, name, ...)"}, "nested_regions"
 )
@@ -137,10 +138,8 @@ BUILTIN_CALL = Hook(
     _BUILTIN, _CALL, "instance_checks texts whole_dicts identity operators names reflection set_order saving"
 )
 BUILTIN_CALLABLE = Hook(_BUILTIN, "call_callable(self, tx, arg)", "operators")
-LOAD_BUILTIN = Hook(
-    ".symbolic_convert:InstructionTranslatorBase", "load_builtin(self, inst)", "shadowed_builtins"
-)
-MODULE_IMPORTED = Hook(".symbolic_convert:InstructionTranslatorBase", Name("import_source"), "surroundings")
+LOAD_BUILTIN = Hook(_TRANSLATOR, "load_builtin(self, inst)", "shadowed_builtins")
+MODULE_IMPORTED = Hook(_TRANSLATOR, Name("import_source"), "surroundings")
 INLINED_GLOBAL = Hook(
     ".symbolic_convert:InliningInstructionTranslator",
     "get_globals_source_and_value(self, name)",
@@ -314,11 +313,7 @@ CHECKPOINT_RECOMPUTED = Hook(
 # What Dynamo logs of a compile.
 EVENT_BEGAN = Hook(".utils:ChromiumEventLogger", "log_event_start(self, event_name, ...)", "phases")
 EVENT_ENDED = Hook(".utils:ChromiumEventLogger", "log_event_end(self, event_name, ...)", "phases")
-BREAK_LOGGED = Hook(
-    ".symbolic_convert:InstructionTranslatorBase",
-    "log_graph_break(self, code_options, reason, ...)",
-    "graph_breaks",
-)
+BREAK_LOGGED = Hook(_TRANSLATOR, "log_graph_break(self, code_options, reason, ...)", "graph_breaks")
 
 # The call path.
 CONTEXT_MADE = Hook(".eval_frame:OptimizeContext", "__init__(self, ...)", "startup")
