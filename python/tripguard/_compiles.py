@@ -100,8 +100,11 @@ class _Follower:
             misses.warn(attempt)
             if runs_eagerly:
                 return misses.pass_over(frame, backend)
-        visit = saving.current and saving.current.visit(frame, frame_state, callback, backend)
+        visit = saving.visit and saving.visit(frame, frame_state, callback, backend)
         if visit and (loaded := visit.load(attempt if attempt and attempt.group else None)):
+            if isinstance(loaded, tuple):  # an earlier process has seen Dynamo give up on this frame
+                entries.leave_to_stock_lookup(code)
+                return misses.given_up(frame, frame_state, backend, loaded.outcome(code), loaded.failure)
             return warmth.as_first_call(loaded)
         report = misses.begin(frame, frame_state, backend, _is_passed_over())
 

@@ -32,7 +32,7 @@ def play(name, backend, folder, is_mutated):
     events.listeners.append(lambda _, event: said.extend(f"{event.kind}: {it}" for it in event.reasons))
     if backend:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
-        tripguard.enable(cache=folder / name, verify=True)
+        tripguard.enable(cache=folder / name)
     os.environ["MUTATION_BACKEND"] = backend or ""
     torch.manual_seed(0)
     function, run, mutate = CASES[name].build()

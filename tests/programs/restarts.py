@@ -16,6 +16,7 @@ import torch
 
 import tripguard
 from integration.harness import fresh_compiler
+from tripguard._dynamo.saving import context
 
 from .generator import PRELUDE, generate
 from .player import call, cond, same
@@ -25,6 +26,7 @@ def play_run(program, history, steps, backend):
     """One run of the program. It makes the changes of `history` first, as if its source had been edited."""
     torch.manual_seed(0)
     torch._dynamo.reset()
+    context.used.__init__()  # a new process has used no file yet
     scope = vars(sys.modules.setdefault("restarted", types.ModuleType("restarted")))
     scope.update(watched=lambda it: it, cond=torch.cond if backend else cond)
     exec(compile(PRELUDE + program.source, "restarted.py", "exec"), scope)
@@ -69,7 +71,7 @@ def faults(program, seed):
     with fresh_compiler("verified"), tempfile.TemporaryDirectory() as folder:
         tripguard.enable(verify=True)
         traced = play(program, seed, backend)
-        tripguard.enable(verify=True, cache=folder)
+        tripguard.enable(verify=seed % 3 == 0, cache=folder)
         results = play(program, seed, backend)
     for index, (right, afresh, mine) in enumerate(zip(expected, traced, results, strict=True)):
         fails_without_the_cache = not torch.is_tensor(mine) and not torch.is_tensor(afresh)

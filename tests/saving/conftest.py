@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 
 import tripguard
 from tripguard._dynamo.hooks import survey
-from tripguard._dynamo.saving import events
+from tripguard._dynamo.saving import context, events
 
 PRELUDE = (
     "import collections, dataclasses, enum, functools, os, torch; from torch import nn; F = nn.functional\n"
@@ -28,7 +28,8 @@ class Job:
 
     def start(self, source, file="program.py", **settings):
         torch._dynamo.reset()
-        tripguard.enable(**{"cache": self.folder, "verify": True, **settings})
+        tripguard.enable(**{"cache": self.folder, **settings})
+        context.used.__init__()
         self._earlier.append(sys.modules.get("program"))
         self.module = sys.modules["program"] = types.ModuleType("program")
         exec(compile(PRELUDE + textwrap.dedent(source), file, "exec"), vars(self.module))

@@ -58,7 +58,7 @@ EDITS = {
     "SETTING: 1.5 -> 2.5": ("= 1.5", "= 2.5"),
     "offset has changed": ("+ 5", "+ 9"),
     "class Pair has changed": ("low high", "high low"),
-    "class Options has changed": ("int = 8", "int = 9"),
+    "Options.__init__.__defaults__[0]: 8 -> 9": ("int = 8", "int = 9"),
     "_forward_hooks": (
         "    def target",
         "    block.register_forward_hook(lambda *it: -it[2])\n    def target",
@@ -292,7 +292,7 @@ UNSAVEABLE = {
     "hash()": "target = lambda x: x * (hash('a') % 7)",
     "computes with an id()": "it = nn.ReLU()\ntarget = lambda x: x * (id(it) % 4096)",
     "differs in each process": "it = nn.ReLU()\ntarget = lambda x: x * (f'{id(it)}' in os.environ)",
-    "(at program.py:2)": "target = lambda x: x * (2 if hash('a') > 0 else 3)",
+    "at program.py:2. Move that out": "target = lambda x: x * (2 if hash('a') > 0 else 3)",
     "has its address": """
         target = lambda x: (x + 1, f"{target}")
         run = lambda function: function(torch.ones(2))[0]

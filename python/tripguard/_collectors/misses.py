@@ -91,6 +91,16 @@ def begin(
     return functools.partial(_end, frame, frame_state, miss, Clock())
 
 
+def given_up(
+    frame: Any, frame_state: dict[str, Any], backend: object, outcome: Any, failure: str | None
+) -> Any:
+    """The answer to a miss whose outcome is known without a trace. `failure` names its graph break."""
+    miss, clock = Miss.of(frame, backend), Clock()
+    if failure:
+        clock.breaks[breaks.Break(failure, "", miss.function.defined_at, None)] = 0.0
+    return _end(frame, frame_state, miss, clock, outcome, runs_eagerly=False)
+
+
 def _shared_limit(miss: Miss) -> SharedLimit | None:
     """Dynamo's recompile limit is per code object, so all that one wrapper wraps share one limit."""
     if not miss.function.wrapped:
@@ -200,6 +210,7 @@ def _forgetting(original: Callable[[], None]) -> Callable[[], None]:
 
 def install(patches: Patches) -> None:
     history.clear()  # there may have been a reset while Tripguard was disabled
+    history.clear_cache_notes()
     patches.wrap(manifest.CACHES_RESET, _forgetting)
     saved_entries.install(patches)
     history.on_eager_ban.append(_ban_eager_calls)

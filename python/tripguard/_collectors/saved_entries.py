@@ -1,10 +1,10 @@
-"""The cache on disk in reports: it implements `saving.visits.Wording`, and passes on the cache's events."""
+"""The cache on disk in reports: it implements `saving.context.Wording`, and passes on the cache's events."""
 
 import time
 from collections.abc import Callable
 from typing import Any
 
-from tripguard._collectors import observers, phases
+from tripguard._collectors import lines, observers, phases
 from tripguard._collectors.changes import Describer
 from tripguard._collectors.observers import Miss
 from tripguard._dynamo.hooks.patches import Patches
@@ -32,6 +32,10 @@ def differences(frame: Any, built: Built[Note], failures: list[Failure]) -> list
     describer = Describer(built, Miss.of(frame).function)
     changes = (it for failure in failures for it in describer.changes(failure))
     return list(dict.fromkeys(f"{it.source}: {it.before} -> {it.after}" for it in changes))
+
+
+def line(frame: Any, stack: Any) -> str:
+    return place(lines.relied_on(Note([], stack, False)) or Miss.of(frame).function.defined_at)
 
 
 def _hear(frame: Any, event: events.Event) -> None:

@@ -37,11 +37,11 @@ class AskedOnLoading(dict[object, Question]):
     """Calls whose result is fixed within a process, so they need no guard. Loading repeats each call."""
 
 
-class Reasons(dict[str, None]):
-    """Why the entry cannot be saved: what nothing can check on loading, in words for the user."""
+class Reasons(dict[str, Any]):
+    """Why the entry cannot be saved: what nothing can check on loading. Each maps to the user's stack."""
 
     def add(self, reason: str) -> None:
-        self[reason] = None
+        self.setdefault(reason, TracingContext.extract_stack())
 
 
 @dataclasses.dataclass
@@ -161,13 +161,13 @@ class Assumptions:
         self.backend_key = BackendKey()
         self.scratch = Scratch()
 
-    def obstacles_to_saving(self) -> Iterator[str]:
-        """Why the entry cannot be saved. A field of a type that is not listed here is itself a reason."""
+    def obstacles_to_saving(self) -> Iterator[tuple[str, Any]]:
+        """Why the entry cannot be saved, and where. A field of a type that is not listed is a reason too."""
         for name, field in vars(self).items():
             if isinstance(field, Reasons):
-                yield from field
+                yield from field.items()
             elif field and not isinstance(field, Guarded | AskedOnLoading | BackendKey | Scratch):
-                yield f"a restart could not check its {name}"
+                yield f"a restart could not check its {name}", None
 
 
 def tracer() -> Any:

@@ -40,9 +40,14 @@ def add_cache_note(text: str) -> None:
             _cache_notes.append(text)
 
 
-def clear() -> None:
+def clear_cache_notes() -> None:
     with _lock:
         _cache_notes.clear()
+
+
+def clear() -> None:
+    """The notes of the cache on disk stay: they are about the next process, which a reset does not change."""
+    with _lock:
         _recent.clear()
 
 

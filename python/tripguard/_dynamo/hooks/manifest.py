@@ -204,7 +204,7 @@ VALUE_REACHED = Hook(_VARIABLE_BUILDER, "__call__(self, value)", "identity stora
 VALUE_WRAPPED = Hook(
     _VARIABLE_BUILDER,
     "_wrap(self, value)",
-    "functions operators stored_constants absent_keys module_hooks surroundings untraced_code",
+    "functions operators stored_constants absent_keys module_hooks surroundings untraced_code saving",
 )
 FLOAT_WRAPPED = Hook(_VARIABLE_BUILDER, "wrap_symfloat(self, value)", "values")
 NODE_MADE = Hook(
@@ -288,7 +288,7 @@ ENTRY_COUNTED = Hook(
 )
 SHAPES_SEEN = Hook(".pgo", "get_code_state()", "variants")
 FRAME_TRACED = Hook(
-    ".symbolic_convert:InstructionTranslator", "run(self)", "variants epilogues", inherited_since=10
+    ".symbolic_convert:InstructionTranslator", "run(self)", "variants epilogues saving", inherited_since=10
 )
 
 # What else has a say in PyTorch's lookup.

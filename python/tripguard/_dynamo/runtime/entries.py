@@ -240,6 +240,10 @@ def evict(variant: ManagedEntry) -> None:
         variant.invalidate(_EVICTED)
 
 
+on_reset: list[Callable[[], object]] = []
+"""Each is called when the entries of some code are dropped, as by `torch.compiler.reset()`."""
+
+
 def _resetting(original: Callable[[Any], None]) -> Callable[[Any], None]:
     @never_compile
     def reset_code(code: Any) -> None:
@@ -248,6 +252,8 @@ def _resetting(original: Callable[[Any], None]) -> Callable[[Any], None]:
         original(code)
         for managed in filter(None, managed_entries):
             drop(managed)
+        for listener in on_reset:
+            listener()
 
     return reset_code
 

@@ -6,6 +6,7 @@ checks every guard. `visits` is the way in. Importing this package, or `folder`,
 """
 
 import contextlib
+import functools
 import importlib
 import math
 import os
@@ -18,9 +19,11 @@ from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._warnings import warn_once
 
 if TYPE_CHECKING:
-    from tripguard._dynamo.saving.visits import DiskCache, Wording
+    from tripguard._dynamo.saving.context import Wording
+    from tripguard._dynamo.saving.visits import Visit
 
-current: "DiskCache | None" = None
+visit: "Callable[..., Visit | None] | None" = None
+"""While a folder is in use: `visits.visit`, for that folder."""
 _observing: weakref.WeakSet[Attachment] = weakref.WeakSet()
 
 
@@ -47,20 +50,22 @@ def _attach(attachment: Attachment, strict: bool) -> None:
 
 def start(path: str, attachment: Attachment, strict: bool, wording: Callable[[], "Wording"]) -> None:
     """Use this folder from now on, or else warn. Nothing is imported or attached until then."""
-    global current
+    global visit
     from tripguard._dynamo.saving.folder import Folder
 
     try:
         _attach(attachment, strict)
-        (folder := Folder(Path(path), _most_bytes())).open()
+        (folder := Folder(Path(path).resolve(), _most_bytes())).open()
     except (OSError, ValueError) as error:
         warn_once(f"Tripguard runs without its cache in {path}: {error}.", stacklevel=4)
         return
-    from tripguard._dynamo.saving.visits import DiskCache
+    from tripguard._dynamo.saving import context, visits
 
-    current = DiskCache(folder, wording(), attachment.is_on("resuming"))
+    visit = functools.partial(
+        visits.visit, context.DiskCache(folder, wording(), attachment.is_on("resuming"))
+    )
 
 
 def stop() -> None:
-    global current
-    current = None
+    global visit
+    visit = None

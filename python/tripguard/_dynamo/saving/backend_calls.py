@@ -108,8 +108,8 @@ class BackendCall:
         except NotSaveable as error:
             self._fakes = NotSaveable(*error.args)  # raised only if the graph is to be saved
         self.is_vouched_for = _is_plain(module, inputs)
-        if backend == "eager":  # it runs the user's functions live, but Dynamo has compiled in their sizes
-            self.is_vouched_for &= not assumptions.of(output).graph_functions
+        # The user's untraced code may ask C for the time or a random number, which no guard sees.
+        self.is_vouched_for &= not assumptions.of(output).graph_functions
         self.recording = graphs.Recording(backend) if self.is_vouched_for and backend != "eager" else None
 
     def run(self, call: Callable[[], Any]) -> Any:

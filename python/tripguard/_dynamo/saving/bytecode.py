@@ -8,7 +8,7 @@ from typing import Any
 from torch._dynamo.resume_execution import ContinueExecutionCache
 
 from tripguard import _core
-from tripguard._dynamo.saving import descriptions
+from tripguard._dynamo.saving import descriptions, texts
 from tripguard._dynamo.saving.errors import Rejected
 from tripguard._dynamo.saving.writing import READER, Call, Writer
 from tripguard._dynamo.strict.framework.assembly import written_code
@@ -124,5 +124,7 @@ def special(writer: Writer, code: object) -> Call | None:
         return Call(_resume_code, resumed[0], _lines(resumed[0]), code.co_firstlineno, resumed[1])
     if id(code) in writer.locations.by_address:
         return None
+    for text in texts.inside([it for it in code.co_consts if type(it) in (str, bytes, tuple)]):
+        writer.texts.derive(text, is_needed=True)  # it may be a token that was cut out of a header
     shell = marshal.dumps(code.replace(co_consts=(), co_names=()))
     return Call(_assembled, shell, code.co_consts, code.co_names)

@@ -1,15 +1,15 @@
 """Turns one of Dynamo's cache entries into the parts of a file, and back."""
 
+import copy
 import functools
 import os
-import pickle
 import types
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo import convert_frame, pgo
+from torch._dynamo import convert_frame
 from torch._dynamo.guards import CheckFunctionManager, GuardManagerWrapper
 from torch._dynamo.types import GuardedCode
 from torch._dynamo.utils import CleanupManager, orig_code_map
@@ -19,18 +19,21 @@ from tripguard._dynamo.hooks import survey
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.runtime import feeding
 from tripguard._dynamo.runtime.entries import ManagedEntry
-from tripguard._dynamo.saving import bytecode, fx_graphs, graphs, requirements, secrets, trees
+from tripguard._dynamo.saving import bytecode, fx_graphs, graphs, notes, requirements, shapes, trees
+from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.locations import Locations
 from tripguard._dynamo.saving.observations import Observations
 from tripguard._dynamo.saving.reading import Reader, attribute
+from tripguard._dynamo.saving.texts import Texts
 from tripguard._dynamo.saving.writing import Call, Writer
 from tripguard._engine.builder import Built
 from tripguard._objects.lookups import is_mutable
 
 Parts = dict[str, bytes]
+Speller = Callable[[Any, Built[Note]], Callable[[int], str]]
 
 
-class _Code(NamedTuple):
+class Code(NamedTuple):
     code: Any
     order: feeding.Order | None
     matched_by_identity: dict[str, Any]
@@ -44,6 +47,7 @@ def _order_special(order: feeding.Order | None, scope: dict[str, Any]) -> Any:
     fields = {
         name: it for name, it in vars(order).items() if name not in ("feed", "last_instruction", "entry")
     }
+    fields["source_names"] = ["input"] * len(order.source_names)  # they spell out keys
     made = Call(_new_order, fields, scope)
     feed = Call(attribute, made, "feed")
     return lambda _, it: made if it is order else feed if it is order.feed else None
@@ -54,56 +58,69 @@ def _new_order(fields: dict[str, Any], scope: dict[str, Any]) -> feeding.Order:
     return feeding.Order(feed=feed, last_instruction=None, **fields)
 
 
+def _writer_for(
+    frame: Any, built: Built[Note], seen: Observations, spell: Callable[[int], str], generated: dict[str, Any]
+) -> Writer:
+    locations = Locations(built, frame, generated, spell)
+    met = (it.value for it in locations.by_address.values() if type(it.value) is types.CodeType)
+    codes = (*met, *(it.__code__ for it in seen.inlined.values()))
+    variables = (spelling(it) for it in seen.assumed.environment for spelling in (os.fsdecode, os.fsencode))
+    texts = Texts(locations, codes, (*generated, *variables))
+    specials = [it.special for it in (trees, bytecode, seen.call, fx_graphs) if it]
+    specials.append(graphs.wrappers)
+    specials.append(_order_special(seen.order, frame.f_globals))
+    return Writer(locations, generated, texts, seen.salt, seen.addresses, seen.wrapped, specials)
+
+
 def dump(
     frame: Any,
     guarded: Any,
-    managed: ManagedEntry,
+    managed: ManagedEntry | None,
     seen: Observations,
-    spell: Callable[[int], str],
+    speller: Speller,
     resumes_directly: bool,
 ) -> Parts:
-    """Pickle an entry into the parts of its file. Raises NotSaveable."""
+    """Pickle an entry into the parts of its file. Raises NotSaveable.
+
+    Without `guarded`, these are the guards of an attempt that failed, and there is no code.
+    """
+    for obstacle in seen.obstacles:
+        raise copy.copy(obstacle)  # a traceback on the original would keep the frame alive
+    for reason, stack in seen.assumed.obstacles_to_saving():
+        raise NotSaveable(reason, stack=stack)
+    if managed is None:
+        raise NotSaveable("it is left on PyTorch's own guards", "Tripguard's warning says why")
     built = trees.without(managed.built, managed.conditions) if managed.conditions else managed.built
-    scope = frame.f_globals
-    generated = {name: scope[name] for name in seen.generated if name in scope}
-    hidden = secrets.Secrets(map(os.fsdecode, seen.assumed.environment))
+    generated = {name: frame.f_globals[name] for name in seen.generated if name in frame.f_globals}
     with torch._C.DisableTorchFunction():
-        locations = Locations(built.tree, frame, generated)
-        specials = [it.special for it in (trees, bytecode, seen.call, fx_graphs) if it]
-        specials.append(graphs.wrappers)
-        specials.append(_order_special(seen.order, scope))
-        writer = Writer(locations, generated, hidden, seen.addresses, spell, specials)
+        writer = _writer_for(frame, built, seen, speller(frame, built), generated)
         for name in generated.keys() & seen.resumes.keys():
             generated[name] = bytecode.resume_function(writer, *seen.resumes[name], resumes_directly)
-        loaded = bytecode.globals_loaded(guarded.code) - generated.keys()
-        matched = {name: it for name, it in guarded.guard_manager.id_matched_objs.items() if it() is not None}
-        code = _Code(bytecode.saved(guarded.code, frame.f_code), seen.order, matched)
+        parts = {"texts": writer.write_texts()}
         tree, checks = trees.saved(built, writer)
-        return {
-            "guards": writer.write(tree),
-            "requirements": writer.write([*checks, *requirements.of_entry(seen, writer, loaded)]),
-            "code": writer.write(code),
-            "notes": trees.saved_notes(built, writer),
-            "shapes": pickle.dumps(dict(_shapes_seen(frame.f_code))),
-        }
+        parts["guards"] = writer.write(tree)
+        loaded = bytecode.globals_loaded(guarded.code) - generated.keys() if guarded else set()
+        parts["requirements"] = writer.write([*checks, *requirements.of_trace(seen, writer, loaded)])
+        parts["results"] = writer.write(list(requirements.of_constant_results(seen, writer)))
+        parts["notes"] = notes.saved(built, writer.texts)
+        if guarded:
+            matched = {
+                name: it for name, it in guarded.guard_manager.id_matched_objs.items() if it() is not None
+            }
+            parts["code"] = writer.write(
+                Code(bytecode.saved(guarded.code, frame.f_code), seen.order, matched)
+            )
+            parts["shapes"] = shapes.saved(frame.f_code, seen.guarded, writer.texts)
+    return parts
 
 
-def _shapes_seen(code: types.CodeType) -> Any:
-    return pgo.get_code_state()[pgo.CodeId.make(code)].automatic_dynamic
-
-
-def recall_shapes(code: types.CodeType, part: bytes) -> None:
-    """Tell Dynamo of the sizes that a loaded entry was compiled for, as if it had traced them itself."""
-    known = _shapes_seen(code)
-    for name, sizes in pickle.loads(part).items():
-        known[name] |= sizes
-
-
-def load_guards(reader: Reader, parts: Parts) -> tuple[trees.SavedTree, Built[Note]]:
+def load_guards(reader: Reader) -> tuple[trees.SavedTree, Built[Note]]:
     """Build a saved entry's guard tree, without checking it. Raises Rejected if an object has no match."""
+    parts = reader.parts
     with torch._C.DisableTorchFunction():
+        reader.read(parts["texts"])
         saved: trees.SavedTree = reader.read(parts["guards"])
-    return saved, saved.build(parts["notes"], [])
+    return saved, saved.build(parts["notes"], reader, [])
 
 
 def _passes(tree: _core.Tree, variables: dict[str, Any]) -> bool:
@@ -128,27 +145,28 @@ def _owner_for(manager: Any, reader: Reader, kept_alive: list[object]) -> Any:
     """
     owner = CheckFunctionManager.__new__(CheckFunctionManager)
     owner._weakrefs, owner.guard_manager = {}, manager
-    for value, source in reader.by_address.values():
+    for value, title in reader.by_address.values():
         is_immortal = value is reader.frame.f_code or (isinstance(value, type) and not is_mutable(value))
         if type(value).__weakrefoffset__ and not is_immortal:
-            owner.id_ref(value, source)
+            owner.id_ref(value, title)
         elif value is not reader.frame.f_code:
             kept_alive.append(value)
     return owner
 
 
-def load_code(
-    reader: Reader, parts: Parts, tree: trees.SavedTree, built: Built[Note], frame_state: dict[str, Any]
-) -> tuple[GuardedCode, ManagedEntry, Any]:
-    """Load an entry whose guards have passed. The caller must keep the last result, which owns the guards."""
-    reader.read(parts["requirements"])
-    reader.parts = parts
+def read_code(reader: Reader) -> Code:
     with torch._C.DisableTorchFunction():
-        saved: _Code = reader.read(parts["code"])
+        return reader.read(reader.parts["code"])  # type: ignore[no-any-return]
+
+
+def load_code(
+    reader: Reader, saved: Code, tree: trees.SavedTree, built: Built[Note], frame_state: dict[str, Any]
+) -> tuple[GuardedCode, ManagedEntry, Any]:
+    """Load an entry that fits. The caller must keep the last result, which owns the guards."""
     frame = reader.frame
     kept_alive: list[object] = []
     if tree.has_whole_dicts:  # loading the code may have written to them, as compiling it does
-        built = tree.build(parts["notes"], kept_alive)
+        built = tree.build(reader.parts["notes"], reader, kept_alive)
     manager = _manager_for(built, frame.f_globals)
     manager.id_matched_objs = saved.matched_by_identity
     owner = _owner_for(manager, reader, kept_alive)

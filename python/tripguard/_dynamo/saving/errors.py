@@ -1,8 +1,22 @@
 """The two ways in which the cache on disk leaves an entry to be traced. Each message is for the user."""
 
+from typing import Any
+
+MOVE_IT_OUT = "Move that out of the compiled code, or under torch.compiler.disable"
+
 
 class NotSaveable(Exception):
-    """Another process could not tell whether the entry fits."""
+    """Another process could not tell whether the entry fits.
+
+    Args:
+        reason: What stands in the way. It names the object.
+        remedy: What the user can do about it.
+        stack: Where the user's code relied on it. Without one, reports name the function's first line.
+    """
+
+    def __init__(self, reason: str, remedy: str = MOVE_IT_OUT, stack: Any = None) -> None:
+        super().__init__(reason)
+        self.remedy, self.stack = remedy, stack
 
 
 class Rejected(Exception):

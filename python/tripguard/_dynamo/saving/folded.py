@@ -15,7 +15,8 @@ from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.saving import descriptions
 from tripguard._dynamo.saving.errors import Rejected
-from tripguard._dynamo.saving.writing import Call, Writer
+from tripguard._dynamo.saving.reading import Reader
+from tripguard._dynamo.saving.writing import READER, Call, Writer
 from tripguard._objects.fingerprints import digest
 
 
@@ -37,19 +38,21 @@ def _answer(function: Callable[..., object], arguments: tuple[Any, ...]) -> str:
     except Exception as error:
         return type(error).__name__
     is_a_spec = isinstance(result, importlib.machinery.ModuleSpec)  # an import goes on filling it in
-    return digest(descriptions.contents(vars(result)["origin"] if is_a_spec else result))
+    return str(vars(result)["origin"]) if is_a_spec else descriptions.contents(result)
 
 
-def _same_answer(words: str, function: Any, arguments: tuple[Any, ...], expected: str) -> None:
-    if _answer(function, arguments) != expected:
-        raise Rejected(f"{words} has changed")
+def _same_answer(reader: Reader, question: Question, expected: str) -> None:
+    if digest(reader.salt, _answer(question.function, question.arguments)) != expected:
+        raise Rejected(f"{question.words} has changed")
 
 
 def checks(asked: Iterable[Question], writer: Writer) -> Iterator[Call]:
-    for words, function, arguments in asked:
+    for question in asked:
+        _, function, arguments = question
         # Skip a question about a class that cannot be found: the traced code, which is guarded, made it.
         if all(writer.locations.find(it) for it in (function, *arguments) if isinstance(it, type)):
-            yield Call(_same_answer, words, function, arguments, _answer(function, arguments))
+            writer.texts.require_known(arguments)
+            yield Call(_same_answer, READER, question, digest(writer.salt, _answer(function, arguments)))
 
 
 def install(patches: Patches) -> None:

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "tripguard.json"
 _SUBFOLDER = re.compile(r"[0-9a-f]{16}")
 _FILE = re.compile(r"[0-9a-f]{16}-\d{3}-[0-9a-f]{16}\.tripguard(\.\w+\.part)?", re.ASCII)

@@ -76,7 +76,7 @@ def _looking_up(_module: Any, _inputs: Any, _config: Any, extra: Any = None, *_:
 def _making_function(original: Any, spec: Any) -> Any:
     """AOTAutograd is about to make the `autograd.Function` of a graph that trains."""
     made, name = _current.get(), uuid.uuid4().hex
-    if saving.current and spec.compiled_bw_func and spec.fw_metadata.bw_donated_idxs:
+    if saving.visit and spec.compiled_bw_func and spec.fw_metadata.bw_donated_idxs:
         # PyTorch would refuse `retain_graph`, which a backward graph that it compiled later could serve.
         if made is None or made.backend == "inductor":
             spec.compiled_bw_func = training.Retainable(spec.compiled_bw_func, spec.fw_metadata)

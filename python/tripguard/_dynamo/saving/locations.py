@@ -8,16 +8,18 @@ import collections
 import dataclasses
 import types
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from tripguard import _core
 from tripguard._dynamo import names, operators
+from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.saving import descriptions
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._engine import steps
+from tripguard._engine.builder import Built
 from tripguard._objects import owners
 
 _TYPE, _CONSTANTS = steps.Type().native(), steps.Attribute("co_consts").native()
@@ -63,23 +65,27 @@ class Locations:
 
     Args:
         generated: The globals that Dynamo has added. They are not there until the entry is loaded.
+        spell: Gives the source at a position of the tree, in the user's names.
     """
 
-    def __init__(self, tree: _core.Tree, frame: Any, generated: Collection[str]) -> None:
+    def __init__(
+        self, built: Built[Note], frame: Any, generated: Collection[str], spell: Callable[[int], str]
+    ) -> None:
+        self._built, self._spell = built, spell
         self.globals = Location(frame.f_globals)
         self.code = Location(frame.f_code)
         self.by_address: dict[int, Location] = {id(it.value): it for it in (self.globals, self.code)}
         self.other_ways: dict[int, list[Location]] = collections.defaultdict(list)
         """By address: where else the object was met, with no guard on its identity."""
-        self.at_nodes: dict[_core.Node, Any] = {}
-        """One of the values that each node has guarded."""
-        self.values: dict[int, Any] = {}
-        """The value at each position of the tree."""
+        self.at_nodes: dict[_core.Node, Location] = {}
+        """The first place at which each node has guarded a value."""
+        self.held: set[int] = set()
+        """The addresses of the objects that the tree holds by itself."""
         self._variables, self._generated_keys = frame.f_locals, [(it,) for it in generated]
         self._edges: dict[_core.Node, _Edges] = {}
         self._roots: list[_Root] = []
         self._add_nested_code(self.code)
-        self._walk(Location(None), tree.root, 0)
+        self._walk(Location(None), built.tree.root, 0)
         self._walk_roots()
         for index, mode in enumerate(torch.overrides._get_current_function_mode_stack()):
             self._add(Location(type(mode), name=(mode_class, index)))
@@ -89,6 +95,16 @@ class Locations:
             return known
         name = names.name_of(value) if is_trusted_by_name(value) else None
         return self._add(Location(value, name=name)) if name else None
+
+    def words(self, location: Location) -> str:
+        if location.position is None:
+            return descriptions.title(location.value)
+        return self._spell(location.position).removesuffix(".__code__") or descriptions.title(location.value)
+
+    def stack(self, location: Location) -> Any:
+        """Where the user's code relied on the value."""
+        notes = self._built.notes_below(location.position) if location.position else ()
+        return next((it.user_stack for it in notes if it.user_stack), None)
 
     def _add(self, location: Location) -> Location:
         first = self.by_address.setdefault(id(location.value), location)
@@ -115,7 +131,8 @@ class Locations:
     def _walk(self, start: Location, start_node: _core.Node, start_position: int) -> None:
         pending = [(start, start_node, start_position)]
         for location, node, position in pending:  # the shortest ways come first
-            value = self.values[position] = self.at_nodes[node] = location.value
+            value = location.value
+            self.at_nodes.setdefault(node, location)
             if value is operators.registrations:  # loading fills it in
                 continue
             if position and id(type(value)) not in self.by_address:
@@ -149,13 +166,14 @@ class Locations:
                 others = (it for it in roots if not isinstance(it.value, type))
                 ready = ready or [it for it in (*others, *alike) if self.find(it.value)]
             if roots and not ready:
-                raise NotSaveable(
-                    f"it relies on {descriptions.title(roots[0].value)}, which a new process could not find"
-                )
+                raise unfindable(roots[0].value, self.stack(Location(None, position=roots[0].position)))
             done = set(map(id, ready))
             self._roots = [it for it in roots if id(it) not in done]
             for root in ready:
-                self._walk(self.by_address[id(root.value)], root.node, root.position)
+                location = self.by_address[id(root.value)]
+                location.position = location.position or root.position
+                self.held.add(id(root.value))
+                self._walk(location, root.node, root.position)
 
     def _unwrapped(self, root: _Root) -> list[_Root]:
         return self._children(root) if isinstance(root.value, weakref.ref) else [root]
@@ -163,6 +181,11 @@ class Locations:
     def _children(self, root: _Root) -> list[_Root]:
         edges = self._edges_of(root.node)
         return [_Root(step(root.value), child, root.position + offset) for step, child, offset in edges]
+
+
+def unfindable(value: object, stack: Any = None) -> NotSaveable:
+    reason = f"it relies on {descriptions.title(value)}, which a new process could not find"
+    return NotSaveable(reason, "Keep it in an argument, an attribute or a global that the code reads", stack)
 
 
 def _checks_identity(node: _core.Node) -> bool:

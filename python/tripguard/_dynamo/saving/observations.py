@@ -3,11 +3,13 @@
 import contextvars
 import dataclasses
 import operator
-import os
+import time
 import types
+from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo import exc
+from torch._guards import TracingContext
 from torch.utils import _pytree as pytree
 
 from tripguard import _core
@@ -16,7 +18,9 @@ from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches, first_line
 from tripguard._dynamo.operators import nodes_in
 from tripguard._dynamo.runtime import feeding
-from tripguard._dynamo.saving import backend_calls, folded, graphs
+from tripguard._dynamo.saving import backend_calls, folded, graphs, verification
+from tripguard._dynamo.saving.errors import NotSaveable
+from tripguard._dynamo.untraced.frames import Recorder
 
 _KEEP_AN_ADDRESS = (
     *(operator.eq, operator.ne, operator.is_, operator.is_not, operator.contains, isinstance, len),
@@ -31,8 +35,22 @@ class Observations:
     """What was observed during one miss. It holds the user's objects, so it must not outlive the miss."""
 
     backend: str
-    obstacles: list[str] = dataclasses.field(default_factory=list)
-    """Why the entry cannot be saved."""
+    salt: bytes
+    dump_attempt: Callable[["Observations", Any], dict[str, bytes]]
+    """Pickles the entry that has the guards of a failed attempt."""
+    globals_before: set[str]
+    obstacles: list[NotSaveable]
+    began: int = dataclasses.field(default_factory=time.time_ns)
+    failed_attempts: list[dict[str, bytes]] = dataclasses.field(default_factory=list)
+    last_attempt: dict[str, bytes] | None = None
+    """The one after which Dynamo has given up."""
+    failure: str | None = None
+    """The kind of graph break at which the last attempt has ended."""
+    graph: verification.Outline = dataclasses.field(default_factory=list)
+    ran: Recorder = dataclasses.field(default_factory=Recorder)
+    """Watches the user's code that Dynamo runs, and does not trace."""
+    wrapped: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """The objects that Dynamo has taken as values, by address."""
     constant_calls: list[tuple[Any, list[Any], dict[str, Any], object]] = dataclasses.field(
         default_factory=list
     )
@@ -46,6 +64,8 @@ class Observations:
     """The code and globals of each resume function, by its name."""
     generated: set[str] = dataclasses.field(default_factory=set)
     """The names of the globals that Dynamo has added."""
+    guarded: set[str] = dataclasses.field(default_factory=set)
+    """The names of the sources that have guards of stock's."""
     order: feeding.Order | None = None
     call: backend_calls.BackendCall | None = None
     outer: "Observations | None" = None
@@ -59,6 +79,12 @@ class Observations:
 
 
 _current = contextvars.ContextVar[Observations | None]("observations", default=None)
+current = _current.get
+
+
+def _wrapped(_builder: Any, value: object) -> None:
+    if seen := _current.get():
+        seen.wrapped[id(value)] = value
 
 
 def _inlined(variable: Any, *_: Any, **__: Any) -> None:
@@ -77,12 +103,13 @@ def _builtin_called(result: Any, builtin: Any, tx: Any, args: Any, _kwargs: Any)
         _computed_with(tx, args)
 
 
-def _computed_with(tx: Any, args: Any, _kwargs: Any = None) -> None:
+def _computed_with(_tx: Any, args: Any, _kwargs: Any = None) -> None:
     if (seen := _current.get()) and seen.addresses:
         values = (vars(it).get("value") for arg in args for it in (arg, *_items(arg)))
         if any(type(it) is int and it in seen.addresses for it in values):
-            place = f"{os.path.basename(tx.f_code.co_filename)}:{tx.lineno}"
-            seen.obstacles.append(f"{_COMPUTES_WITH_AN_ADDRESS} (at {place})")
+            seen.obstacles.append(
+                NotSaveable(_COMPUTES_WITH_AN_ADDRESS, stack=TracingContext.extract_stack())
+            )
 
 
 def _items(variable: Any) -> list[Any]:
@@ -106,7 +133,9 @@ def _constant_result(result: Any, _tx: Any, function: Any, name: str, args: Any,
                 (function, list(map(plain, args)), keywords, result.as_python_constant())
             )
         except NotImplementedError:
-            seen.obstacles.append(f"{name} takes or gives more than constants under assume_constant_result")
+            reason = f"{name} takes or gives more than constants under assume_constant_result"
+            remedy = "Call it beforehand, and keep the result in a variable or a buffer"
+            seen.obstacles.append(NotSaveable(reason, remedy, TracingContext.extract_stack()))
 
 
 def _resume_installed(_output: Any, name: str, code: types.CodeType, f_globals: dict[str, Any]) -> None:
@@ -117,9 +146,10 @@ def _resume_installed(_output: Any, name: str, code: types.CodeType, f_globals: 
 def _calling_backend(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     seen = _current.get()
     if seen and seen.addresses and _has_an_address(module, seen.addresses):
-        seen.obstacles.append(_COMPUTES_WITH_AN_ADDRESS)
+        seen.obstacles.append(NotSaveable(_COMPUTES_WITH_AN_ADDRESS))
     if seen is None or seen.obstacles:
         return original(output, module, *args, **kwargs)
+    seen.graph = verification.outline(module, seen.salt)
     seen.call = backend_calls.BackendCall(seen.backend, output, module, *args, **kwargs)
     try:
         return seen.call.run(lambda: original(output, module, *args, **kwargs))
@@ -127,7 +157,8 @@ def _calling_backend(original: Any, output: Any, module: Any, *args: Any, **kwar
         if seen.backend != "aot_eager" or not seen.call.recording:
             raise
         # Stock compiles less, and later, and may never meet this. The backend has used up the graph.
-        seen.obstacles.append(f"the backend failed to compile it for saving ({first_line(error)})")
+        reason = f"the backend failed to compile its backward graph ({first_line(error)})"
+        seen.obstacles.append(NotSaveable(reason, "Call it under torch.no_grad() if it needs no gradients"))
         raise exc.RestartAnalysis(restart_reason="Tripguard compiles it as stock would") from error
 
 
@@ -137,11 +168,14 @@ def _building_guards(_owner: Any, _code: Any, output: Any, *_: Any, **__: Any) -
     seen.generated = {*output.installed_globals, *output.import_sources}
     seen.order = feeding.order_of(output)
     seen.assumed = assumptions.of(output)
+    seen.guarded = {it.name for it in output.guards}
     if output.shape_env.specializations:
-        seen.obstacles.append("it compiles further graphs for sizes that are marked as special")
+        reason = "it compiles further graphs for sizes that are marked as special"
+        seen.obstacles.append(NotSaveable(reason, "Leave out specialize_on"))
 
 
 def install(patches: Patches) -> None:
+    patches.before(manifest.VALUE_WRAPPED, _wrapped)
     patches.before(manifest.FUNCTION_INLINED, _inlined)
     patches.after(manifest.BUILTIN_CALL, _builtin_called)
     patches.before(manifest.ORDERINGS, _computed_with)

@@ -6,28 +6,42 @@ import pickle
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch._dynamo.utils import CleanupHook
 
 from tripguard import _core
-from tripguard._dynamo.saving import descriptions, locations
+from tripguard._dynamo import names
+from tripguard._dynamo.saving import descriptions, locations, texts
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
+from tripguard._engine import steps
 from tripguard._objects.fingerprints import digest
 
 _serials = itertools.count()
 
 
 class Reader:
-    """Reads the parts of one entry, in the order in which they were written."""
+    """Reads the parts of one entry, in the order in which they were written.
 
-    def __init__(self, frame: Any, backend: object) -> None:
-        self.frame = frame
-        self.backend = backend
-        self.parts: dict[str, bytes] = {}
+    Args:
+        salt: Of the entry's hashes.
+        spell: Gives the source that these steps make, in the user's names.
+    """
+
+    def __init__(
+        self,
+        frame: Any,
+        backend: object,
+        parts: dict[str, bytes],
+        salt: bytes,
+        spell: Callable[[list[_core.Step]], str],
+    ) -> None:
+        self.frame, self.backend, self.parts, self.salt, self.spell = frame, backend, parts, salt, spell
+        self.texts: list[texts.Text] = []
+        """The texts of which the entry has only hashes, as the live objects have them."""
         self.bound: dict[int, Any] = {}
         self.by_address: dict[int, tuple[Any, str]] = {}
-        """The objects that guards know only by address, each with its source."""
+        """The objects that guards know only by address, each with its title."""
         self.cleanups: list[Callable[[], object]] = []
         """Each removes one of the globals that have been added."""
         self._stream = io.BytesIO()
@@ -41,7 +55,11 @@ class Reader:
             self._unpickler.load()
         return found
 
-    def undo(self) -> None:
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Remove the globals that no entry has taken over."""
         while self.cleanups:
             self.cleanups.pop()()
 
@@ -50,63 +68,97 @@ class _Unpickler(pickle.Unpickler):
     reader: Reader
 
     def persistent_load(self, made: Any) -> Any:
-        """Return the "id" itself: the pickle's call has already made the object. None means the reader."""
-        return self.reader if made is None else made
+        """The pickle's call has already made the object. But None is the reader, and a number is a text."""
+        return self.reader if made is None else self.reader.texts[made] if type(made) is int else made[0]
 
 
 class _Missing:
     """The result of looking for an object that this process does not have."""
 
 
-def of_frame(reader: Reader, field: str) -> Any:
-    return getattr(reader.frame, field)
+class Way(NamedTuple):
+    """An object, and how it was found. Without a step, it was found by its name."""
+
+    value: Any
+    parent: "Way | None" = None
+    step: _core.Step | None = None
+
+    def spelled(self, reader: Reader) -> str:
+        way, taken = self, []
+        while way.parent and way.step:
+            way, taken = way.parent, [way.step, *taken]
+        if way.value is _Missing and way.step is None:
+            return "what its name leads to"
+        text = reader.spell([way.step or steps.Constant(way.value).native(), *taken])
+        return text.removesuffix(".__code__") or "globals()"
 
 
-def variable(reader: Reader, step: _core.Step) -> Any:
+def of_frame(reader: Reader, field: str) -> Way:
+    return Way(getattr(reader.frame, field))
+
+
+def variable(reader: Reader, step: _core.Step) -> Way:
     try:
-        return locations.from_variables(reader.frame.f_locals, step)
+        return Way(locations.from_variables(reader.frame.f_locals, step), None, step)
     except LookupError:
-        return _Missing
+        return Way(_Missing, None, step)
 
 
-def follow(parent: Any, step: _core.Step) -> Any:
+def follow(parent: Way, step: _core.Step) -> Way:
     try:
-        return parent if parent is _Missing else step(parent)
+        return Way(_Missing if parent.value is _Missing else step(parent.value), parent, step)
     except LookupError:
-        return _Missing
+        return Way(_Missing, parent, step)
 
 
-def named(function: Callable[..., object], *arguments: object) -> Any:
+def named(may_import: bool, function: Callable[..., object], *arguments: object) -> Way:
     try:
-        return function(*arguments)
+        return Way(function(*arguments) if may_import else names.find(function, *arguments))
     except Exception:  # an import may raise anything
-        return _Missing
+        return Way(_Missing)
 
 
-def bind(reader: Reader, value: Any, expected: str, source: str, title: str) -> Any:
-    """Accept `value` in place of the saved object, or raise Rejected if it has another description."""
-    if value is _Missing:
-        raise Rejected(f"{source}: {title} -> absent")
+def recover(reader: Reader, way: Way, are_keys: bool, hashes: list[bytes]) -> None:
+    """Take the texts that have these hashes from the live object."""
+    present = (texts.among_keys if are_keys else texts.inside)(way.value)
+    by_hash = {texts.hashed(reader.salt, it): it for it in present}
+    if not all(it in by_hash for it in hashes):
+        change = (
+            "is absent" if way.value is _Missing else "lacks a key that it had" if are_keys else "has changed"
+        )
+        raise Rejected(f"{way.spelled(reader)} {change}")
+    reader.texts += map(by_hash.__getitem__, hashes)
+
+
+def require(reader: Reader, way: Way, describe: Callable[[Any], str], expected: str, title: str) -> None:
+    """Raise Rejected unless the object has the description that the saved one had."""
     try:
-        fits = digest(descriptions.describe(value)) == expected
+        if way.value is not _Missing and digest(reader.salt, describe(way.value)) == expected:
+            return
     except NotSaveable:
-        fits = False
-    if not fits:
-        now = descriptions.title(value)
-        raise Rejected(f"{source}: {title} has changed" if now == title else f"{source}: {title} -> {now}")
-    if id(value) in reader.bound and not _core.is_constant(value):
-        raise Rejected(f"{source}: {title} is now one object with another that the code uses")
+        pass
+    now = "absent" if way.value is _Missing else descriptions.title(way.value)
+    raise Rejected(f"{way.spelled(reader)}: {title} {'has changed' if now == title else f'-> {now}'}")
+
+
+def bind(reader: Reader, way: Way, describe: Callable[[Any], str], expected: str, title: str) -> Any:
+    """Accept the object in place of the saved one."""
+    require(reader, way, describe, expected, title)
+    if id(value := way.value) in reader.bound and not _core.is_constant(value):
+        raise Rejected(f"{way.spelled(reader)}: {title} is now one object with another that the code uses")
     reader.bound[id(value)] = value
     return value
 
 
-def tie(value: object, found: object, source: str, title: str) -> None:
-    if found is not value:
-        raise Rejected(f"{source} is no longer {title}, which the code also reaches in another way")
+def tie(reader: Reader, value: object, way: Way, title: str) -> None:
+    if way.value is not value:
+        raise Rejected(
+            f"{way.spelled(reader)} is no longer {title}, which the code also reaches in another way"
+        )
 
 
-def address(reader: Reader, value: object, source: str) -> int:
-    reader.by_address[id(value)] = value, source
+def address(reader: Reader, value: object, title: str) -> int:
+    reader.by_address[id(value)] = value, title
     return id(value)
 
 

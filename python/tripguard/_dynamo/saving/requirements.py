@@ -5,51 +5,122 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from tripguard._dynamo import names
-from tripguard._dynamo.saving import descriptions, folded
-from tripguard._dynamo.saving.errors import Rejected
+from tripguard._dynamo.saving import descriptions, files, folded, reading
+from tripguard._dynamo.saving.errors import NotSaveable, Rejected
+from tripguard._dynamo.saving.locations import Location, unfindable
 from tripguard._dynamo.saving.observations import Observations
 from tripguard._dynamo.saving.writing import READER, Call, Writer
-from tripguard._objects import owners
-from tripguard._objects.fingerprints import code_digest, digest
+from tripguard._dynamo.untraced import steps
+from tripguard._dynamo.untraced.facts import Claim, Fact, Path
+from tripguard._objects.fingerprints import digest
 
 
-def _same_result(function: Any, args: list[Any], kwargs: dict[str, Any], expected: str) -> None:
-    if digest(descriptions.contents(function(*args, **kwargs))) != expected:
-        raise Rejected(f"{function.__name__}() gives another result, which is assumed to be constant")
-
-
-def _codes_named(module: str, path: str) -> list[str]:
-    """The code digests of the function that has this name, and of the function that it wraps."""
-    try:
-        function = names.member(module, path)
-        codes = (getattr(it, "__code__", None) for it in (function, inspect.unwrap(function)))
-    except Exception:
-        return []
-    return [code_digest(it) for it in codes if isinstance(it, types.CodeType)]
-
-
-def _same_code(module: str, path: str, expected: list[str]) -> None:
-    if _codes_named(module, path) != expected:
-        raise Rejected(f"{module}.{path}, in which the graph broke, has changed")
-
-
-def _has_global(reader: Any, name: str, module: str | None) -> None:
+def _has_global(reader: reading.Reader, name: str, module: str | None) -> None:
     scope = reader.frame.f_globals
     if name not in scope or (module and getattr(scope[name], "__name__", None) != module):
         raise Rejected(f"the global {name} is gone, or is another module")
 
 
-def of_entry(seen: Observations, writer: Writer, globals_loaded: set[str]) -> Iterator[Call]:
+def _of_globals(writer: Writer, loaded: set[str]) -> Iterator[Call]:
+    """For the globals that the entry's bytecode loads."""
     scope = writer.locations.globals.value
-    for name in sorted(globals_loaded & scope.keys()):
+    for name in sorted(loaded & scope.keys()):
         yield Call(_has_global, READER, name, scope[name].__name__ if inspect.ismodule(scope[name]) else None)
-    # A graph break stays in the saved code, so the entry must not outlive the code that caused it.
-    for function in seen.inlined.values():
-        module, path = function.__module__, function.__qualname__.partition(".<locals>.")[0]
-        is_guarded = id(function.__code__) in writer.locations.by_address
-        if not is_guarded and owners.is_users(module) and (codes := _codes_named(module, path)):
-            yield Call(_same_code, module, path, codes)
+
+
+def _of_callables(seen: Observations, writer: Writer) -> Iterator[Call]:
+    """A decorator such as `allow_in_graph` changes how Dynamo treats a function, and not its code."""
+    for address, location in list(writer.locations.by_address.items()):
+        value = location.value
+        if address in seen.assumed.scratch.folded_functions:  # its cells and defaults had no sources
+            yield Call(reading.require, *writer.check(location, descriptions.contents))
+        if (address in seen.wrapped or address in seen.inlined) and callable(value):
+            is_named = issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType)
+            if is_named or not issubclass(type(value), torch.nn.Module | types.MethodType):
+                yield Call(reading.require, *writer.check(location, descriptions.treatment))
+
+
+def _same_read(reader: reading.Reader, path: Path, claim: Claim, other: Path | None, expected: str) -> None:
+    if digest(reader.salt, Fact(path, claim).fingerprint()) != expected or (
+        other and other.value is not path.value
+    ):
+        raise Rejected(f"{path.way()} has changed")
+
+
+def _read_again(parent: Path, step: steps.Step, key: object, is_held: bool) -> Path:
+    return Path(steps.take(step, key, parent.value), parent, step, key, is_held=is_held)
+
+
+def _root(way: reading.Way, is_held: bool) -> Path:
+    return Path(way.value, is_held=is_held)
+
+
+def _of_reads(seen: Observations, writer: Writer) -> Iterator[Call]:
+    """For the user's code that Dynamo has run itself, as it does an enum's `__str__`."""
+    if not seen.ran.is_complete:
+        raise NotSaveable(
+            "another tool kept Tripguard from watching the trace", "Run it once without that tool"
+        )
+    paths: dict[Path, Call | None] = {}
+    for fact in seen.ran.facts_so_far():
+        path = fact.path
+        found = paths[path] = _path(path, path.parent and paths[path.parent], writer)
+        if (expected := fact.fingerprint()) is None:
+            raise NotSaveable(f"it relies on {path}, which only its identity tells apart", stack=fact.stack)
+        if fact.claim == "nothing" or fact.was_empty or (found is None and _is_in_the_source(fact)):
+            continue
+        if found is None:
+            raise unfindable(path.value, fact.stack)
+        other = fact.other and paths[fact.other]
+        yield Call(_same_read, READER, found, fact.claim, other, digest(writer.salt, expected))
+
+
+def _is_in_the_source(fact: Fact) -> bool:
+    """Whether the list of files covers it: which code a function has, and that it has no defaults."""
+    return fact.claim == "code" or (
+        fact.path.key in ("__defaults__", "__kwdefaults__") and fact.path.value is None
+    )
+
+
+def _path(path: Path, parent: Call | None, writer: Writer) -> Call | None:
+    """The call that follows a path on loading. None if a new process could not find where it starts."""
+    if path.parent and parent:
+        is_a_name = path.step in ("attribute", "lookup") or path.parent.is_held or path.parent.step == "dict"
+        if not is_a_name:
+            writer.texts.require_known(path.key, writer.locations.find(path.parent.value))
+        return Call(_read_again, parent, path.step, path.key, path.is_held)
+    if path.parent and not path.is_held:
+        return None
+    name = names.name_of(path.value)
+    location = writer.locations.find(path.value) or (name and Location(path.value, name=name))
+    return Call(_root, writer.way(location), path.is_held) if location else None
+
+
+def of_trace(seen: Observations, writer: Writer, globals_loaded: set[str]) -> Iterator[Call]:
+    """Take these only once the tree has been written. None of them runs the program's functions."""
+    yield from _of_globals(writer, globals_loaded)
+    yield from _of_callables(seen, writer)
+    yield from _of_reads(seen, writer)
     yield from folded.checks(seen.assumed.questions.values(), writer)
+    met = (it.value for it in list(writer.locations.by_address.values()))
+    values = (*met, *seen.inlined.values(), *seen.wrapped.values(), *seen.ran.known.values())
+    yield from files.checks(values, writer, seen.began)
+
+
+def _same_result(reader: reading.Reader, function: Any, args: Any, kwargs: Any, expected: str) -> None:
+    if digest(reader.salt, descriptions.contents(function(*args, **kwargs))) != expected:
+        raise Rejected(f"{function.__name__}() gives another result, which is assumed to be constant")
+
+
+def of_constant_results(seen: Observations, writer: Writer) -> Iterator[Call]:
+    """Loading makes each call that the trace made, in the same order."""
     for function, args, kwargs, result in seen.constant_calls:
-        yield Call(_same_result, function, args, kwargs, digest(descriptions.contents(result)))
+        writer.texts.require_known(
+            [it for it in (*args, *kwargs.values()) if id(it) not in writer.locations.by_address]
+        )
+        yield Call(
+            _same_result, READER, function, args, kwargs, digest(writer.salt, descriptions.contents(result))
+        )

@@ -18,7 +18,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._config_module import _UNSET_SENTINEL
 
 import tripguard
-from tripguard import _core
 from tripguard._dynamo import inductor
 from tripguard._dynamo.saving import descriptions, folder
 from tripguard._dynamo.saving.errors import NotSaveable
@@ -141,7 +140,6 @@ def of_compile(callback: Any, backend: Any) -> dict[str, str]:
     found = {**_installation(), **dict(_devices()), "the backend": backend_name(backend)}
     found["fullgraph"] = str(isinstance(callback._torchdynamo_orig_backend, convert_frame.ConvertFrameAssert))
     found["error_on_graph_break"] = str(utils._get_error_on_graph_break())
-    found["verify"] = str(_core.is_verifying())
     if found["the backend"] == "inductor" and inductor.freezes(backend):
         raise NotSaveable("Inductor's freezing compiles in the values of its parameters")
     options = inductor.options_of(backend) or {}

@@ -2,14 +2,9 @@
 
 import array
 import dataclasses
-import functools
 import itertools
-import pickle
-import traceback
-import typing
-import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 from torch._C._dynamo.guards import dict_version
 from torch._functorch._aot_autograd import utils as aot_utils
@@ -18,15 +13,13 @@ from torch.utils import _pytree as pytree
 from tripguard import _core
 from tripguard._dynamo import operators
 from tripguard._dynamo.lowering.draft import Note
-from tripguard._dynamo.saving import descriptions, kernels, locations, reading
+from tripguard._dynamo.saving import descriptions, kernels, locations, notes, reading
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.writing import READER, Call, Writer
 from tripguard._engine import guards
 from tripguard._engine.builder import Built
 from tripguard._engine.kinds import Address, GuardKind, RelationKind
 from tripguard._objects.fingerprints import digest
-
-_NOTES_PER_CHUNK = 256
 
 
 class _WholeDict(NamedTuple):
@@ -50,13 +43,13 @@ class SavedTree(NamedTuple):
     first_note: bytes
     has_whole_dicts: bool
 
-    def build(self, notes: bytes, kept_alive: list[object]) -> Built[Note]:
+    def build(self, saved_notes: bytes, reader: reading.Reader, kept_alive: list[object]) -> Built[Note]:
         nodes: list[_core.Node] = []
         for listed, edges, kept in self.nodes:
             made = [it.guard(kept_alive) if type(it) is _WholeDict else it for it in listed]
             nodes.append(_core.Node(made, [(step, nodes[index]) for step, index in edges], kept))
         tree = _core.Tree(nodes[-1], [kind(operands) for kind, operands in self.relations], self.outputs)
-        guard_notes, relation_notes = (typing.cast(list[Note], _Notes(*it)) for it in pickle.loads(notes))
+        guard_notes, relation_notes = notes.loaded(saved_notes, reader.texts)
         first_note, kinds = array.array("I", self.first_note), [kind for kind, _ in self.relations]
         return Built(tree, guard_notes, first_note, relation_notes, kinds)
 
@@ -84,7 +77,7 @@ class _Flattener:
         return len(self.nodes) - 1
 
     def _parts(self, node: _core.Node) -> tuple[list[object], list[tuple[object, int]]]:
-        value = self._writer.locations.at_nodes.get(node)
+        value = (location := self._writer.locations.at_nodes.get(node)) and location.value
         if value is operators.registrations:
             return [], [(step, self._registration(*step.arguments)) for step, _ in node.edges]
         edges = [(self._step(step), self._indices[child]) for step, child in node.edges]
@@ -130,10 +123,10 @@ def without(built: Built[Note], conditions: Sequence[object]) -> Built[Note]:
         not any(it is other for it in guard.arguments for other in conditions) for guard in root.guards
     ]
     node = _core.Node(list(itertools.compress(root.guards, is_kept)), root.edges, root.kept)
-    notes = [*itertools.compress(built.guard_notes, is_kept), *built.guard_notes[len(is_kept) :]]
+    kept_notes = [*itertools.compress(built.guard_notes, is_kept), *built.guard_notes[len(is_kept) :]]
     first_note = [max(it - is_kept.count(False), 0) for it in built.first_note]
     shorter = _core.Tree(node, tree.relations, tree.outputs)
-    return dataclasses.replace(built, tree=shorter, guard_notes=notes, first_note=first_note)
+    return dataclasses.replace(built, tree=shorter, guard_notes=kept_notes, first_note=first_note)
 
 
 def saved(built: Built[Note], writer: Writer) -> tuple[SavedTree, Iterator[Call]]:
@@ -144,26 +137,26 @@ def saved(built: Built[Note], writer: Writer) -> tuple[SavedTree, Iterator[Call]
     first_note = array.array("I", built.first_note).tobytes()
 
     def check(table: dict[Any, Any]) -> Call:
-        source = writer.source(writer.locations.by_address[id(table)])
-        return Call(_same_items, READER, writer.reference(table), _items(table, writer.bound), source)
+        way = writer.way(writer.locations.by_address[id(table)])
+        return Call(_same_items, READER, way, _items(table, writer.bound, writer.salt))
 
     checks = map(check, flattener.whole_dicts.values())
     has_whole_dicts = bool(flattener.whole_dicts)
     return SavedTree(flattener.nodes, relations, tree.outputs, first_note, has_whole_dicts), checks
 
 
-def _items(table: dict[Any, Any], bound: dict[int, Any]) -> str:
+def _items(table: dict[Any, Any], bound: dict[int, Any], salt: bytes) -> str:
     """A digest of a dict's items. For pytree, only of classes that the entry has met: imports add others."""
     items = list(dict.items(table))
     if table is pytree.SUPPORTED_NODES:
         met = (it for it in items if id(it[0]) in bound or it[0].__module__ in ("builtins", "collections"))
-        return digest(sorted(map(descriptions.contents, met)))
-    return digest(descriptions.contents(items))
+        return digest(salt, sorted(map(descriptions.contents, met)))
+    return digest(salt, descriptions.contents(items))
 
 
-def _same_items(reader: Any, table: dict[Any, Any], expected: str, source: str) -> None:
-    if _items(table, reader.bound) != expected:
-        raise Rejected(f"{source} has other items")
+def _same_items(reader: reading.Reader, way: reading.Way, expected: str) -> None:
+    if _items(way.value, reader.bound, reader.salt) != expected:
+        raise Rejected(f"{way.spelled(reader)} has other items")
 
 
 def _has_no_hooks_to_inline(_variables: object = None) -> bool:
@@ -179,62 +172,5 @@ def special(_writer: Writer, value: object) -> Call | None:
     if type(value).__name__ != "AUTOGRAD_SAVED_TENSORS_HOOKS":
         return None
     if not _has_no_hooks_to_inline():
-        raise NotSaveable("it has compiled in saved tensor hooks")
+        raise NotSaveable("it has compiled in saved tensor hooks", "Give hooks that are not FX graphs")
     return Call(_hooks_check)
-
-
-# Notes are most of an entry's bytes, and are read only to explain a miss.
-
-
-def saved_notes(built: Built[Note], writer: Writer) -> bytes:
-    notes = list(built.guard_notes)
-    for position, value in writer.locations.values.items():
-        if writer.secrets.is_in(value):
-            for index in range(built.first_note[position], built.first_note[position + 1]):
-                notes[index] = notes[index]._replace(verbose_parts=["a value is unchanged"])
-    return pickle.dumps([(len(it), _chunks(it, writer)) for it in (notes, built.relation_notes)])
-
-
-def _chunks(notes: list[Note], writer: Writer) -> list[bytes]:
-    stacks: dict[object, object] = {}
-
-    def plain(note: Note) -> tuple[object, ...]:
-        stack = tuple((it.filename, it.lineno, it.name) for it in note.user_stack or ())
-        return list(note.verbose_parts), stacks.setdefault(stack, stack), *note[2:]
-
-    chunks = []
-    for start in range(0, len(notes), _NOTES_PER_CHUNK):
-        data = pickle.dumps([plain(it) for it in notes[start : start + _NOTES_PER_CHUNK]])
-        writer.secrets.require_absent(data)
-        chunks.append(zlib.compress(data, 1))
-    return chunks
-
-
-class _Notes(Sequence[Note]):
-    def __init__(self, length: int, chunks: list[bytes]) -> None:
-        self._length = length
-        self._chunk = functools.cache(
-            lambda number: list(map(_note, pickle.loads(zlib.decompress(chunks[number]))))
-        )
-
-    def __len__(self) -> int:
-        return self._length
-
-    @overload
-    def __getitem__(self, index: int) -> Note: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Note]: ...
-    def __getitem__(self, index: int | slice) -> Note | list[Note]:
-        chosen = range(self._length)[index]
-        if isinstance(chosen, range):
-            return [self[it] for it in chosen]
-        return self._chunk(chosen // _NOTES_PER_CHUNK)[chosen % _NOTES_PER_CHUNK]
-
-
-@functools.lru_cache(maxsize=256)
-def _stack(frames: tuple[tuple[str, int, str], ...]) -> list[traceback.FrameSummary]:
-    return [traceback.FrameSummary(*it, lookup_line=False) for it in frames]
-
-
-def _note(fields: Any) -> Note:
-    return Note(fields[0], _stack(fields[1]), *fields[2:])

@@ -7,7 +7,7 @@ import pickle
 import re
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -15,13 +15,14 @@ import torch
 from tripguard import _core
 from tripguard._dynamo import names
 from tripguard._dynamo.hooks import closures
-from tripguard._dynamo.saving import descriptions, reading, secrets
+from tripguard._dynamo.saving import descriptions, reading
 from tripguard._dynamo.saving.errors import NotSaveable
-from tripguard._dynamo.saving.locations import Location, Locations
+from tripguard._dynamo.saving.locations import Location, Locations, unfindable
+from tripguard._dynamo.saving.texts import Texts, hashed
+from tripguard._objects import owners
 from tripguard._objects.bytecode import nested_codes
 from tripguard._objects.fingerprints import digest
 
-_CONTAINERS = (tuple, list, set, frozenset, dict)
 _SMALLEST_ADDRESS = 1 << 16
 _PRINTED_ADDRESS = re.compile(" at 0x[0-9a-f]{6,}>")
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
@@ -45,6 +46,20 @@ def _nothing() -> None:
     """Gives the persistent id of the reader, for which `persistent_id` cannot itself return None."""
 
 
+class _Verbatim:
+    """Text that is written as it is, whatever else has the same letters."""
+
+    def __init__(self, text: str) -> None:
+        self._letters = list(map(ord, text))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _text_of, (self._letters,)
+
+
+def _text_of(letters: list[int]) -> str:
+    return "".join(map(chr, letters))
+
+
 READER: Any = object()
 """A placeholder that becomes the `reading.Reader` when the entry is read."""
 
@@ -61,7 +76,7 @@ class Writer(pickle.Pickler):
     Args:
         generated: The globals that Dynamo has added for the entry. Each is added again under a new name.
         addresses: What `id()` and `hash()` have given the traced code.
-        spell: Gives the source at a position of the tree.
+        wrapped: The addresses of the objects that Dynamo has taken as values.
         specials: Each knows how to write some kinds of object, and gives None for the others.
     """
 
@@ -69,17 +84,21 @@ class Writer(pickle.Pickler):
         self,
         locations: Locations,
         generated: Mapping[str, object],
-        hidden: secrets.Secrets,
+        texts: Texts,
+        salt: bytes,
         addresses: set[int],
-        spell: Callable[[int], str],
+        wrapped: Container[int],
         specials: list[Special],
     ) -> None:
         self._stream = io.BytesIO()
         super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
-        self.locations = locations
-        self.secrets = hidden
-        self._generated, self._spell, self._specials = generated, spell, specials
-        self._addresses = addresses
+        self.locations, self.texts, self.salt = locations, texts, salt
+        self._generated, self._addresses, self._wrapped, self._specials = (
+            generated,
+            addresses,
+            wrapped,
+            specials,
+        )
         self.bound: dict[int, Any] = {}
         """The objects written by reference, by address. `Reader.bound` will have their counterparts."""
         self._ties: list[Call] = []
@@ -94,26 +113,45 @@ class Writer(pickle.Pickler):
                 self.dump(ties)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise NotSaveable(f"a part of it cannot be pickled ({error!s:.200})") from error
-        self.secrets.require_absent(data := self._stream.getvalue())
-        return data
+        return self._stream.getvalue()
+
+    def write_texts(self) -> bytes:
+        """The first part. In all later ones, a number stands for each of its texts."""
+        written = self.write(None)
+        for location, are_keys, found in self.texts.sources:
+            hashes = [hashed(self.salt, it) for it in found]
+            written += self.write(Call(reading.recover, READER, self.way(location), are_keys, hashes))
+            for text in found:
+                self.texts.numbers[text] = len(self.texts.numbers)
+        return written
 
     def persistent_id(self, value: Any) -> Any:
+        """See `reading._Unpickler.persistent_load`."""
+        kind = type(value)
+        if kind is Call or value is None or kind in (bool, float, tuple, list, set, frozenset):
+            return None
+        if value is READER:
+            return Call(_nothing)
+        if (kind is str or kind is bytes) and value in self.texts.numbers:
+            return self.texts.numbers[value]
+        made = self._replacement(value)
+        return made and (made,)
+
+    def _replacement(self, value: Any) -> Any:
         kind = type(value)
         if kind is int:
             is_known = value >= _SMALLEST_ADDRESS and value in self.locations.by_address
             return self.address(value) if is_known or value in self._addresses else None
-        is_suspect = kind is str and self._addresses and value not in self._generated
-        if is_suspect and any(str(it) in value or f"{it:x}" in value for it in self._addresses):
+        if kind is str and value in self._generated:
+            return self._once((kind, value), value, self._global)
+        if kind is str and any(str(it) in value or f"{it:x}" in value for it in self._addresses):
             raise NotSaveable("it turns an id() or a hash() into text, which differs in each process")
         if kind is str and _PRINTED_ADDRESS.search(value):
             raise NotSaveable(
                 "it turns an object into text that has its address, which differs in each process"
             )
         if kind is str or kind is bytes:
-            is_replaced = self.secrets.is_in(value) or (kind is str and value in self._generated)
-            return self._once((kind, value), value, self._text) if is_replaced else None
-        if kind is Call or value is None or kind in (bool, float, tuple, list, set, frozenset):
-            return None
+            return self._once((kind, value), value, self._computed) if value in self.texts.recipes else None
         return self._once(id(value), value, self._object)
 
     def _once(self, key: object, value: Any, make: Callable[[Any], Call | None]) -> Any:
@@ -122,24 +160,20 @@ class Writer(pickle.Pickler):
             self._calls[key] = make(value), value
         return self._calls[key][0]
 
-    def _text(self, text: str | bytes) -> Call:
-        if isinstance(text, str) and text in self._generated:
-            value = self._generated[text]
-            held = self.reference(value) if type(value) in (dict, list, set) else value
-            return Call(reading.add_global, READER, _Verbatim(text), held)
-        if (name := self.secrets.variables.get(text)) is None:
-            assert isinstance(text, str)
-            if inner := self.secrets.value_inside(text):
-                return Call(_joined, *text.partition(inner))
-            start = (outer := self.secrets.value_around(text)).index(text)
-            return Call(_sliced, outer, start, start + len(text))
-        return Call(secrets.value_of, _Verbatim(name), secrets.fingerprint(name), isinstance(text, bytes))
+    def _computed(self, text: str | bytes) -> Call:
+        function, *arguments = self.texts.recipes[text]
+        if any(self.texts.is_hidden(it) and it not in self.texts.numbers for it in arguments):
+            raise NotSaveable("it computes a key from a text that only that key leads to")
+        return Call(function, *arguments)
+
+    def _global(self, name: str) -> Call:
+        value = self._generated[name]
+        held = self.reference(value) if type(value) in (dict, list, set) else value
+        return Call(reading.add_global, READER, _Verbatim(name), held)
 
     def _object(self, value: Any) -> Call | None:
         """The call that finds or remakes an object on loading, or None to have pickle copy it."""
         kind = type(value)
-        if value is READER:
-            return Call(_nothing)
         if kind is _Verbatim:
             return None
         if kind is dict:
@@ -167,47 +201,56 @@ class Writer(pickle.Pickler):
         return self._once(("reference", id(value)), value, self._bound)  # type: ignore[no-any-return]
 
     def _bound(self, value: Any) -> Call:
-        title = descriptions.title(value)
         if (location := self.locations.find(value)) is None:
-            raise NotSaveable(f"it relies on {title}, which a new process could not find")
+            raise unfindable(value)
         if location in (self.locations.globals, self.locations.code):
-            return self._way(location)
-        expected = digest(descriptions.describe(value))
-        bound = Call(reading.bind, READER, self._way(location), expected, self.source(location), title)
+            return Call(reading.attribute, self.way(location), "value")
+        # Tripguard's own rules hold objects too, and guard all that they have seen read of those.
+        is_only_held = id(value) in self.locations.held and id(value) not in self._wrapped
+        bound = Call(
+            reading.bind,
+            *self.check(location, descriptions.outline if is_only_held else descriptions.describe),
+        )
         self.bound[id(value)] = value
         # A trace may pin an object at one source, and read it through another.
         is_a_value = _core.is_constant(value) and not isinstance(value, type)
         for other in () if is_a_value else self.locations.other_ways.get(id(value), ()):
-            self._ties.append(Call(reading.tie, bound, self._way(other), self.source(other), title))
+            self._ties.append(Call(reading.tie, READER, bound, self.way(other), descriptions.title(value)))
         return bound
+
+    def check(self, location: Location, describe: Callable[[Any], str]) -> tuple[object, ...]:
+        """The arguments with which `reading.require` compares this description."""
+        try:
+            expected = digest(self.salt, describe(location.value))
+        except NotSaveable as error:
+            reason = f"{error}, through {self.locations.words(location)}"
+            raise NotSaveable(reason, error.remedy, self.locations.stack(location)) from error
+        return READER, self.way(location), describe, expected, descriptions.title(location.value)
 
     def address(self, address: int) -> Call:
         if (location := self.locations.by_address.get(address)) is None:
             raise NotSaveable("it relies on the identity of an object that a new process could not find")
 
         def make(value: object) -> Call:
-            return Call(reading.address, READER, self.reference(value), self.source(location))
+            return Call(reading.address, READER, self.reference(value), descriptions.title(value))
 
         return self._once(("address", address), location.value, make)  # type: ignore[no-any-return]
 
-    def source(self, location: Location) -> str:
-        if location.position is None:
-            return ".".join(map(str, location.name[1:])) if location.name else "the function"
-        text = self._spell(location.position).removesuffix(".__code__")
-        return f"type({text})" if location.step and location.step.kind == "type" else text
-
-    def _way(self, location: Location) -> Call:
+    def way(self, location: Location) -> Call:
+        """A call that gives a `reading.Way`."""
         return self._once(location, location, self._new_way)  # type: ignore[no-any-return]
 
     def _new_way(self, location: Location) -> Call:
         if location.name:
-            return Call(reading.named, *location.name)
+            # Importing the user's code could change the program's state. A trace imports PyTorch's too.
+            function, *arguments = location.name
+            return Call(reading.named, not owners.is_users(arguments[0]), function, *arguments)
         if location.step is None:
             field = "f_code" if location is self.locations.code else "f_globals"
             return Call(reading.of_frame, READER, field)
         if location.parent is None:
             return Call(reading.variable, READER, location.step)
-        return Call(reading.follow, self._way(location.parent), location.step)
+        return Call(reading.follow, self.way(location.parent), location.step)
 
     def function(self, function: types.FunctionType, **replaced: object) -> Call:
         """A copy of a closure of PyTorch's or of ours, or of a guard that was made from text."""
@@ -221,24 +264,6 @@ class Writer(pickle.Pickler):
             scope = {name: it for name, it in scope.items() if name in used}
         cells = closures.variables(function) | replaced
         return Call(reading.function, written, scope, cells, function.__defaults__, function.__kwdefaults__)
-
-
-class _Verbatim:
-    """Text that is written as it is, whatever else has the same letters."""
-
-    def __init__(self, text: str) -> None:
-        self._pieces = text[:1], text[1:]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _joined, self._pieces
-
-
-def _joined(*pieces: str) -> str:
-    return "".join(pieces)
-
-
-def _sliced(text: str, start: int, stop: int) -> str:
-    return text[start:stop]
 
 
 def _is_nested_code(code: types.CodeType, name: tuple[str, str, int]) -> bool:

@@ -10,7 +10,6 @@ import functools
 import gc
 import inspect
 import signal
-import sys
 import types
 import weakref
 from collections.abc import Iterator, Sequence
@@ -24,6 +23,7 @@ from tripguard._dynamo.hooks.patches import report_failure
 from tripguard._dynamo.untraced.calls import Calls
 from tripguard._dynamo.untraced.facts import Fact
 from tripguard._dynamo.untraced.instructions import Watcher
+from tripguard._dynamo.untraced.monitoring import DISABLE, monitor
 from tripguard._objects import owners
 from tripguard._objects.lookups import ABSENT, lookup, members, mro
 from tripguard._objects.owners import Owner
@@ -62,8 +62,6 @@ _RUN_A_NODE = [
         torch.autograd.graph._engine_run_backward,
     )
 ]
-_MONITORING: Any = getattr(sys, "monitoring", None)
-_DISABLE = _MONITORING and _MONITORING.DISABLE
 
 
 def _owner(code: types.CodeType, namespace: dict[str, Any]) -> Owner:
@@ -115,9 +113,6 @@ class Recorder(Calls):
         super().__init__(is_watched)
         self.is_complete = True
         self.autocast_dtypes: set[torch.dtype] = set()
-        self._monitored: dict[int, types.CodeType] = {}
-        """By address, since code from two files may be equal."""
-        self._tool: int | None = None
         self._generated: dict[int, object] = {}
         """The globals of the code that the compiler has been seen to generate."""
 
@@ -126,12 +121,11 @@ class Recorder(Calls):
         self.start_run()
         watch = _core.FrameWatch(_classify, self._on_start, ABSENT, is_in_a_node)
         try:
-            yield
+            with monitor:
+                yield
         finally:
             watch.stop()
             self.is_complete &= watch.is_complete
-            if self._tool is not None:
-                self._stop_monitoring(self._tool)
 
     def _on_start(self, function: Any, parameters: list[Any], is_invited: bool, is_in_a_node: bool) -> object:
         try:
@@ -172,12 +166,12 @@ class Recorder(Calls):
                 return Treatment.PASS
             self._enter(function, is_users)
         watcher = Watcher(self, function, owner in (Owner.STANDARD_LIBRARY, Owner.NUMPY), is_invited)
-        self._monitor(code)
+        self.is_complete &= monitor.add(code)
         return functools.partial(self._step, watcher)
 
     def _step(self, watcher: Watcher, offset: int) -> object:
         try:
-            return None if watcher.step(offset) else _DISABLE
+            return None if watcher.step(offset) else DISABLE
         except Exception as error:
             return self.failed(error)
 
@@ -237,25 +231,3 @@ class Recorder(Calls):
             self.read(function, "attribute", "__globals__", is_used=is_users)
             for name in ("__defaults__", "__kwdefaults__"):
                 self.take_whole(self.read(function, "attribute", name), is_deep=False)
-
-    def _monitor(self, code: types.CodeType) -> None:
-        """On CPython 3.11 the engine traces the frame instead."""
-        if _MONITORING is None or id(code) in self._monitored:
-            return
-        if self._tool is None:
-            # The other numbers are set aside for debuggers, coverage tools, profilers and optimisers.
-            self._tool = next((it for it in (4, 3, 5) if _MONITORING.get_tool(it) is None), None)
-            if self._tool is None:
-                self.is_complete = False
-                return
-            _MONITORING.use_tool_id(self._tool, "Tripguard")
-            _MONITORING.register_callback(self._tool, _MONITORING.events.INSTRUCTION, _core.on_instruction)
-        self._monitored[id(code)] = code
-        _MONITORING.set_local_events(self._tool, code, _MONITORING.events.INSTRUCTION)
-
-    def _stop_monitoring(self, tool: int) -> None:
-        while self._monitored:
-            _MONITORING.set_local_events(tool, self._monitored.popitem()[1], 0)
-        _MONITORING.register_callback(tool, _MONITORING.events.INSTRUCTION, None)
-        _MONITORING.free_tool_id(tool)
-        self._tool = None

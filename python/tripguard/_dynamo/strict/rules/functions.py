@@ -5,8 +5,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torch._dynamo.source import TypeSource
+from torch._dynamo.source import AttrSource, TypeSource
 from torch._dynamo.variables import functions
+from torch.utils._contextlib import _DecoratorContextManager
 
 from tripguard._objects.lookups import is_mutable
 
@@ -46,6 +47,9 @@ def _wrapped(variable: Any, builder: Any, value: object) -> None:
             assumed().callables.add(builder.source)
         if isinstance(value, type):
             classes.rely_on(value, existing=True)
+    elif kind is types.MethodType and issubclass(type(value.__self__), _DecoratorContextManager):  # type: ignore[attr-defined]
+        # A decorator such as `torch.no_grad()` keeps its `clone`. Stock only checks that this is a method.
+        assumed().callables.add(TypeSource(AttrSource(builder.source, "__self__")))
     elif is_mutable(kind) and not hasattr(kind, "__torch_dispatch__"):
         classes.rely_on(kind, existing=True)
 

@@ -1,9 +1,11 @@
-"""A new global that hides a builtin."""
+"""A new global that hides a builtin, and a constant that the program has put among the builtins."""
 
+import builtins
 from collections.abc import Iterator
 from typing import Any
 
 from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
+from . import values
 
 
 def install(patches: Patches) -> None:
@@ -26,3 +28,5 @@ def make_guards(trace: Trace) -> Iterator[Any]:
 
 def _require_unset(root: GuardCursor, namespace: dict[str, object], name: str) -> None:
     root.held(namespace, f"vars({namespace.get('__name__', 'namespace')})").require_absent(name)
+    if not callable(vars(builtins).get(name, callable)):  # stock guards only those that can be called
+        values.require_exact(root.held(vars(builtins), "builtins").item(name))

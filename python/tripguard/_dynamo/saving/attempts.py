@@ -1,0 +1,66 @@
+"""Follows each of Dynamo's attempts to trace a frame, and keeps the guards of those that fail.
+
+After a graph break Dynamo starts again, and stops short of the call that broke. So the entry has no guard on
+what caused the break, and a frame that Dynamo gives up on has no entry at all. The next process must not
+inherit either once the cause is gone, so loading checks the guards of the failed attempts too.
+"""
+
+import contextlib
+from typing import Any, NamedTuple
+
+from torch._C._dynamo import eval_frame as frame_hooks
+from torch._dynamo import convert_frame, exc
+from torch._dynamo.guards import CheckFunctionManager
+from torch._dynamo.types import ConvertFrameReturn
+
+from tripguard._dynamo.hooks import manifest
+from tripguard._dynamo.hooks.patches import Patches
+from tripguard._dynamo.runtime.entries import managed_entry
+from tripguard._dynamo.saving import observations
+from tripguard._dynamo.variants import budget
+
+
+class GaveUp(NamedTuple):
+    """Dynamo's decision to run a frame eagerly from now on."""
+
+    actions: tuple[int, int]
+    """For the frame, and for the frames that it calls."""
+    failure: str | None
+    """The kind of graph break. None if Dynamo found nothing to compile."""
+
+    @classmethod
+    def of(cls, outcome: Any, failure: str | None) -> "GaveUp":
+        strategy = outcome.frame_exec_strategy
+        return cls((int(strategy.cur_action), int(strategy.recursive_action)), failure)
+
+    def outcome(self, code: Any) -> Any:
+        convert_frame.input_codes.add(code)  # or `reset()` would pass over it
+        strategy = frame_hooks._FrameExecStrategy(*map(frame_hooks._FrameAction, self.actions))
+        return ConvertFrameReturn(frame_exec_strategy=strategy)
+
+
+def _tracing(original: Any, translator: Any) -> None:
+    seen = observations.current()
+    if seen is None or seen.obstacles:
+        original(translator)
+        return
+    try:
+        with seen.ran.watching(is_in_a_node=True):
+            original(translator)
+    except (exc.SpeculationRestartAnalysis, exc.Unsupported, exc.SkipFrame) as error:
+        is_the_last = not isinstance(error, exc.RestartAnalysis)
+        if not budget.current_variant() and not (is_the_last and translator.one_graph):
+            seen.failure = getattr(error, "gb_type", None) if isinstance(error, exc.Unsupported) else None
+            # If these cannot be saved, the entry still can. Its files and its own guards keep it right.
+            with contextlib.suppress(Exception):
+                manager = CheckFunctionManager(translator.f_code, translator.output).guard_manager
+                parts = seen.dump_attempt(seen, managed_entry(manager))
+                if is_the_last:
+                    seen.last_attempt = parts
+                else:
+                    seen.failed_attempts.append(parts)
+        raise
+
+
+def install(patches: Patches) -> None:
+    patches.around(manifest.FRAME_TRACED, _tracing)

@@ -1,0 +1,118 @@
+"""Saves what Dynamo has made of a miss: an entry, or the decision to give up on the frame."""
+
+import contextlib
+import functools
+import json
+import pickle
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tripguard import _core
+from tripguard._dynamo.hooks.patches import first_line
+from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
+from tripguard._dynamo.saving import bytecode, entries, folder
+from tripguard._dynamo.saving.attempts import GaveUp
+from tripguard._dynamo.saving.context import Context
+from tripguard._dynamo.saving.errors import NotSaveable, Rejected
+from tripguard._dynamo.saving.events import Event
+from tripguard._dynamo.saving.observations import Observations
+from tripguard._dynamo.strict.framework.assembly import written_code
+from tripguard._objects.fingerprints import digest
+from tripguard._stats import tally
+from tripguard._warnings import warn_once
+
+
+def obstacle_of(error: Exception) -> NotSaveable:
+    """A copy without the traceback, which would hold the frame."""
+    if isinstance(error, NotSaveable):
+        return NotSaveable(str(error), error.remedy, error.stack)
+    if isinstance(error, OSError):
+        return NotSaveable(str(error), "Make room in the folder, or make it writable")
+    return NotSaveable(f"saving it raised {first_line(error)}", "Please report it")
+
+
+def _dump(context: Context, seen: Observations, guarded: Any, managed: ManagedEntry | None) -> entries.Parts:
+    speller, is_direct = context.cache.wording.speller, context.cache.resumes_directly
+    dump = functools.partial(entries.dump, context.frame, guarded, managed, seen, speller, is_direct)
+    parts = seen.call.dumped(dump) if guarded and seen.call else dump()
+    # An entry that this process rejects is no use to the next.
+    try:
+        with context.reader(parts, seen.salt) as reader:
+            context.check(reader)
+    except Rejected as error:
+        raise NotSaveable(f"its saved guards would not hold ({'; '.join(error.args)})") from error
+    return parts
+
+
+def dump_attempt(context: Context, seen: Observations, managed: ManagedEntry | None) -> entries.Parts:
+    return _dump(context, seen, None, managed)
+
+
+def _write(context: Context, seen: Observations, parts: entries.Parts, number: int, **fields: object) -> Path:
+    code, cache = context.frame.f_code, context.cache
+    parts["attempts"] = pickle.dumps(seen.failed_attempts)
+    parts["settings"] = zlib.compress(json.dumps(context.salted_settings(seen.salt)).encode(), 1)
+    manifest = {
+        "function": context.name,
+        "resumes_at": None if written_code(code) is code else code.co_firstlineno,
+        "backend": seen.backend,
+        "torch": str(torch.__version__),
+        "key": context.key,
+        "salt": seen.salt.hex(),
+        "fills_in": any(it.was_empty for it in seen.assumed.untraced),
+        "graph": seen.graph,
+        **dict.fromkeys(("ends_the_call", "verifies", "gave_up"), False),
+        **fields,
+    }
+    identity = digest([parts[it] for it in ("texts", "guards", "requirements", "results", "attempts")])
+    path = cache.folder.path_for(context.subfolder, context.key, number, identity)
+    cache.folder.write(path, folder.Archive(manifest, parts))
+    context.note_use(path)
+    return path
+
+
+def save_giving_up(context: Context, seen: Observations, outcome: Any) -> None:
+    if outcome.apply_to_code and seen.last_attempt:
+        with contextlib.suppress(OSError):  # saving an entry will warn of it
+            _write(context, seen, seen.last_attempt, 0, gave_up=GaveUp.of(outcome, seen.failure))
+
+
+def _save(context: Context, seen: Observations, guarded: Any) -> None:
+    managed = managed_entry(guarded.guard_manager)
+    ends_the_call = managed is not None and managed.ends_the_call
+    if managed and not managed.is_original and not ends_the_call:
+        raise NotSaveable(
+            "it serves only while a change lasts that breaks the graph", "Mend that graph break"
+        )
+    new_globals = context.frame.f_globals.keys() - seen.globals_before
+    seen.generated |= new_globals & bytecode.globals_loaded(guarded.code)
+    parts, number = _dump(context, seen, guarded, managed), guarded.compile_id.frame_compile_id
+    path = _write(context, seen, parts, number, ends_the_call=ends_the_call, verifies=_core.is_verifying())
+    if seen.call and seen.call.recording:
+        seen.call.recording.add_part = functools.partial(context.cache.folder.add_part, path)
+
+
+def save_entry(context: Context, seen: Observations, guarded: Any) -> None:
+    began = time.perf_counter()
+    try:
+        _save(context, seen, guarded)
+    except Exception as error:
+        if isinstance(error, OSError):
+            warn_once(
+                f"Tripguard cannot save to {context.cache.folder.path}, so the next run will compile this "
+                f"code again: {error}.",
+                cause="an entry that cannot be written",
+            )
+        tally.unsaveable_entries += 1
+        obstacle = obstacle_of(error)
+        reason = (
+            f"{obstacle}, at {context.cache.wording.line(context.frame, obstacle.stack)}. {obstacle.remedy}."
+        )
+        context.report(Event("unsaveable", (reason,), time.perf_counter() - began))
+    else:
+        tally.saved_entries += 1
+        context.report(Event("saved", (), time.perf_counter() - began))
