@@ -1,27 +1,36 @@
-"""Times a job's first two steps in a new process, once every cache on disk is warm, and the first run too.
+"""Times the first restart of a job: a new process, to the end of its second step, after one run has filled
+the caches on disk. Nothing is warmed by hand.
 
-The figure is processor time from the first `torch.compile`, and includes `import tripguard` and `enable()`.
-It leaves out the import of Inductor and its probe of the processor, which every engine pays. The engines take
-turns. `cold` is the run that fills the caches, with the time of the C++ compiler.
+The figures are processor time, with that of child processes such as the C++ compiler. `process` is all of it.
+`compiling` leaves out building the model, and the imports of PyTorch and the model's library. That includes
+Inductor, which `torch.compile` imports on any engine. `import tripguard` and `enable()` count. Each round
+starts from empty caches, and `cold` is the run that fills them.
 """
 
 import argparse
 import importlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch._inductor.compile_fx
+from torch._dynamo.utils import counters
 
 import inductor
 from workloads import qwen3_model
 
 ENGINES = ("stock", "tripguard")
+
+
+class Start(NamedTuple):
+    process: float
+    compiling: float
+    traced: int
 
 
 def deep_decoder(compile: inductor.Compile) -> inductor.Step:
@@ -39,10 +48,6 @@ def _processor_seconds() -> float:
 
 
 def start(job: str, engine: str, folder: str) -> None:
-    from torch._dynamo.utils import counters
-    from torch._inductor import codecache, compile_fx, cpu_vec_isa  # noqa: F401
-
-    codecache.torch_key(), cpu_vec_isa.pick_vec_isa()
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     began: list[float] = []
@@ -56,25 +61,31 @@ def start(job: str, engine: str, folder: str) -> None:
 
     step = JOBS[job](compile)
     step(), step()
-    print(json.dumps([_processor_seconds() - began[0], counters["stats"]["unique_graphs"]]))
+    whole = _processor_seconds()
+    print(json.dumps(Start(whole, whole - began[0], counters["stats"]["unique_graphs"])))
 
 
-def run(job: str, engine: str, folder: str) -> tuple[float, int]:
+def run(job: str, engine: str, folder: str) -> Start:
     settings = {
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "TORCHINDUCTOR_CACHE_DIR": f"{folder}/{engine}-inductor",
     }
     command = [sys.executable, __file__, job, "--start", engine, folder]
     done = subprocess.run(command, env=os.environ | settings, stdout=subprocess.PIPE, text=True, check=True)
-    seconds, traced = json.loads(done.stdout.splitlines()[-1])
-    return seconds, traced
+    return Start(*json.loads(done.stdout.splitlines()[-1]))
+
+
+def cold_and_warm(job: str) -> list[Start]:
+    """Stock's and Tripguard's first start, and then the second of each."""
+    with tempfile.TemporaryDirectory() as folder:
+        return [run(job, engine, folder) for engine in ENGINES * 2]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     default = ["policy", "train", "decoder", "deep_decoder"]
     parser.add_argument("jobs", nargs="*", default=default, help=", ".join(JOBS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--start", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.jobs) - set(JOBS):
@@ -83,16 +94,16 @@ def main() -> None:
         start(options.jobs[0], *options.start)
         return
     for job in options.jobs:
-        with tempfile.TemporaryDirectory() as folder:
-            cold, *rounds = ([run(job, it, folder) for it in ENGINES] for _ in range(1 + options.rounds))
-        stock, ours = (statistics.median(it[index][0] for it in rounds) for index in range(2))
-        speedup = statistics.median(it[0][0] / it[1][0] for it in rounds)
-        print(
-            f"{job:13} warm: stock {stock:6.2f} s, tripguard {ours:5.2f} s, {speedup:4.1f}x, "
-            f"{max(it[1][1] for it in rounds)} traced   cold: stock {cold[0][0]:6.1f} s, "
-            f"tripguard {cold[1][0] / cold[0][0]:.2f}x that",
-            flush=True,
-        )
+        for _ in range(options.rounds):  # each is printed, since a median would hide a slow one
+            stock_cold, cold, stock, ours = cold_and_warm(job)
+            print(
+                f"{job:13} process: stock {stock.process:5.1f} s, tripguard {ours.process:5.1f} s   "
+                f"compiling: stock {stock.compiling:5.2f} s, tripguard {ours.compiling:5.2f} s, "
+                f"{stock.compiling / ours.compiling:4.1f}x, {ours.traced} traced   "
+                f"cold: stock {stock_cold.compiling:5.1f} s, "
+                f"tripguard {cold.compiling / stock_cold.compiling:.2f}x that",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -337,6 +337,8 @@ def the_backends_cache():
         torch.compile(lambda x: x @ x, dynamic=True)(torch.ones(2, 2))  # no kernel has to be built
     if survey.release() >= 14:  # these options make one quick to build
         torch.compile(torch.neg, options={"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})(X)
+        config = types.SimpleNamespace(kwargs={}, num_warps=1, num_stages=1)  # only a GPU's kernels are tuned
+        torch._inductor.runtime.autotune_cache.AutotuneCache("").save(config, 0)
 
 
 @program

@@ -1,7 +1,13 @@
 """What is saved of the backend's work: its result where guards cover that, and otherwise Dynamo's graph."""
 
+import re
+import shutil
+from unittest import mock
+
 import pytest
+import torch
 from torch._dynamo.utils import counters
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
 from tripguard._dynamo.saving import backend_calls, fakes
 
@@ -113,3 +119,90 @@ def test_an_operator_starts_warm_until_its_rule_changes(job, monkeypatch, name, 
             assert job.said == [] and bool(job.traced) is not is_warm
         if is_warm and backend == "inductor":
             assert counters["aot_autograd"]["autograd_cache_hit"] == hits + 1
+
+
+# Inductor.
+
+DONATING = """
+    target = lambda x: torch.log_softmax(x @ x, 1)
+
+    def gradients(function, *retains):
+        loss = function(x := torch.linspace(-1, 1, 16).view(4, 4).requires_grad_()).square().sum()
+        return [torch.autograd.grad(loss, x, retain_graph=it) for it in retains]
+"""
+
+
+@pytest.fixture
+def new_folder(tmp_path):
+    """An empty folder for Inductor's caches."""
+    from torch._inductor.utils import fresh_cache
+
+    with fresh_cache(dir=tmp_path):
+        yield
+
+
+def train(job, *retains):
+    """Check the gradients of one start. Returns whether its backward graph overwrites a saved tensor."""
+    from torch._inductor.graph import GraphLowering
+
+    module, sources = job.start(DONATING, verify=False), []
+    with mock.patch.object(GraphLowering, "save_output_code", sources.append):
+        compiled = torch.compile(module.target)
+        for _ in range(5):  # until it has a plan
+            torch.testing.assert_close(*(module.gradients(it, *retains) for it in (compiled, module.target)))
+    return any(re.search(r"buf\d+ = (mm|sub\w*); del \1  # reuse", it) for it in sources if "tangents" in it)
+
+
+def test_buffers_are_donated_as_on_stock_and_a_later_start_may_retain_its_graph(job, new_folder, replays):
+    assert train(job, False) and job.traced
+    assert train(job, False) and not job.traced
+    train(job, True, True, False)
+    assert not job.traced and not replays
+
+    # A first start that retains its graph must not get the donating code from Inductor's cache.
+    AOTAutogradCache.clear(), shutil.rmtree(job.folder)
+    assert not train(job, True, False) and job.traced
+    assert not train(job, True, False) and not job.traced and not replays
+
+
+def test_a_backward_graph_that_never_ran_is_compiled_by_a_later_start(job, new_folder, replays):
+    source = "target = nn.Linear(4, 4, bias=False)\nrun = lambda it: it(torch.ones(2, 4))"
+    job.run(source, "inductor", verify=False)
+    job.run(
+        f"{source}\nrun = lambda it, run=run: torch.autograd.grad(run(it).sum(), target.weight)",
+        "inductor",
+        verify=False,
+    )
+    assert not job.traced and replays
+
+
+def test_a_load_builds_no_kernel_and_runs_no_compiler(job, monkeypatch):
+    from torch._inductor import codecache
+
+    source = "target = lambda x: x.sin() + 41"
+    job.run(source, "inductor", verify=False)
+    codecache.PyCodeCache.cache_clear(), codecache.CppPythonBindingsCodeCache.cache_clear()
+    monkeypatch.setattr(codecache.CppCodeCache, "load_async", None)
+    assert not job.run(source, "inductor", verify=False).traced
+
+
+def test_a_graph_without_a_record_is_given_to_the_backend_again(job, replays):
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        for is_first in (True, False):
+            job.run("target = lambda x: x @ x", "inductor", verify=False)
+            assert (job.said, bool(job.traced), bool(replays)) == ([], is_first, not is_first)
+
+
+def test_a_new_shape_guard_of_the_backends_rejects_the_entry(job, monkeypatch):
+    from torch._dynamo.backends import debugging
+
+    def picky(graph, inputs, original=debugging.boxed_nop):
+        bool(next(it for it in inputs if isinstance(it, torch.SymInt)) > 3)
+        return original(graph, inputs)
+
+    monkeypatch.setattr(backend_calls, "_is_plain", lambda *_: False)
+    source, options = "target = lambda x: x * 2", {"dynamic": True}
+    job.run(source, options=options)
+    monkeypatch.setattr(debugging, "boxed_nop", picky)
+    assert job.run(source, options=options).traced and "assumes more of its sizes" in job.said[0]
+    assert not job.run(source, options=options).traced

@@ -429,6 +429,11 @@ INPUTS_ALIGNED = _reproduced(
 )
 
 TRAINING_FUNCTION_MADE = Hook(f"{_AOT}:AOTDispatchAutograd", {14: "post_compile(spec)"}, "saving")
+KERNEL_TUNED = Hook(
+    "torch._inductor.runtime.autotune_cache:AutotuneCache",
+    {14: "save(self, config, time_taken_ns, ...)"},
+    "saving",
+)
 CPP_KERNEL_LOADED = Hook(
     "torch._inductor.async_compile:AsyncCompile", {14: "cpp_pybinding(self, argtypes, source_code)"}, "saving"
 )

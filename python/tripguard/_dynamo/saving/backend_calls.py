@@ -87,7 +87,6 @@ class _Saved(NamedTuple):
     graph: fx_graphs.Snapshot
     fakes: Pickled
     key_texts: list[str]
-    is_recorded: bool
     overrides_apply: bool
     """Whether `__torch_function__` was in force."""
     shape_guards: Pickled
@@ -151,7 +150,7 @@ class BackendCall:
     def _saved(self) -> _Saved:
         if isinstance(self._fakes, NotSaveable):
             raise self._fakes
-        how = self._key_texts, bool(self.recording), self._overrides_apply
+        how = self._key_texts, self._overrides_apply
         shape_guards = pickled(self._shape_guards, lambda _: False)
         return _Saved(self._graph, self._fakes, *how, shape_guards, self._assumed)
 
@@ -217,12 +216,11 @@ def _compiled(reader: Any, saved: _Saved) -> Any:
 def _call_backend(reader: Any, saved: _Saved) -> Any:
     made = fakes.Fakes(saved.fakes, reader.frame)
     output = _output_graph(reader, saved, made)
-    recording = graphs.Recording(settings.backend_name(reader.backend)) if saved.is_recorded else None
     with _compiling(output):
         module = saved.graph.build()
         module.compile_subgraph_reason = None
         convert_frame.preserve_global_state(made.run)(module)
-        with graphs.recording(recording):
+        with graphs.recording(None):
             result = convert_frame.preserve_global_state(output.call_user_compiler)(module, made.inputs)
     if not made.follow_from(saved.shape_guards.load()):
         raise Rejected("the backend now assumes more of its sizes")

@@ -13,25 +13,28 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import fx
 from torch._dynamo import decorators, eval_frame
 from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd import aot_autograd_result as results
 
 from tripguard._dynamo import saving
 from tripguard._dynamo.hooks import closures, manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.plans import planner, training
-from tripguard._dynamo.saving import binaries
+from tripguard._dynamo.saving import binaries, tuning
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.pickles import Pickled, pickled
 from tripguard._dynamo.saving.writing import READER, Call, Writer
 from tripguard._dynamo.strict.framework import backend_key
 from tripguard._objects import owners
 
-_BUNDLED = {"bundled_autograd_cache": True}  # the record holds the generated code, and not just a key to it
 # `aot_eager` has no cache on stock. Its backward graph costs little to compile, and overwrites nothing.
-_FOR_AOT_EAGER = {**_BUNDLED, "force_autograd_cache": True, "force_non_lazy_backward_lowering": True}
+_FOR_AOT_EAGER = {
+    "bundled_autograd_cache": True,  # the record holds the graphs, and not just keys to them
+    "force_autograd_cache": True,
+    "force_non_lazy_backward_lowering": True,
+}
 # Fields of Inductor's result that are saved blank. Only logs read them, and one lists environment variables.
 _LOGGED = ("runnable_graph_str", "inductor_post_grad_graph_str")
 
@@ -52,6 +55,10 @@ class Recording:
     add_part: Callable[[str, bytes], object] | None = None
     """Set once the entry has a file."""
 
+    def keep(self, name: str, data: bytes) -> None:
+        if self.add_part:
+            self.add_part(name, data)
+
 
 _current = contextvars.ContextVar[Recording | None]("recording", default=None)
 
@@ -62,9 +69,8 @@ def recording(made: Recording | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(_current.reset, _current.set(made))
         if made:
-            is_inductor = made.backend == "inductor"
-            backend_key.require(may_be_shared=is_inductor)
-            stack.enter_context(aot_config.patch(_BUNDLED if is_inductor else _FOR_AOT_EAGER))
+            backend_key.require(may_be_shared=made.backend == "inductor")
+            stack.enter_context(aot_config.patch({} if made.backend == "inductor" else _FOR_AOT_EAGER))
         yield
 
 
@@ -82,26 +88,30 @@ def _making_function(original: Any, spec: Any) -> Any:
             spec.compiled_bw_func = training.Retainable(spec.compiled_bw_func, spec.fw_metadata)
         spec.fw_metadata = copy.copy(spec.fw_metadata)
         spec.fw_metadata.bw_donated_idxs = []
-    if not made or not spec.try_save_cache_entry:
+    if not saving.current or not spec.try_save_cache_entry:
         return original(spec)
     compile_backward, save, metadata = spec.bw_compiler, spec.try_save_cache_entry, spec.fw_metadata
 
-    def compile_late(*args: Any) -> Any:
+    could_donate = bool(metadata.bw_donated_idxs)
+
+    def compile_late(module: Any, inputs: Any) -> Any:
         # Inductor's key omits the donated buffers, so its cache could give code that overwrites them.
-        tag = torch.compiler.config.cache_key_tag + ("" if metadata.bw_donated_idxs else " donates nothing")
-        with torch.compiler.config.patch(cache_key_tag=tag):
-            return compile_backward(*args)
+        if could_donate and not metadata.bw_donated_idxs:
+            module.tripguard_retains = True  # the key has each attribute of the graph
+        return compile_backward(module, inputs)
 
     def save_late(*args: Any) -> Any:
-        with aot_config.patch(_BUNDLED), contextlib.suppress(NotSaveable, OSError):
-            saved = _saved(save(*args), made)
-            if made.add_part and not saved.set_aside:
-                made.add_part(name, saved.data)
+        record = save(*args)
+        with contextlib.suppress(NotSaveable, OSError):
+            if made and made.add_part and not (saved := _saved(record, made)).set_aside:
+                made.keep(name, saved.data)
+        return record
 
     spec.bw_compiler, spec.try_save_cache_entry = compile_late, save_late
     function = original(spec)
-    function._tripguard_late = name  # AOTAutograd's wrappers copy it outwards
-    made.late.append(name)
+    if made:
+        function._tripguard_late = name  # AOTAutograd's wrappers copy it outwards
+        made.late.append(name)
     return function
 
 
@@ -120,26 +130,49 @@ def _is_set_aside(value: object) -> bool:
     return is_a_class or issubclass(type(value), fx.GraphModule)
 
 
+def _code_of(half: Any) -> Any:
+    """What the backend made of the forward or the backward graph."""
+    from torch._inductor.codecache import FxGraphCache
+
+    if hasattr(half, "result"):
+        code = copy.copy(half.result)
+    else:  # Inductor's cache has it as it was before it first ran, and only so can it be pickled
+        cached = (
+            it[0] for it in FxGraphCache.iterate_over_candidates(True, None, half.fx_graph_cache_info[0])
+        )
+        code = next(it for it in cached if it.guards_expr == half.fx_graph_guard_expr)
+    if hasattr(code, "source_code"):
+        code.prepare_for_serialization()
+        vars(code).update(dict.fromkeys(_LOGGED, ""))
+    return code
+
+
+def _bundled(record: Any) -> Any:
+    """A record that needs no other cache. Its guards are left out, being among the entry's shape guards."""
+    fields = {name: None if name.endswith("_str") else it for name, it in vars(record).items()}
+    fields |= {
+        "compiled_fw": results.BundledCompiledForward(_code_of(record.compiled_fw)),
+        "guards_expr": None,
+    }
+    if half := record.compiled_bw:
+        counts = half.backward_state_indices, half.num_symints_saved_for_bw_
+        fields["compiled_bw"] = results.BundledCompiledBackward(_code_of(half), *counts)
+        fields["serialized_bw_module"] = _BackwardModule(record.serialized_bw_module)
+    return results.BundledAOTAutogradResult(**fields)
+
+
+def _inductors(record: Any) -> list[Any]:
+    halves = (it.result for it in (record.compiled_fw, record.compiled_bw) if it)
+    return [it for it in halves if hasattr(it, "source_code")]
+
+
 def _saved(record: Any, made: Recording) -> Pickled:
-    if record is None:
-        raise NoRecord("AOTAutograd kept no record of its graph")
-    fields = vars(record := copy.copy(record))
-    fields.update({name: "" for name, text in fields.items() if name.endswith("_str") and text})
-    record.guards_expr = None  # they are among the entry's shape guards
-    built: binaries.Built = {}
     try:
-        for name in ("compiled_fw", "compiled_bw"):
-            if half := copy.copy(fields[name]):
-                half.result, half.example_inputs = copy.copy(half.result), None
-                if made.backend == "inductor":
-                    half.result.prepare_for_serialization()
-                    vars(half.result).update(dict.fromkeys(_LOGGED, ""))
-                    built |= binaries.used_by(half.result.source_code)
-                fields[name] = half
-        if record.serialized_bw_module:
-            record.serialized_bw_module = _BackwardModule(record.serialized_bw_module)
-        return pickled((record, made.cudagraphs, built), _is_set_aside)
-    except Exception as error:
+        record = _bundled(record)
+        generated = "\n".join(it.source_code for it in _inductors(record))
+        beside = made.cudagraphs, binaries.used_by(generated), tuning.collect(generated, made.keep)
+        return pickled((record, *beside), _is_set_aside)
+    except Exception as error:  # as when AOTAutograd has kept no record
         raise NoRecord(f"its compiled graph cannot be saved ({error!s:.200})") from error
 
 
@@ -148,7 +181,9 @@ def _runtime_function(reader: Any, backend: str, saved: Pickled) -> Any:
     from torch._inductor.cudagraph_utils import BoxedDeviceIndex
     from torch._inductor.utils import BoxedBool
 
-    record, (cudagraphs, override), built = saved.load()
+    record, (cudagraphs, override), built, tuned = saved.load()
+    for code in _inductors(record):
+        tuning.restore(code, tuned | reader.parts)
     options = {
         "cudagraphs": BoxedBool(cudagraphs),
         "cudagraphs_bwd_override": override,
@@ -197,3 +232,4 @@ def install(patches: Patches) -> None:
     patches.before(manifest.BACKEND_KEY, _looking_up)
     patches.around(manifest.TRAINING_FUNCTION_MADE, _making_function)
     binaries.install(patches)
+    tuning.install(patches)

@@ -1,7 +1,9 @@
 """What affects a compile and is read by no guard: versions, configs, the backend and the hardware."""
 
+import base64
 import contextvars
 import functools
+import hashlib
 import importlib
 import os
 import platform
@@ -9,13 +11,16 @@ import re
 import sys
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch._dynamo import convert_frame, utils
 from torch._dynamo.backends import debugging
+from torch._dynamo.backends import inductor as inductor_backend
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._config_module import _UNSET_SENTINEL
+from torch.utils._triton import has_triton_package
 
 import tripguard
 from tripguard._dynamo import inductor
@@ -24,12 +29,23 @@ from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._objects import owners
 from tripguard._objects.fingerprints import digest
 
-_CONFIGS = ("_dynamo", "_inductor", "_functorch", "compiler", "fx.experimental")
-# Settings left out of the key: where files go, what is logged, and how often or where PyTorch compiles.
-_NO_SAY = re.compile(
-    r"^(trace\.|log_|repro_|verbose|worker_|quiesce_|compile_threads|job_id|error_on_recompile|fail_on_)"
-    r"|(_dir|_dir_root|_path|recompile_limit|cache_size_limit|remote_cache|_pgo)$"
-)
+# PyTorch's configs, and of each the settings that are left out of the key. Those say where files go, what is
+# logged, and how often or where PyTorch compiles. Any other setting counts, also one of a later release.
+_CONFIGS = {
+    "torch._dynamo.config": """accumulated_recompile_limit automatic_dynamic_local_pgo
+        automatic_dynamic_remote_pgo base_dir debug_dir_root error_on_recompile fail_on_recompile_limit_hit
+        log_compilation_metrics log_file_name log_graph_in_out_metadata recompile_limit verbose""",
+    "torch._inductor.config": """aot_inductor.output_path autoheuristic_log_path autotune_remote_cache
+        bundled_autotune_remote_cache compile_threads cutlass.cutlass_dir fx_graph_remote_cache
+        global_cache_dir log_tlparse quiesce_async_compile_pool quiesce_async_compile_time rocm.ck_dir
+        trace.debug_dir trace.debug_log trace.enabled trace.info_log triton.proton_output_dir verbose_progress
+        worker_log_path worker_start_method worker_suppress_logging""",
+    "torch._inductor.config_comms": "",
+    "torch._functorch.config": "memory_budget_pareto_dir",
+    "torch.compiler.config": "job_id",
+    "torch.distributed.config": "",
+    "torch.fx.experimental._config": "",
+}
 _PLAIN = (bool, int, float, type(None))
 
 
@@ -40,7 +56,7 @@ def backend_name(backend: Any) -> str:
     function = backend.compiler_fn if type(backend) is torch._TorchCompileWrapper else backend
     if function in (debugging.eager, debugging.aot_eager) and not getattr(backend, "kwargs", None):
         return str(function.__name__)
-    if getattr(function, "__module__", None) == "torch._dynamo.backends.inductor":
+    if function is inductor_backend.inductor:
         return "inductor"
     raise NotSaveable("only the backends inductor, aot_eager and eager can be saved")
 
@@ -60,13 +76,13 @@ def hashed(text: str) -> str:
     return digest(text)[:16]
 
 
-def _text(name: str, value: Any) -> str:
+def _text(name: str, value: Any, *, may_be_a_pass: bool = True) -> str:
     """A setting's value as text. All but numbers and flags are hashed: they may come from the environment."""
     if type(value) in _PLAIN:
         return repr(value)
-    if type(value) is not str and "_dynamo" not in name:
-        value = _pass_names(name, value)
-    return f"#{digest(descriptions.contents(value))[:12]}"
+    if type(value) is not str:
+        value = descriptions.contents(_pass_names(name, value) if may_be_a_pass else value)
+    return f"#{hashed(value)}"
 
 
 def _pass_names(name: str, value: Any) -> object:
@@ -84,26 +100,44 @@ def _pass_names(name: str, value: Any) -> object:
 
 
 @functools.cache
-def _config_entries() -> list[tuple[str, Any]]:
+def _config_entries() -> list[tuple[str, Any, bool]]:
+    """Each setting's name and entry, and whether it may hold a custom pass."""
     found = []
-    for package in _CONFIGS:
-        module = importlib.import_module(f"torch.{package}.{'_config' if 'fx' in package else 'config'}")
-        entries = module._config.items()
-        found += [(f"{module.__name__}.{name}", it) for name, it in entries if not _NO_SAY.search(name)]
-    return [(name, it) for name, it in found if it.alias is None]
+    for path, left_out in _CONFIGS.items():
+        module, ignored = importlib.import_module(path), left_out.split()
+        for name, entry in module._config.items():
+            if entry.alias is None and name not in ignored:
+                found.append((f"{path}.{name}", entry, module is not torch._dynamo.config))
+    return found
 
 
-def _sizes_of_sources(package: str) -> Iterator[int]:
+def _sources(package: str) -> Iterator[os.DirEntry[str]]:
     for entry in sorted(os.scandir(package), key=lambda it: it.name):
         if entry.name.endswith(".py"):
-            yield entry.stat().st_size
-        elif entry.name != "__pycache__" and entry.is_dir():
-            yield from _sizes_of_sources(entry.path)
+            yield entry
+        elif entry.name not in ("__pycache__", "include") and entry.is_dir():
+            yield from _sources(entry.path)
+
+
+def _contents(path: Any) -> str:
+    """As the RECORD of an installed package has it."""
+    with open(path, "rb") as file:
+        return base64.urlsafe_b64encode(hashlib.sha256(file.read()).digest()).decode().rstrip("=")
 
 
 def _own_version() -> str:
-    """The version and a digest of the source files' sizes: checkouts of one version may differ in guards."""
-    return f"{tripguard.__version__} #{digest(list(_sizes_of_sources(tripguard.__path__[0])))[:8]}"
+    """Checkouts of one version may differ, in their Python or in their engine."""
+    files = (*_sources(tripguard.__path__[0]), _core.__file__)
+    return f"{tripguard.__version__} #{digest(list(map(_contents, files)))[:16]}"
+
+
+def _edits_to(package: str) -> list[str]:
+    """The contents of the sources that are not as they were installed. Reading all would take too long."""
+    record = next(Path(package).parent.glob(f"{Path(package).name}-*.dist-info/RECORD"), None)
+    installed = record.stat().st_mtime if record else 0
+    later = [_contents(it) for it in _sources(package) if it.stat().st_mtime > installed]
+    listed = set(re.findall(r"sha256=([^,]+)", record.read_text())) if later and record else ()
+    return [it for it in later if it not in listed]
 
 
 @functools.cache
@@ -116,6 +150,7 @@ def _installation() -> dict[str, str]:
         "Tripguard's version": _own_version(),
         "Python's version": f"{platform.python_version()} {sys.implementation.cache_tag}",
         "PyTorch's version": f"{torch.__version__} {torch.version.git_version[:8]}",
+        "PyTorch's source": f"#{digest(_edits_to(torch.__path__[0]))[:16]}",
         "NumPy's version": getattr(utils.np, "__version__", "none"),
         "the processor": f"{platform.machine()} {vectors} #{digest(flags)[:8]}",
     }
@@ -126,7 +161,8 @@ def _devices() -> Iterator[tuple[str, str]]:
         if (module := getattr(torch, kind)).is_available():
             names = [module.get_device_name(it) for it in range(module.device_count())]
             yield f"the {kind} devices", f"{names} {module.get_device_capability()}"
-            yield "Triton's version", getattr(sys.modules.get("triton"), "__version__", "none")
+            yield f"the current {kind} device", str(module.current_device())
+            yield "Triton's version", sys.modules["triton"].__version__ if has_triton_package() else "none"
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         # Dynamo folds answers about the process group into constants.
         yield "the rank", f"{torch.distributed.get_rank()} of {torch.distributed.get_world_size()}"
@@ -135,10 +171,22 @@ def _devices() -> Iterator[tuple[str, str]]:
         yield "DDP's buckets", f"{module.bucket_bytes_cap} #{digest(sorted(module.parameters_to_ignore))[:8]}"
 
 
+def _of_other_devices() -> Iterator[tuple[str, str]]:
+    """What a plugin has registered with Inductor for a device. None can have before that module's import."""
+    if common := sys.modules.get("torch._inductor.codegen.common"):
+        for device, custom in common.custom_backend_passes.items():
+            if custom:
+                yield (name := f"Inductor's pass for {device}"), _text(name, custom)
+        for device, config in common.custom_backend_codegen_configs.items():
+            if config:
+                yield (name := f"Inductor's config for {device}"), _text(name, config.save_config_portable())
+
+
 def of_compile(callback: Any, backend: Any) -> dict[str, str]:
     """The name and value of each setting, in words for the user."""
     found = {**_installation(), **dict(_devices()), "the backend": backend_name(backend)}
     found["fullgraph"] = str(isinstance(callback._torchdynamo_orig_backend, convert_frame.ConvertFrameAssert))
+    found["override_cudagraphs"] = str(utils._get_cudagraph_override())
     found["error_on_graph_break"] = str(utils._get_error_on_graph_break())
     if found["the backend"] == "inductor" and inductor.freezes(backend):
         raise NotSaveable("Inductor's freezing compiles in the values of its parameters")
@@ -147,9 +195,9 @@ def of_compile(callback: Any, backend: Any) -> dict[str, str]:
         inductor.watch(options, is_cpp=is_cpp)
     for name, value in options.items():
         found[f"the option {name}"] = _text(f"the option {name}", value)
-    for name, entry in _config_entries():
-        found[name] = _text(name, _value_of(entry))
-    return found
+    for name, entry, may_be_a_pass in _config_entries():
+        found[name] = _text(name, _value_of(entry), may_be_a_pass=may_be_a_pass)
+    return found | dict(_of_other_devices())
 
 
 def differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
