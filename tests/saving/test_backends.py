@@ -1,7 +1,7 @@
 """What is saved of the backend's work: its result where guards cover that, and otherwise Dynamo's graph."""
 
-import re
 import shutil
+import uuid
 from unittest import mock
 
 import pytest
@@ -77,6 +77,12 @@ LIVE = """
     torch.library.register_fake("restarted::f", lambda x: torch.empty_like(x), lib=library)
 """
 RULES = {
+    "register_autograd": f"""{LIVE}
+    def backward(ctx, gradient):
+        return gradient * GAIN
+
+    torch.library.register_autograd("restarted::f", backward, lib=library)
+    """,
     "an Autograd kernel": f"""{LIVE}
     class Two(torch.autograd.Function):
         @staticmethod
@@ -95,10 +101,24 @@ RULES = {
 
     library.impl("f", (Two if GAIN == 2 else Three).apply, "Autograd")
     """,
+    "a composite kernel": """
+    def two(x):
+        return x * 2
+
+    def three(x):
+        return x * 3
+
+    library.impl("f", two if GAIN == 2 else three, "CompositeImplicitAutograd")
+    """,
     "an autocast rule": f"""{LIVE}
     dtype = torch.half if GAIN == 2 else torch.double
     torch.library.register_autocast("restarted::f", "cpu", dtype, lib=library)
     run = torch.autocast("cpu")(lambda function: function(torch.ones(4)))
+    """,
+    "a fake rule": """
+    make = (lambda x: x.new_ones(2)) if GAIN == 2 else (lambda x: x.new_ones(3))
+    library.impl("f", make, "CompositeExplicitAutograd")
+    target = lambda x: x * len(torch.ops.restarted.f(x))
     """,
 }
 
@@ -124,20 +144,18 @@ def test_an_operator_starts_warm_until_its_rule_changes(job, monkeypatch, name, 
 # Inductor.
 
 DONATING = """
-    target = lambda x: torch.log_softmax(x @ x, 1)
+    target = lambda x: (x @ x).sin().sum()
 
     def gradients(function, *retains):
-        loss = function(x := torch.linspace(-1, 1, 16).view(4, 4).requires_grad_()).square().sum()
+        loss = function(x := torch.linspace(-1, 1, 16).view(4, 4).requires_grad_())
         return [torch.autograd.grad(loss, x, retain_graph=it) for it in retains]
 """
 
 
 @pytest.fixture
-def new_folder(tmp_path):
-    """An empty folder for Inductor's caches."""
-    from torch._inductor.utils import fresh_cache
-
-    with fresh_cache(dir=tmp_path):
+def new_key():
+    """Nothing that an earlier run has left in PyTorch's caches of graphs may hit."""
+    with torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex):
         yield
 
 
@@ -145,29 +163,30 @@ def train(job, *retains):
     """Check the gradients of one start. Returns whether its backward graph overwrites a saved tensor."""
     from torch._inductor.graph import GraphLowering
 
-    module, sources = job.start(DONATING, verify=False), []
+    module, sources = job.start(DONATING), []
     with mock.patch.object(GraphLowering, "save_output_code", sources.append):
         compiled = torch.compile(module.target)
         for _ in range(5):  # until it has a plan
             torch.testing.assert_close(*(module.gradients(it, *retains) for it in (compiled, module.target)))
-    return any(re.search(r"buf\d+ = (mm|sub\w*); del \1  # reuse", it) for it in sources if "tangents" in it)
+    return any("del mm  # reuse" in it for it in sources)
 
 
-def test_buffers_are_donated_as_on_stock_and_a_later_start_may_retain_its_graph(job, new_folder, replays):
+def test_buffers_are_donated_as_on_stock_and_a_later_start_may_retain_its_graph(job, new_key, replays):
     assert train(job, False) and job.traced
     assert train(job, False) and not job.traced
     train(job, True, True, False)
     assert not job.traced and not replays
 
     # A first start that retains its graph must not get the donating code from Inductor's cache.
-    AOTAutogradCache.clear(), shutil.rmtree(job.folder)
-    assert not train(job, True, False) and job.traced
+    shutil.rmtree(job.folder)
+    with mock.patch.object(AOTAutogradCache, "_lookup", return_value=None):
+        assert not train(job, True, False) and job.traced
     assert not train(job, True, False) and not job.traced and not replays
 
 
-def test_a_backward_graph_that_never_ran_is_compiled_by_a_later_start(job, new_folder, replays):
+def test_a_backward_graph_that_never_ran_is_compiled_by_a_later_start(job, new_key, replays):
     source = "target = nn.Linear(4, 4, bias=False)\nrun = lambda it: it(torch.ones(2, 4))"
-    job.run(source, "inductor", verify=False)
+    job.run(source, "inductor")
     job.run(
         f"{source}\nrun = lambda it, run=run: torch.autograd.grad(run(it).sum(), target.weight)",
         "inductor",
@@ -180,16 +199,16 @@ def test_a_load_builds_no_kernel_and_runs_no_compiler(job, monkeypatch):
     from torch._inductor import codecache
 
     source = "target = lambda x: x.sin() + 41"
-    job.run(source, "inductor", verify=False)
+    job.run(source, "inductor")
     codecache.PyCodeCache.cache_clear(), codecache.CppPythonBindingsCodeCache.cache_clear()
     monkeypatch.setattr(codecache.CppCodeCache, "load_async", None)
-    assert not job.run(source, "inductor", verify=False).traced
+    assert not job.run(source, "inductor").traced
 
 
 def test_a_graph_without_a_record_is_given_to_the_backend_again(job, replays):
     with torch._inductor.config.patch(fx_graph_cache=False):
         for is_first in (True, False):
-            job.run("target = lambda x: x @ x", "inductor", verify=False)
+            job.run("target = lambda x: x @ x", "inductor")
             assert (job.said, bool(job.traced), bool(replays)) == ([], is_first, not is_first)
 
 

@@ -298,15 +298,6 @@ UNSAVEABLE = {
         run = lambda function: function(torch.ones(2))[0]
     """,
     "walks a set of strings": "target = lambda x: x * sum([len(it) for it in {'q', 'k', 'v'}])",
-    "function kernel, which a new process could not find": """
-        def kernel(x):
-            return x * 2
-
-        library = torch.library.Library("saving", "FRAGMENT")
-        library.define("composite(Tensor x) -> Tensor")
-        library.impl("composite", kernel, "CompositeImplicitAutograd")
-        target = lambda x: torch.ops.saving.composite(x)
-    """,
     "assume_constant_result": """
         table = torch.compiler.assume_constant_result(lambda: torch.ones(4))
         target = lambda x: x * table()

@@ -19,9 +19,9 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
-from tripguard._dynamo import assumptions, extensions, operators
+from tripguard._dynamo import assumptions, extensions, names, operators
 from tripguard._dynamo.hooks.patches import first_line
-from tripguard._dynamo.saving import fakes, fx_graphs, graphs, settings
+from tripguard._dynamo.saving import fakes, fx_graphs, graphs, kernels, settings
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.pickles import Pickled, pickled
 from tripguard._dynamo.saving.writing import READER, Call, Writer
@@ -98,6 +98,8 @@ class BackendCall:
 
     def __init__(self, backend: str, output: Any, module: Any, inputs: list[Any]) -> None:
         self._result = self._unwrapped = NotImplemented
+        self._roots: set[int] = set()
+        self.has_attention = False
         self._output, self._module = output, module
         self._graph = fx_graphs.snapshot(module, is_for_a_backend=True)
         self._overrides_apply = not torch._C._is_torch_function_all_disabled()
@@ -113,7 +115,7 @@ class BackendCall:
 
     def run(self, call: Callable[[], Any]) -> Any:
         record, env = assumptions.of(self._output), self._output.shape_env
-        count = len(env.guards)
+        count, targets = len(env.guards), {id(it.target) for it in operators.nodes_in(self._module)}
         with graphs.recording(self.recording):
             self._result = call()
         self._unwrapped = eval_frame.innermost_fn(self._result)  # Dynamo wraps this in a `disable` of its own
@@ -122,8 +124,14 @@ class BackendCall:
         self._assumed = {settings.hashed(text) for text, _ in _assumed_by(self._output)}
         self.is_vouched_for &= all(map(extensions.is_pytorchs, record.operator_rules))
         self.is_vouched_for &= all(_is_known(it.path.value) for it in record.untraced)
+        self._roots = {id(it.path.value) for it in record.untraced if it.path.parent is None} - targets
+        self.has_attention = any(it.getter == "_get_sdp_priority_order" for it in record.backend_settings)
         del self._output
         return self._result
+
+    def guess_at(self, value: object) -> names.Name | None:
+        """A way to a rule that the backend has run. Loading runs it again, and so finds out a wrong guess."""
+        return kernels.guess_at(value) if id(value) in self._roots and not self.is_vouched_for else None
 
     def dumped(self, dump: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
         """The parts of the entry's file, with the backend's result if that can be saved."""
@@ -153,6 +161,13 @@ class BackendCall:
         how = self._key_texts, self._overrides_apply
         shape_guards = pickled(self._shape_guards, lambda _: False)
         return _Saved(self._graph, self._fakes, *how, shape_guards, self._assumed)
+
+
+def settle_attention() -> None:
+    """On some GPUs PyTorch reorders its attention kernels when it first chooses one, as in a trace."""
+    if torch.cuda.is_available():
+        with torch._subclasses.FakeTensorMode(), contextlib.suppress(RuntimeError):  # if every kernel is off
+            torch._fused_sdp_choice(*[torch.empty(1, 1, 8, 8, device="cuda", dtype=torch.half)] * 3)
 
 
 def _either(reader: Any, late: list[str], result: Any, saved: _Saved) -> Any:

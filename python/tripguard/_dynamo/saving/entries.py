@@ -19,7 +19,16 @@ from tripguard._dynamo.hooks import survey
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.runtime import feeding
 from tripguard._dynamo.runtime.entries import ManagedEntry
-from tripguard._dynamo.saving import bytecode, fx_graphs, graphs, notes, requirements, shapes, trees
+from tripguard._dynamo.saving import (
+    backend_calls,
+    bytecode,
+    fx_graphs,
+    graphs,
+    notes,
+    requirements,
+    shapes,
+    trees,
+)
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.locations import Locations
 from tripguard._dynamo.saving.observations import Observations
@@ -61,7 +70,7 @@ def _new_order(fields: dict[str, Any], scope: dict[str, Any]) -> feeding.Order:
 def _writer_for(
     frame: Any, built: Built[Note], seen: Observations, spell: Callable[[int], str], generated: dict[str, Any]
 ) -> Writer:
-    locations = Locations(built, frame, generated, spell)
+    locations = Locations(built, frame, generated, spell, seen.call and seen.call.guess_at)
     met = (it.value for it in locations.by_address.values() if type(it.value) is types.CodeType)
     codes = (*met, *(it.__code__ for it in seen.inlined.values()))
     variables = (spelling(it) for it in seen.assumed.environment for spelling in (os.fsdecode, os.fsencode))
@@ -97,6 +106,8 @@ def dump(
         for name in generated.keys() & seen.resumes.keys():
             generated[name] = bytecode.resume_function(writer, *seen.resumes[name], resumes_directly)
         parts = {"texts": writer.write_texts()}
+        if seen.call and seen.call.has_attention:
+            parts["texts"] += writer.write(Call(backend_calls.settle_attention))
         tree, checks = trees.saved(built, writer)
         parts["guards"] = writer.write(tree)
         loaded = bytecode.globals_loaded(guarded.code) - generated.keys() if guarded else set()

@@ -88,7 +88,7 @@ def _making_function(original: Any, spec: Any) -> Any:
             spec.compiled_bw_func = training.Retainable(spec.compiled_bw_func, spec.fw_metadata)
         spec.fw_metadata = copy.copy(spec.fw_metadata)
         spec.fw_metadata.bw_donated_idxs = []
-    if not saving.current or not spec.try_save_cache_entry:
+    if not saving.visit or not spec.try_save_cache_entry:
         return original(spec)
     compile_backward, save, metadata = spec.bw_compiler, spec.try_save_cache_entry, spec.fw_metadata
 

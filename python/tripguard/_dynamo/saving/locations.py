@@ -66,12 +66,18 @@ class Locations:
     Args:
         generated: The globals that Dynamo has added. They are not there until the entry is loaded.
         spell: Gives the source at a position of the tree, in the user's names.
+        guess_at: None, or `BackendCall.guess_at`, for an object that has no other way to it.
     """
 
     def __init__(
-        self, built: Built[Note], frame: Any, generated: Collection[str], spell: Callable[[int], str]
+        self,
+        built: Built[Note],
+        frame: Any,
+        generated: Collection[str],
+        spell: Callable[[int], str],
+        guess_at: Any,
     ) -> None:
-        self._built, self._spell = built, spell
+        self._built, self._spell, self._guess_at = built, spell, guess_at
         self.globals = Location(frame.f_globals)
         self.code = Location(frame.f_code)
         self.by_address: dict[int, Location] = {id(it.value): it for it in (self.globals, self.code)}
@@ -94,6 +100,7 @@ class Locations:
         if (known := self.by_address.get(id(value))) is not None:
             return known
         name = names.name_of(value) if is_trusted_by_name(value) else None
+        name = name or (self._guess_at and self._guess_at(value))
         return self._add(Location(value, name=name)) if name else None
 
     def words(self, location: Location) -> str:

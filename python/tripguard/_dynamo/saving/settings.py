@@ -23,6 +23,7 @@ from torch.utils._config_module import _UNSET_SENTINEL
 from torch.utils._triton import has_triton_package
 
 import tripguard
+from tripguard import _core
 from tripguard._dynamo import inductor
 from tripguard._dynamo.saving import descriptions, folder
 from tripguard._dynamo.saving.errors import NotSaveable
