@@ -102,7 +102,7 @@ class _Follower:
                 return misses.pass_over(frame, backend)
         visit = saving.visit and saving.visit(frame, frame_state, callback, backend)
         if visit and (loaded := visit.load(attempt if attempt and attempt.group else None)):
-            if isinstance(loaded, tuple):  # an earlier process has seen Dynamo give up on this frame
+            if hasattr(loaded, "failure"):  # an earlier process has seen Dynamo give up on this frame
                 entries.leave_to_stock_lookup(code)
                 return misses.given_up(frame, frame_state, backend, loaded.outcome(code), loaded.failure)
             return warmth.as_first_call(loaded)

@@ -206,8 +206,9 @@ class _Walk:
 
     def _state(self, value: Any) -> Iterator[object]:
         kind = type(value)
-        listed = {names.member(*it): parts for it, parts in _WHOLE_BY_NAME.items() if _is_there(*it)} | _WHOLE
-        if parts := next((listed[it] for it in mro(kind) if type(it).__hash__ and it in listed), None):
+        listed = {id(names.member(*it)): parts for it, parts in _WHOLE_BY_NAME.items() if _is_there(*it)}
+        listed |= {id(it): parts for it, parts in _WHOLE.items()}  # a metaclass may redefine `hash`
+        if parts := next((listed[id(it)] for it in mro(kind) if id(it) in listed), None):
             yield self.text(parts(value))
             return
         native = _native_base(kind)

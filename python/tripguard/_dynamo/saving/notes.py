@@ -38,7 +38,7 @@ def saved(built: Built[Note], texts: Texts) -> bytes:
 
 def loaded(data: bytes, texts: list[Text]) -> list[list[Note]]:
     """The notes of the guards, and those of the relations."""
-    return [typing.cast(list[Note], _Notes(*it, texts)) for it in pickle.loads(data)]
+    return [typing.cast(list[Note], _Notes(length, chunks, texts)) for length, chunks in pickle.loads(data)]
 
 
 class _Notes(Sequence[Note]):

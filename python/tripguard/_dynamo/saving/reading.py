@@ -84,9 +84,11 @@ class Way(NamedTuple):
     step: _core.Step | None = None
 
     def spelled(self, reader: Reader) -> str:
-        way, taken = self, []
+        way = self
+        taken: list[_core.Step] = []
         while way.parent and way.step:
-            way, taken = way.parent, [way.step, *taken]
+            taken.insert(0, way.step)
+            way = way.parent
         if way.value is _Missing and way.step is None:
             return "what its name leads to"
         text = reader.spell([way.step or steps.Constant(way.value).native(), *taken])

@@ -67,7 +67,7 @@ def _of_reads(seen: Observations, writer: Writer) -> Iterator[Call]:
     paths: dict[Path, Call | None] = {}
     for fact in seen.ran.facts_so_far():
         path = fact.path
-        found = paths[path] = _path(path, path.parent and paths[path.parent], writer)
+        found = paths[path] = _path(path, paths[path.parent] if path.parent else None, writer)
         if (expected := fact.fingerprint()) is None:
             raise NotSaveable(f"it relies on {path}, which only its identity tells apart", stack=fact.stack)
         if fact.claim == "nothing" or fact.was_empty or (found is None and _is_in_the_source(fact)):
