@@ -188,3 +188,31 @@ def tensor_method_added_by_user_replaced():
     """A method that the user added to torch.Tensor is replaced."""
     torch.Tensor.squash = lambda t: t.tanh()
     return lambda x: (x + 1).squash(), call, setter(torch.Tensor, "squash", lambda t: t.sin())
+
+
+@case
+def metaclass_constant_changed():
+    """A constant that a class gets from its metaclass is assigned."""
+    Meta = type("Meta", (type,), {"depth": 2})
+    return Holder(Meta("Kind", (), {}), lambda x, s: x * s.depth), call, setter(Meta, "depth", 5)
+
+
+@case
+def no_grad_decorator_replaced():
+    """A function is replaced by the same one, decorated with enable_grad in place of no_grad."""
+
+    def square(x):
+        return x * x
+
+    def run(function):
+        return function(torch.ones(3, requires_grad=True)).requires_grad
+
+    m = Holder(torch.no_grad()(square), lambda x, s: s(x))
+    return m, run, setter(m, "state", torch.enable_grad()(square))
+
+
+@case
+def constant_among_the_builtins_changed():
+    """A constant that the program has put among the builtins is assigned."""
+    builtins.GAIN_OF_A_CASE = 2
+    return eval("lambda x: x * GAIN_OF_A_CASE"), call, setter(builtins, "GAIN_OF_A_CASE", 3)

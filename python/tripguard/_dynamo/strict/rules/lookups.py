@@ -114,4 +114,5 @@ def _class_called(variable: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _metaclass_relies_on(variable: Any, *names: str) -> None:
-    rely_on(type(variable.value), *names, existing=variable.source is not None)
+    # Dynamo reads a metaclass's attributes with no source.
+    rely_on(type(variable.value), *names, existing=variable.source is not None, use=Use.FOLDED)
