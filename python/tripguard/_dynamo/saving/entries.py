@@ -71,8 +71,13 @@ def _writer_for(
     frame: Any, built: Built[Note], seen: Observations, spell: Callable[[int], str], generated: dict[str, Any]
 ) -> Writer:
     locations = Locations(built, frame, generated, spell, seen.call and seen.call.guess_at)
-    met = (it.value for it in locations.by_address.values() if type(it.value) is types.CodeType)
-    codes = (*met, *(it.__code__ for it in seen.inlined.values()))
+    met = (
+        *(it.value for it in locations.by_address.values()),
+        *seen.inlined.values(),
+        *seen.ran.known.values(),
+    )
+    functions = (it.__code__ for it in met if type(it) is types.FunctionType)
+    codes = (*functions, *(it for it in met if type(it) is types.CodeType))
     variables = (spelling(it) for it in seen.assumed.environment for spelling in (os.fsdecode, os.fsencode))
     texts = Texts(locations, codes, (*generated, *variables))
     specials = [it.special for it in (trees, bytecode, seen.call, fx_graphs) if it]

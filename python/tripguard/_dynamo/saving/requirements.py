@@ -43,10 +43,15 @@ def _of_callables(seen: Observations, writer: Writer) -> Iterator[Call]:
                 yield Call(reading.require, *writer.check(location, descriptions.treatment))
 
 
+def _fingerprint(fact: Fact, salt: bytes) -> str:
+    """Raises NotSaveable."""
+    if (text := fact.fingerprint()) is None and fact.claim != "same":
+        raise NotSaveable(f"it relies on the values or the identity of {fact.path}", stack=fact.stack)
+    return digest(salt, text or descriptions.contents(fact.path.value))
+
+
 def _same_read(reader: reading.Reader, path: Path, claim: Claim, other: Path | None, expected: str) -> None:
-    if digest(reader.salt, Fact(path, claim).fingerprint()) != expected or (
-        other and other.value is not path.value
-    ):
+    if _fingerprint(Fact(path, claim), reader.salt) != expected or (other and other.value is not path.value):
         raise Rejected(f"{path.way()} has changed")
 
 
@@ -68,14 +73,12 @@ def _of_reads(seen: Observations, writer: Writer) -> Iterator[Call]:
     for fact in seen.ran.facts_so_far():
         path = fact.path
         found = paths[path] = _path(path, paths[path.parent] if path.parent else None, writer)
-        if (expected := fact.fingerprint()) is None:
-            raise NotSaveable(f"it relies on {path}, which only its identity tells apart", stack=fact.stack)
         if fact.claim == "nothing" or fact.was_empty or (found is None and _is_in_the_source(fact)):
             continue
         if found is None:
             raise unfindable(path.value, fact.stack)
         other = fact.other and paths[fact.other]
-        yield Call(_same_read, READER, found, fact.claim, other, digest(writer.salt, expected))
+        yield Call(_same_read, READER, found, fact.claim, other, _fingerprint(fact, writer.salt))
 
 
 def _is_in_the_source(fact: Fact) -> bool:

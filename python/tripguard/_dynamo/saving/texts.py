@@ -99,7 +99,7 @@ def _literals(code: types.CodeType) -> Iterator[Any]:
 @functools.cache
 def _of_the_compiler() -> set[Text]:
     """The literals of Dynamo and of Tripguard's rules, which look up keys of their own."""
-    packages = ("torch._dynamo.variables.", "tripguard._dynamo.")
+    packages = ("torch._dynamo.", "tripguard._dynamo.")
     modules = [it for name, it in list(sys.modules.items()) if name.startswith(packages)]
     codes = (SourceFileLoader(it.__name__, str(it.__file__)).get_code(it.__name__) for it in modules)
     return {it for code in codes if code for it in _literals(code)}
