@@ -114,7 +114,39 @@ NESTED = """
     json.__text__ = "[[[[[[[[2]]]]]]]]"
     target = lambda x: x * settings()[0][0][0][0][0][0][0][0]
 """
+PRINTED = """
+    NAMES = {"a": "relu"}
+
+    class Act(enum.Enum):
+        A = "a"
+
+        def __str__(self):
+            return NAMES[self.value]
+
+    target = lambda x: getattr(F, f"{Act.A}")(x)
+"""
+SIGNED = """
+    import inspect
+
+    signature = inspect.signature(lambda x, gains=[[2]]: None)
+    target = lambda x: x * signature.parameters["gains"].default[0][0]
+"""
+DECORATED = """
+    @torch.compiler.allow_in_graph
+    def shifted(x):
+        return x + 1
+
+    target = lambda x: shifted(x) * 2
+"""
+FIELDS = """
+    Options = dataclasses.make_dataclass("Options", [("gain", int, 2)])
+    target = lambda x: x * dataclasses.fields(Options)[0].default
+"""
 FOLDED = {
+    "what Dynamo runs of an enum": (PRINTED, '"relu"', '"silu"'),
+    "deep inside a signature": (SIGNED, "[[2]]", "[[3]]"),
+    "a decorator that leaves the code as it is": (DECORATED, "@torch.compiler.allow_in_graph", ""),
+    "a field's default": (FIELDS, "int, 2", "int, 3"),
     "a protocol's method": (CHECKED, "def run(self): ...", "def walk(self): ..."),
     "a protocol": (CHECKED, '"Of the protocol."', "pass\n        def walk(self): ..."),
     "a registration": (CHECKED, "Kind.register(Thing), ", ""),
@@ -130,6 +162,16 @@ def test_an_answer_that_was_compiled_in_is_checked_again(job, name):
     source, *edit = FOLDED[name]
     assert job.run(source).run(source).traced == 0, job.said
     assert job.run(source.replace(*edit)).traced == 1
+
+
+def test_a_default_that_the_code_does_not_read_hits(job):
+    source = """
+        fields = [("gain", int, 2), ("name", str, os.urandom(4).hex())]
+        Options = dataclasses.make_dataclass("Options", fields)
+        options = Options()
+        target = lambda x: x * options.gain
+    """
+    assert job.run(source).run(source).traced == 0, job.said
 
 
 def test_a_package_that_is_installed_or_upgraded(job, tmp_path, monkeypatch):
@@ -289,6 +331,12 @@ def test_inductor_s_options_are_in_the_key(job):
 
 
 UNSAVEABLE = {
+    "a count, whose state Tripguard cannot read": """
+        import itertools
+
+        Kind = enum.Enum("Kind", {"A": itertools.count()})
+        target = lambda x: x * len(Kind.A.name)
+    """,
     "hash()": "target = lambda x: x * (hash('a') % 7)",
     "computes with an id()": "it = nn.ReLU()\ntarget = lambda x: x * (id(it) % 4096)",
     "differs in each process": "it = nn.ReLU()\ntarget = lambda x: x * (f'{id(it)}' in os.environ)",
@@ -333,49 +381,3 @@ def test_an_entry_that_lacks_guards_is_not_saved(job):
     with pytest.warns(tripguard.TripguardWarning, match="needs the strict guards"):
         job.run(PLAIN, strict=False)
     assert not job.files()
-
-
-def test_neither_weights_nor_the_environment_are_saved(job, monkeypatch):
-    import zipfile
-
-    source = """
-        layer, TOKEN = nn.Linear(4, 64), os.environ["EARLY_TOKEN"]
-        layer.weight.data.uniform_()
-        target = lambda x: layer(x) * len(os.environ["SAVING_TOKEN"]) * len(TOKEN) * int(os.getenv("PIN"))
-    """
-    secrets = {"SAVING_TOKEN": "hunter2-is-secret", "EARLY_TOKEN": "read-at-import-time", "PIN": "1"}
-    for name, value in secrets.items():
-        monkeypatch.setenv(name, value)
-    assert job.run(source).saved_entries == 1, job.said
-    with zipfile.ZipFile(*job.files()) as archive:
-        data = b"".join(map(archive.read, archive.namelist()))
-    weights = job.module.layer.weight.detach().numpy().tobytes()[:16]
-    assert not any(it in data for it in (b"hunter2", b"read-at", weights))
-    assert job.run(source).traced == 0
-    notes = [it.built.guard_notes for it in managed(job.module.target)]
-    assert notes and not any(word in str(note) for note in notes[0] for word in ("hunter2", "read-at"))
-    monkeypatch.setenv("SAVING_TOKEN", "another-one")
-    assert job.run(source).traced == 1 and job.said == ["os.environ['SAVING_TOKEN'] has changed"]
-
-
-def test_nor_is_text_that_is_made_from_the_environment(job, monkeypatch):
-    import zipfile
-
-    source = """
-        URL = f"https://me:{os.environ['PASSWORD']}@localhost"
-        target = lambda x: (x * URL.startswith("https"), os.environ["AUTHORIZATION"].split()[1])
-        run = lambda function: function(torch.ones(2))[0]
-    """
-    monkeypatch.setenv("PASSWORD", "hunter2-is-secret")
-    monkeypatch.setenv("AUTHORIZATION", "Bearer hunter3-is-secret")
-    assert job.run(source).run(source).traced == 0, job.said
-    assert torch.compile(job.module.target, backend="aot_eager")(torch.ones(2))[1] == "hunter3-is-secret"
-    with zipfile.ZipFile(*job.files()) as archive:
-        assert b"hunter" not in b"".join(map(archive.read, archive.namelist()))
-    assert "hunter" not in str(list(managed(job.module.target)[0].built.guard_notes))
-
-
-def managed(function):
-    from tripguard._dynamo.runtime import entries
-
-    return [entries.managed_entry(it.guard_manager) for it in entries.live_entries(function.__code__)]

@@ -45,6 +45,7 @@ DAMAGE = {
     "one flipped bit": flip_a_byte,
     "noise": lambda it: it.write_bytes(random.Random(0).randbytes(5000)),
     "another zip": lambda it: zipfile.ZipFile(it, "w").close(),
+    "the first format": lambda it: rewritten(it, manifest={"format": 1}),
     "a later format": lambda it: rewritten(it, manifest={"format": folder.FORMAT + 1}),
     "another function's": lambda it: rewritten(it, manifest={"function": "other"}),
     "code that does not load": lambda it: rewritten(it, code=b"nonsense"),

@@ -1,6 +1,7 @@
 """Checks that are made once, when an entry is loaded and its guards have passed. Each raises Rejected."""
 
 import inspect
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -92,6 +93,7 @@ def _path(path: Path, parent: Call | None, writer: Writer) -> Call | None:
     """The call that follows a path on loading. None if a new process could not find where it starts."""
     if path.parent and parent:
         is_a_name = path.step in ("attribute", "lookup") or path.parent.is_held or path.parent.step == "dict"
+        is_a_name = is_a_name or path.parent.value is sys.modules
         if not is_a_name:
             writer.texts.require_known(path.key, writer.locations.find(path.parent.value))
         return Call(_read_again, parent, path.step, path.key, path.is_held)

@@ -118,9 +118,10 @@ def _encoded(text: str) -> bytes:
 
 
 def _holds_names(location: Location) -> bool:
-    """Whether this dict is where an object or a module keeps its attributes."""
+    """Whether this dict is where an object or a module keeps its attributes, or Python its modules."""
     step, parent = location.step and StepKind.of(location.step), location.parent
-    is_a_namespace = type(location.value) is dict and "__name__" in location.value
+    value = location.value
+    is_a_namespace = value is sys.modules or (type(value) is dict and "__name__" in value)
     return (
         is_a_namespace
         or isinstance(step, steps.InstanceDict)

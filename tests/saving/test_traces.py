@@ -1,0 +1,129 @@
+"""Loading ends where a trace would: with its sizes, its graph breaks and its effects on the program."""
+
+import random
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import tripguard
+
+pytestmark = pytest.mark.filterwarnings("error::tripguard.TripguardWarning")
+
+GIVES_UP = """
+    IS_LOUD = True
+
+    def target(x):
+        for _ in range(2):
+            x = x.sin()
+            if IS_LOUD:
+                torch._dynamo.graph_break()
+        return x
+"""
+
+
+def frames_shown_to_dynamo(run):
+    before = counters["frames"]["total"]
+    run()
+    return counters["frames"]["total"] - before
+
+
+@pytest.mark.parametrize("source", [GIVES_UP, "target = lambda x: x"], ids=["a break in a loop", "no work"])
+def test_a_frame_that_dynamo_gave_up_on_is_not_traced_again(job, source):
+    assert frames_shown_to_dynamo(lambda: job.run(source)) == 1
+    eager_calls = job.eager_calls
+    assert frames_shown_to_dynamo(lambda: job.run(source)) == 0
+    assert job.eager_calls == eager_calls == 4
+
+
+def test_it_is_compiled_once_the_cause_has_gone(job):
+    assert job.run(GIVES_UP).run(GIVES_UP.replace("= True", "= False")).traced == 1
+
+
+def test_a_graph_break_does_not_outlast_its_cause(job):
+    source = """
+        IS_LOUD = True
+
+        def inner(x):
+            if IS_LOUD:
+                torch._dynamo.graph_break()
+            return x.cos()
+
+        target = lambda x: inner(x + 1) * 2
+    """
+    assert job.run(source).run(source).traced == 0
+    job.run(source.replace("= True", "= False"))
+    assert (job.traced, job.loaded_entries) == (1, 0)
+
+
+@pytest.mark.parametrize("argument", [torch.zeros, lambda size: size], ids=["a size", "a number"])
+def test_entries_for_fixed_sizes_do_not_use_up_the_limit(job, argument):
+    def serve(sizes):
+        target = job.start("target = lambda x: x * torch.ones(1)").target
+        compiled = torch.compile(target, backend="eager", fullgraph=True)
+        for size in sizes:
+            torch.testing.assert_close(compiled(argument(size)), target(argument(size)))
+        return job.loaded_entries, job.traced
+
+    with torch._dynamo.config.patch(recompile_limit=2):
+        assert [serve([size]) for size in (2, 3, 4)] == [(0, 1)] * 3
+        assert serve([2, 3, 4, 5]) == (1, 1)
+        assert serve([4, 3, 2, 5]) == (2, 0)
+
+
+def test_loading_draws_no_random_numbers(job):
+    source = """
+        import random
+
+        width = torch.compiler.assume_constant_result(lambda: int(torch.randint(9, ())) + random.randrange(9))
+        target = lambda x: x * width()
+    """
+
+    def start(**settings):
+        compiled = torch.compile(job.start(source, **settings).target, backend="eager")
+        torch.manual_seed(0), random.seed(0)
+        return compiled(torch.ones(1)).item(), torch.rand(1).item(), random.random()
+
+    assert start(cache=None) == start() == start() and job.traced == 0
+
+
+def test_untraced_code_fills_in_its_settings_as_in_a_trace(job):
+    source = """
+        GAIN = None
+
+        @torch.compiler.allow_in_graph
+        def scaled(x):
+            global GAIN
+            GAIN = GAIN or 2
+            return x * GAIN
+
+        target = lambda x: scaled(x)
+    """
+    for traced in (1, 0):
+        module = job.start(source)
+        assert torch.compile(module.target, backend="aot_eager")(torch.ones(1)).item() == 2
+        assert (job.traced, module.GAIN) == (traced, 2)
+
+
+def test_a_reason_for_not_saving_outlasts_a_reset(job):
+    job.run("target = lambda x: x * (hash('a') % 7)")
+    torch.compiler.reset()
+    assert "hash(), which differs in each process, at program.py:2. Move" in " ".join(
+        str(tripguard.explain()).split()
+    )
+
+
+def test_verify_traces_what_it_loads(job):
+    source = "target = lambda x: x.sin() * x.size(0)\nrun = lambda f: [f(torch.ones(it)) for it in (2, 3, 4)]"
+    job.run(source).run(source, verify=True)
+    assert (job.loaded_entries, job.traced, job.saved_entries) == (2, 2, 0)
+
+
+def test_verify_raises_if_the_graphs_differ(job, monkeypatch):
+    from tripguard._engine.builder import Built
+
+    source = "GAIN = 2\ntarget = lambda x: x * GAIN"
+    job.run(source)
+    monkeypatch.setattr(Built, "failures", lambda *_, **__: [])  # a fault in the guards
+    with pytest.raises(tripguard.VerificationError, match="another graph"):
+        job.run(source.replace("2", "3"), verify=True)
