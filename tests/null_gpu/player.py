@@ -63,6 +63,7 @@ def play(scene, **options):
 
 def main(engine, cache, output, *names):
     torch.backends.cudnn.enabled = False  # the null GPU has none
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if engine != "stock":
         tripguard.enable(cache=cache if engine in ("cold", "warm") else None)
     records = {}

@@ -1,4 +1,7 @@
-"""Under a plain `enable()`, each scene asks of the GPU just what it does on stock."""
+"""Under a plain `enable()`, each scene asks of the GPU just what it does on stock.
+
+A few do so with the cache on disk too. `compare.py` does that for all.
+"""
 
 import copy
 
@@ -8,8 +11,10 @@ import torch
 from .compare import play, problem
 from .player import STEADY
 from .scenes import SCENES
+from .stand_in import NullGpu
 
 HAS_PLANS = torch.__version__ >= "2.13"
+RESTARTED = ("adamw_graphed", "override_on", "override_backward_off", "large_vocabulary", "current_device")
 NEWER_THAN_2_11 = ("traced_event", "threads_graphed", "override_on", "override_off", "override_backward_off")
 
 
@@ -21,6 +26,11 @@ def records(request, gpu):
     names = [it for it in SCENES if it in selected]
     stock, ours = play(gpu, "stock", names), play(gpu, "tripguard", names)
     return {name: (stock[name], ours[name]) for name in names}
+
+
+@pytest.fixture(scope="module")
+def restarts(gpu):
+    return {engine: play(gpu, engine, RESTARTED) for engine in ("cold", "warm")}
 
 
 @pytest.mark.parametrize("scene", SCENES)
@@ -40,6 +50,23 @@ def test_scene(records, scene):
     assert counts["fast_checks"] == counts["checks"] - replaced_weights
     if scene.endswith("_graphed"):
         assert any("replay {" in line for step in ours["steps"] for line in step["log"])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="the cache on disk needs PyTorch 2.14")
+@pytest.mark.parametrize("scene", RESTARTED)
+def test_scene_across_a_restart(records, restarts, scene):
+    for engine, played in restarts.items():
+        found = problem(scene, engine, played[scene], records[scene][0])
+        assert found is None, f"{engine}: {found}"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="the cache on disk needs PyTorch 2.14")
+@pytest.mark.slow
+def test_attention_starts_warm_where_pytorch_reorders_its_kernels(tmp_path, gpu, monkeypatch):
+    monkeypatch.setenv("NULL_SM", "9")
+    other = NullGpu(tmp_path)
+    stock, _, warm = (play(other, it, ["attention"])["attention"] for it in ("stock", "cold", "warm"))
+    assert problem("attention", "warm", warm, stock) is None
 
 
 @pytest.mark.parametrize("scene", ["side_stream"])

@@ -1,6 +1,9 @@
 """What is saved of the backend's work: its result where guards cover that, and otherwise Dynamo's graph."""
 
+import functools
 import shutil
+import subprocess
+import sys
 import uuid
 from unittest import mock
 
@@ -9,6 +12,8 @@ import torch
 from torch._dynamo.utils import counters
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
+from integration.harness import python
+from tripguard._dynamo import extensions, operators
 from tripguard._dynamo.saving import backend_calls, fakes
 
 from .test_loading import PROGRAMS
@@ -135,6 +140,7 @@ def test_an_operator_starts_warm_until_its_rule_changes(job, monkeypatch, name, 
             job.run(source, backend)
         finally:
             job.module.library._destroy()
+            operators.registrations.pop("restarted::f", None)  # a new process has never seen it
         if is_warm is not None:
             assert job.said == [] and bool(job.traced) is not is_warm
         if is_warm and backend == "inductor":
@@ -225,3 +231,151 @@ def test_a_new_shape_guard_of_the_backends_rejects_the_entry(job, monkeypatch):
     monkeypatch.setattr(debugging, "boxed_nop", picky)
     assert job.run(source, options=options).traced and "assumes more of its sizes" in job.said[0]
     assert not job.run(source, options=options).traced
+
+
+# Libraries.
+
+NONSTRICT = """
+    class Gain(nn.Module):
+        value = int(os.environ["GAIN"])
+
+    @torch._dynamo.nonstrict_trace
+    def scaled(gain, x, extra):
+        return {"y": x * gain.value + extra["shift"][0]}
+
+    gain = Gain()
+    target = lambda x: scaled(gain, x, {"shift": [1]})["y"]
+"""
+SUBCLASS = """
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    target = lambda x: x.sin() * int(os.environ["GAIN"])
+    run = lambda function: function(TwoTensor(torch.ones(2), torch.zeros(2))).a
+"""
+OVERRIDES = """
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs or {})
+            return result + GAIN if function is torch.sin else result
+
+    GAIN = int(os.environ["GAIN"])
+    target = lambda x: torch.sin(x) * 2
+    run = lambda function: function(torch.ones(2).as_subclass(Loud)).tolist()
+"""
+QUANTIZED = """
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    torch.manual_seed(0)
+    layer = nn.Linear(4, 4 * int(os.environ["GAIN"]), bias=False).requires_grad_(False)
+    quantize_(layer, Int8WeightOnlyConfig())
+    target = lambda x: layer(x[None])
+"""
+SHARDED = """
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    mesh = torch.distributed.init_device_mesh("cpu", (1,))
+    layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+    layers = parallelize_module(layers, mesh, plan if os.environ["GAIN"] == "2" else {"0": ColwiseParallel()})
+    target = lambda x: layers(x)
+
+    def run(function):
+        gradient = torch.autograd.grad(function(torch.ones(2, 4)).sum(), layers[0].weight)[0]
+        return gradient.to_local()
+"""
+LIBRARIES = {
+    "nonstrict": NONSTRICT,
+    "subclass": SUBCLASS,
+    "overrides": OVERRIDES,
+    "torchao": QUANTIZED,
+    "DTensor": SHARDED,
+}
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    # DTensor's own caches outlast a start, and would mix up two equal meshes.
+    monkeypatch.setattr(
+        torch.distributed, "init_device_mesh", functools.cache(torch.distributed.init_device_mesh)
+    )
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_a_library_starts_warm_until_it_changes(job, request, monkeypatch, name, backend):
+    if name == "torchao":
+        pytest.importorskip("torchao")
+    if name == "DTensor":
+        request.getfixturevalue("one_rank")
+    for gain, is_warm in ((2, False), (2, True), (3, False)):
+        monkeypatch.setenv("GAIN", str(gain))
+        job.run(LIBRARIES[name], backend)
+        assert bool(job.traced) is not is_warm and job.unsaveable_entries == 0, job.said
+
+
+def test_another_build_of_an_extension_misses_in_both_caches(job, monkeypatch, new_key):
+    source = f"{OPERATOR}    library.impl('f', torch.t, 'CompositeImplicitAutograd')"
+    for build, is_warm in (("one", False), ("one", True), ("two", False)):
+        monkeypatch.setattr(extensions, "behind", {"restarted::f": build}.get)
+        counters["aot_autograd"].clear()
+        try:
+            job.run(source.replace("restarted.f(x)", "restarted.f(x).dot(x)"), "inductor")
+        finally:
+            job.module.library._destroy()
+        assert (not job.traced, counters["aot_autograd"]["autograd_cache_hit"]) == (is_warm, is_warm)
+
+
+EXTENSION = """
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+using namespace torch::autograd;
+
+at::Tensor twice(const at::Tensor& x) { return x.mul(2); }
+
+struct Twice : Function<Twice> {
+  static at::Tensor forward(AutogradContext*, const at::Tensor& x) { return twice(x); }
+  static variable_list backward(AutogradContext*, variable_list given) { return {given[0].mul(GAIN)}; }
+};
+
+TORCH_LIBRARY(rebuilt, library) {
+  library.def("twice(Tensor x) -> Tensor");
+  library.impl("twice", c10::DispatchKey::CompositeExplicitAutograd, twice);
+  library.impl("twice", c10::DispatchKey::Autograd, [](const at::Tensor& x) { return Twice::apply(x); });
+}
+"""
+USES_THE_EXTENSION = """
+import sys, torch, tripguard
+torch.ops.load_library(sys.argv[1])
+tripguard.enable(cache=sys.argv[2])
+x = torch.ones(2, requires_grad=True)
+torch.compile(lambda x: torch.ops.rebuilt.twice(x))(x).sum().backward()
+counters = torch._dynamo.utils.counters
+print(x.grad[0].item(), counters["stats"]["unique_graphs"], counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+@pytest.mark.slow
+def test_a_rebuilt_extension_gives_its_new_gradients(job, tmp_path):
+    from torch.utils import cpp_extension
+
+    (source := tmp_path / "twice.cpp").write_text(EXTENSION)
+    (program := tmp_path / "program.py").write_text(USES_THE_EXTENSION)
+    options = ["-std=c++20", "-shared", "-fPIC", *(f"-I{it}" for it in cpp_extension.include_paths())]
+    options += [
+        f"-L{cpp_extension.library_paths()[0]}",
+        "-ltorch_cpu",
+        "-lc10",
+        "-o",
+        library := tmp_path / "twice.so",
+    ]
+    for gain in (2, 3):
+        subprocess.run(["g++", source, f"-DGAIN={gain}", *options], check=True)
+        starts = [python(program, library, job.folder).split() for _ in range(2)]
+        assert starts[0][:2] == [f"{gain}.0", "1"] and starts[1] == [f"{gain}.0", "0", "1"]

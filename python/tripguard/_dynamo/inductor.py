@@ -1,5 +1,6 @@
 """Whether a backend is Inductor, and what Inductor is set to do."""
 
+import sys
 from typing import Any
 
 import torch
@@ -51,3 +52,16 @@ def options_of(backend: Any) -> dict[str, Any] | None:
 def freezes(backend: Any) -> bool:
     """Whether Inductor would freeze parameters. Its config counts for any backend, as that may call it."""
     return not torch.is_grad_enabled() and (options_of(backend) or {}).get("freezing", config.freezing)
+
+
+def triton_source(value: Any) -> str | None:
+    """What Inductor compiles of a Triton kernel, with its helpers, constants and configs. None for others."""
+    triton: Any = sys.modules.get("triton")
+    if triton is None or not issubclass(type(value), triton.KernelInterface):
+        return None
+    if not isinstance(value, triton.JITFunction):  # an autotuner, or a kernel with heuristics
+        return f"{[it.all_kwargs() for it in getattr(value, 'configs', ())]} {triton_source(value.fn)}"
+    from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code
+
+    flags = value.do_not_specialize, value.do_not_specialize_on_alignment
+    return f"{flags} {user_defined_triton_kernel_transitive_closure_source_code(value)}"

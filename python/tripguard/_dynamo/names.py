@@ -72,7 +72,7 @@ def _guesses(value: Any) -> Iterator[Name]:
         yield definition, value._qualname
     elif kind.__module__.startswith("torch._library.") and "qualname" in vars(value):
         yield from ((rules, value.qualname, it) for it in ("fake_impl", "torch_dispatch_rules"))
-    elif inspect.isroutine(value) or issubclass(kind, type):
+    elif inspect.isroutine(value) or issubclass(kind, type | types.GetSetDescriptorType):
         owner = getattr(getattr(value, "__objclass__", value), "__module__", None)
         for home in (owner, "types", "torch", "torch._C", "torch._C._nn", "torch._C._VariableFunctions"):
             yield from ((member, home, getattr(value, it, "")) for it in ("__qualname__", "__name__"))

@@ -46,8 +46,8 @@ Status cudaLaunchKernelExC(const Launch* launch, const void* stub) {
 Status cudaFuncGetAttributes(KernelAttributes* attributes) {
   *attributes = (KernelAttributes){.threads_per_block = kThreadsPerBlock,
                                    .registers = kRegistersPerThread,
-                                   .ptx_version = kMajorVersion * 10,
-                                   .binary_version = kMajorVersion * 10};
+                                   .ptx_version = major_version() * 10,
+                                   .binary_version = major_version() * 10};
   return kSuccess;
 }
 

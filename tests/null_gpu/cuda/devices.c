@@ -35,7 +35,7 @@ static int device_attribute(int attribute) {
     case 39:
       return kThreadsPerMultiprocessor;
     case 75:
-      return kMajorVersion;
+      return major_version();
     case 81:
       return kSharedBytesPerMultiprocessor;
     case 97:

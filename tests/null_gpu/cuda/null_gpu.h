@@ -9,15 +9,16 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 // The three libraries agree on these numbers.
 typedef enum { kSuccess = 0, kInvalidValue = 1, kOutOfMemory = 2 } Status;
 
 enum { kCudaVersion = 13020, kDeviceCount = 2 };
 
-// Each device looks like an A100.
+// Each device looks like an A100, unless NULL_SM gives it another compute capability.
+static inline int major_version(void) { return getenv("NULL_SM") ? atoi(getenv("NULL_SM")) : 8; }
 enum {
-  kMajorVersion = 8,
   kMultiprocessors = 108,
   kWarpSize = 32,
   kThreadsPerBlock = 1024,

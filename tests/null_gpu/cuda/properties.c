@@ -7,7 +7,7 @@ Status cudaGetDeviceProperties(struct cudaDeviceProp* properties, int device) {
   *properties = (struct cudaDeviceProp){
       .name = "Null A100",
       .uuid = {{(char)device}},
-      .major = kMajorVersion,
+      .major = major_version(),
       .totalGlobalMem = kDeviceBytes,
       .multiProcessorCount = kMultiprocessors,
       .warpSize = kWarpSize,

@@ -7,6 +7,7 @@ so the entry is rejected if the second assumes anything more.
 
 import contextlib
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -83,6 +84,12 @@ def _assumed_by(output: Any) -> Iterator[tuple[str, str]]:
         yield repr(guard), "which inputs share memory"
 
 
+def _numbered_objects() -> list[Any]:
+    table = graph_bytecode_inputs.index_to_external_object_weakref
+    objects = [table[it]() for it in range(len(table))]
+    return [None, *objects[1:]] if objects and isinstance(objects[0], torch.Stream) else objects
+
+
 class _Saved(NamedTuple):
     graph: fx_graphs.Snapshot
     fakes: Pickled
@@ -91,6 +98,8 @@ class _Saved(NamedTuple):
     """Whether `__torch_function__` was in force."""
     shape_guards: Pickled
     assumed: set[str]
+    objects: list[Any]
+    """What the graph knows by its place in a table of Dynamo's. None stands for the current stream."""
 
 
 class BackendCall:
@@ -126,6 +135,9 @@ class BackendCall:
         self.is_vouched_for &= all(_is_known(it.path.value) for it in record.untraced)
         self._roots = {id(it.path.value) for it in record.untraced if it.path.parent is None} - targets
         self.has_attention = any(it.getter == "_get_sdp_priority_order" for it in record.backend_settings)
+        self._objects = _numbered_objects()
+        if not all(it is None or isinstance(it, torch.nn.Module) for it in self._objects):
+            self._fakes = NotSaveable("its graph uses a stream, an event or another object by its number")
         del self._output
         return self._result
 
@@ -152,15 +164,18 @@ class BackendCall:
         result = graphs.special(self.recording, writer, value) or fx_graphs.special(writer, value)
         if result is None:
             raise graphs.NoRecord("the backend's result is of an unknown kind")
-        late = self.recording and self.recording.late
-        return Call(_either, READER, late, result, self._saved()) if late else result
+        if not (late := self.recording and self.recording.late):
+            return result
+        return Call(
+            _either, READER, late, result, None if isinstance(self._fakes, NotSaveable) else self._saved()
+        )
 
     def _saved(self) -> _Saved:
         if isinstance(self._fakes, NotSaveable):
             raise self._fakes
         how = self._key_texts, self._overrides_apply
         shape_guards = pickled(self._shape_guards, lambda _: False)
-        return _Saved(self._graph, self._fakes, *how, shape_guards, self._assumed)
+        return _Saved(self._graph, self._fakes, *how, shape_guards, self._assumed, self._objects)
 
 
 def settle_attention() -> None:
@@ -170,8 +185,12 @@ def settle_attention() -> None:
             torch._fused_sdp_choice(*[torch.empty(1, 1, 8, 8, device="cuda", dtype=torch.half)] * 3)
 
 
-def _either(reader: Any, late: list[str], result: Any, saved: _Saved) -> Any:
-    return result if all(it in reader.parts for it in late) else _compiled(reader, saved)
+def _either(reader: Any, late: list[str], result: Any, saved: _Saved | None) -> Any:
+    if all(it in reader.parts for it in late):
+        return result
+    if saved is None:
+        raise Rejected("its backward graph has never run")
+    return _compiled(reader, saved)
 
 
 def _compiler(backend: Any) -> Any:
@@ -192,7 +211,6 @@ def _output_graph(reader: Any, saved: _Saved, made: fakes.Fakes) -> Any:
     output.param_name_to_source, output.source_to_user_stacks = made.sources, {}
     output.dynamo_compile_id = saved.graph.meta["dynamo_compile_id"]
     output.export, output.has_user_defined_allowed_in_graph, output.co_fields = False, True, {}
-    output.user_objects = getattr(graph_bytecode_inputs, "UserObjectRegistry", list)()  # from 2.16
     assumptions.of(output).backend_key.texts.update(saved.key_texts)
     return output
 
@@ -231,12 +249,21 @@ def _compiled(reader: Any, saved: _Saved) -> Any:
 def _call_backend(reader: Any, saved: _Saved) -> Any:
     made = fakes.Fakes(saved.fakes, reader.frame)
     output = _output_graph(reader, saved, made)
-    with _compiling(output):
+    objects = [torch.accelerator.current_stream() if it is None else it for it in saved.objects]
+    if registry := getattr(graph_bytecode_inputs, "UserObjectRegistry", None):  # from 2.16
+        output.user_objects = registry()
+        output.user_objects.weakrefs = list(map(weakref.ref, objects))
+
+    def given_objects(function: Callable[..., Any], *arguments: object) -> Any:
+        graph_bytecode_inputs.store_user_object_weakrefs(*objects)
+        return function(*arguments)
+
+    run = convert_frame.preserve_global_state(given_objects)  # a graph may end with gradients off, say
+    with _compiling(output), graphs.recording(None):
         module = saved.graph.build()
         module.compile_subgraph_reason = None
-        convert_frame.preserve_global_state(made.run)(module)
-        with graphs.recording(None):
-            result = convert_frame.preserve_global_state(output.call_user_compiler)(module, made.inputs)
+        run(made.run, module)
+        result = run(output.call_user_compiler, module, made.inputs)
     if not made.follow_from(saved.shape_guards.load()):
         raise Rejected("the backend now assumes more of its sizes")
     with torch._C.DisableTorchFunction():

@@ -28,7 +28,7 @@ import torch
 from torch._dynamo import trace_rules
 from torch._dynamo.variables.functions import PolyfilledFunctionVariable
 
-from tripguard._dynamo import names, operators
+from tripguard._dynamo import inductor, names, operators
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._objects import fingerprints, owners
 from tripguard._objects.lookups import ABSENT, instance_dict, is_mutable, members, mro
@@ -61,6 +61,15 @@ def _cell(cell: Any) -> object:
 
 def _process_group(group: Any) -> object:
     return group.name(), group.group_name, torch.distributed.get_process_group_ranks(group), group.rank()
+
+
+def _device_mesh(mesh: Any) -> object:
+    return mesh.device_type, mesh.mesh.tolist(), mesh.mesh_dim_names, getattr(mesh, "_dim_group_names", None)
+
+
+def _placement(placement: Any) -> object:
+    in_c = [getattr(placement, it, None) for it in ("dim", "split_factor", "reduce_op")]
+    return in_c, dict(instance_dict(placement))
 
 
 def _getter(*attributes: str) -> Parts:
@@ -112,6 +121,19 @@ _NATIVE: dict[Any, Parts] = {
 # Classes of modules that may not be imported, by module and name.
 _WHOLE_BY_NAME: dict[tuple[str, str], Parts] = {
     ("torch.distributed", "ProcessGroup"): _process_group,
+    ("torch.distributed.device_mesh", "DeviceMesh"): _device_mesh,
+    ("torch.distributed.tensor.placement_types", "Placement"): _placement,
+    ("triton.runtime.jit", "JITFunction"): inductor.triton_source,
+    ("triton.runtime.autotuner", "Autotuner"): _getter(  # the rest is what it has measured
+        *("fn", "configs", "keys", "reset_to_zero", "restore_value"),
+        *(
+            "early_config_prune",
+            "perf_model",
+            "configs_top_k",
+            "user_defined_pre_hook",
+            "user_defined_post_hook",
+        ),
+    ),
     ("numpy", "dtype"): _getter("descr"),
     ("numpy", "ufunc"): _getter("__name__"),
     ("numpy", "generic"): lambda it: it.tobytes(),

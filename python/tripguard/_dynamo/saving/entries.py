@@ -79,7 +79,7 @@ def _writer_for(
     functions = (it.__code__ for it in met if type(it) is types.FunctionType)
     codes = (*functions, *(it for it in met if type(it) is types.CodeType))
     variables = (spelling(it) for it in seen.assumed.environment for spelling in (os.fsdecode, os.fsencode))
-    texts = Texts(locations, codes, (*generated, *variables))
+    texts = Texts(locations, codes, (*generated, *variables, *seen.assumed.operator_rules))
     specials = [it.special for it in (trees, bytecode, seen.call, fx_graphs) if it]
     specials.append(graphs.wrappers)
     specials.append(_order_special(seen.order, frame.f_globals))

@@ -164,7 +164,8 @@ class Fakes:
                 node._dynamo_source, results[node] = saved.source, self._fake(value, saved.context)
             elif node.op == "get_attr":
                 held = fx.graph_module._get_attr(module, node.target)
-                results[node] = self._fake(held, self._held.get(node.target))
+                is_a_tensor = isinstance(held, torch.Tensor)
+                results[node] = self._fake(held, self._held.get(node.target)) if is_a_tensor else held
             elif node.op != "output":
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), results.__getitem__)
                 with self.context.fake_mode, enable_python_dispatcher():

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._higher_order_ops.invoke_leaf_function import _LeafCallable
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 from torch.fx._lazy_graph_module import _make_graph_module
 
-from tripguard._dynamo.saving import reading
+from tripguard._dynamo.saving import descriptions, reading
 from tripguard._dynamo.saving.writing import Call, Writer
 
 # The notes on Dynamo's nodes and graphs that are not saved. Loading works out the first three again, and only
@@ -128,11 +129,22 @@ class _Bucket(torch.nn.Module):  # type: ignore[misc]
         return results[0] if self.has_one_result and isinstance(results, tuple | list) else results
 
 
+def _live_mesh(writer: Writer, value: Any) -> Call | None:
+    """A DTensor's guard has a copy of its mesh. Only the program's own has this process's groups."""
+    if type(value) is not getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", None):
+        return None
+    known = (it.value for it in list(writer.locations.by_address.values()) if type(it.value) is type(value))
+    alike = (it for it in known if it == value and descriptions.describe(it) == descriptions.describe(value))
+    return writer.reference(next(alike, value))
+
+
 def special(writer: Writer, value: Any) -> Call | None:
     if id(value) in writer.locations.by_address:  # the program's own
         return None
     if issubclass(type(value), fx.GraphModule):
         return Call(_built, snapshot(value, is_for_a_backend=False))
+    if type(value) is _LeafCallable:  # how a graph holds a function under `nonstrict_trace`
+        return Call(_LeafCallable, value._fn)
     if type(value) is _Literal:
         is_known = id(value.tensor) in writer.locations.by_address
         return writer.reference(value.tensor) if is_known else Call(_literal, pickle.dumps(value.tensor))
@@ -140,4 +152,4 @@ def special(writer: Writer, value: Any) -> Call | None:
         return Call(reading.attribute, value.__self__, "forward")
     if type(value).__qualname__ == "SubmodCompiler.compile_submod.<locals>.WrapperModule":
         return Call(_Bucket, value.submod, value.unwrap_singleton_tuple)
-    return _autotuner(value)
+    return _autotuner(value) or _live_mesh(writer, value)

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from tripguard import _core
-from tripguard._dynamo import operators
+from tripguard._dynamo import inductor, operators
 from tripguard._dynamo.untraced.steps import ANSWERS, Step
 from tripguard._objects import fingerprints
 from tripguard._objects.lookups import ABSENT
@@ -82,6 +82,8 @@ class Fact(NamedTuple):
             return str(value is ABSENT)
         if self.path.step in ("version", "identity"):
             return None
+        if source := inductor.triton_source(value):  # fixed within a process, so no guard reads it
+            return fingerprints.digest(source)
         if self.claim == "layout":
             with torch._C.DisableTorchFunction():
                 parts = value.dtype, value.device, value.shape, value.stride(), value.requires_grad

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tripguard._dynamo import extensions, names
+from tripguard._dynamo import names
 from tripguard._dynamo.operators import registrations
 from tripguard._objects import owners
 
@@ -29,8 +29,6 @@ _table = {"__name__": "overrides", "aten": ""}
 
 def rely_on(name: str) -> None:
     registrations.setdefault(name, 0)
-    if name not in assumed().operator_rules and (libraries := extensions.behind(name)):
-        backend_key.add(f"{name} of {libraries}")  # or a rebuilt extension would get the old gradients
     assumed().operator_rules.add(name)
 
 

@@ -16,7 +16,7 @@ from torch._C._dynamo import eval_frame as frame_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tripguard import _core
-from tripguard._dynamo import operators
+from tripguard._dynamo import extensions, operators
 from tripguard._dynamo.assumptions import Assumptions
 from tripguard._dynamo.untraced import cache_checks
 from tripguard._dynamo.untraced.facts import ENVIRONMENT, Fact
@@ -200,9 +200,18 @@ def _note(record: Assumptions, facts: list[Fact], seen: Recorder) -> None:
 # AOTAutograd's cache.
 
 
+def _beside(watch: _Watch, operator_names: list[str], function_names: Any) -> list[str]:
+    """What else a record rests on. Without the libraries, a rebuilt extension would get its old gradients."""
+    return [*_settings(watch, function_names).values(), *map(extensions.behind, operator_names)]
+
+
 def _written(watch: _Watch) -> str:
     seen, facts = watch.graph, watch.graph.facts_so_far()
-    extra = sorted(seen.operators), sorted(seen.functions), list(_settings(watch, seen.functions).values())
+    extra = (
+        sorted(seen.operators),
+        sorted(seen.functions),
+        _beside(watch, sorted(seen.operators), seen.functions),
+    )
     with contextlib.suppress(Exception):  # OfThisProcess, or a key that pickle refuses
         if seen.is_complete:
             return cache_checks.written(facts, seen, extra)
@@ -235,7 +244,7 @@ def _record_fits(original: Any, guards: str, numbers: Any) -> bool:
     if found is None:
         return False
     facts, (operator_names, function_names, settings) = found
-    if list(_settings(watch, function_names).values()) != settings or not original(guards, numbers):
+    if _beside(watch, operator_names, function_names) != settings or not original(guards, numbers):
         return False
     watch.graph.operators.update(operator_names)
     watch.graph.functions.update(function_names)
