@@ -36,6 +36,8 @@ def start(library, file, engine, cache=None, variable="", may_trace=True):
     os.environ[blind_edits.VARIABLE] = variable
     if engine == "tripguard":
         tripguard.enable(cache=cache)
+    elif engine == "stock":
+        tripguard.disable()
     if not may_trace:
         convert_frame._compile = _decline
     torch.manual_seed(0)
@@ -84,7 +86,7 @@ def outcome(library, folder, before, variable, may_trace):
     return f"{effect}, {'with' if got[1] else 'without'} saved entries"
 
 
-def play(library, count, seed, trace_every=10):
+def play(library, count, seed, trace_every=20):
     """Gives each change, and its `outcome`."""
     with tempfile.TemporaryDirectory() as path:
         (file := (folder := Path(path)) / "library.py").write_text(library.source)
@@ -122,6 +124,9 @@ def prepare(models):
         tripguard.enable(cache=folder)
         torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     check.pay_for_lazy_imports("aot_eager")
+    with tempfile.TemporaryDirectory() as folder:
+        tripguard.enable(cache=folder)
+    tripguard.enable()
 
 
 def main():

@@ -59,7 +59,7 @@ def backend_name(backend: Any) -> str:
         return str(function.__name__)
     if function is inductor_backend.inductor:
         return "inductor"
-    raise NotSaveable("only the backends inductor, aot_eager and eager can be saved")
+    raise NotSaveable("only the backends inductor, aot_eager and eager can be saved", "Use one of those")
 
 
 def _value_of(entry: Any) -> object:
@@ -96,7 +96,9 @@ def _pass_names(name: str, value: Any) -> object:
     ):
         return value
     if (uuid := None if kind is types.FunctionType else getattr(value, "uuid", lambda: None)()) is None:
-        raise NotSaveable(f"{name} holds code of your own that has no uuid()")
+        raise NotSaveable(
+            f"{name} holds code of your own that has no uuid()", "Give it one, as Inductor's own cache asks"
+        )
     return uuid
 
 
@@ -190,7 +192,7 @@ def of_compile(callback: Any, backend: Any) -> dict[str, str]:
     found["override_cudagraphs"] = str(utils._get_cudagraph_override())
     found["error_on_graph_break"] = str(utils._get_error_on_graph_break())
     if found["the backend"] == "inductor" and inductor.freezes(backend):
-        raise NotSaveable("Inductor's freezing compiles in the values of its parameters")
+        raise NotSaveable("Inductor's freezing compiles in the values of its parameters", "Turn freezing off")
     options = inductor.options_of(backend) or {}
     for is_cpp in (False, True):  # the guards of a saved entry read one of these
         inductor.watch(options, is_cpp=is_cpp)
