@@ -45,6 +45,11 @@ class InProgress : NonMovable {
     }
     return std::nullopt;
   }
+  // Whether another thread or greenlet has one.
+  static bool is_elsewhere() {
+    const void* stack = cpython::current_stack();
+    return std::ranges::any_of(all(), [&](const Noted<T>& it) { return it.stack != stack; });
+  }
 
  private:
   static NotedValues<T>& all() { return *std::get<Lazy<NotedValues<T>>>(state.in_progress); }

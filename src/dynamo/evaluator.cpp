@@ -1,5 +1,6 @@
 #include "dynamo/evaluator.h"
 
+#include "base/in_progress.h"
 #include "dynamo/eager_calls.h"
 #include "dynamo/frame_watch.h"
 #include "dynamo/host.h"
@@ -40,6 +41,30 @@ PyObject* evaluate(PyThreadState* thread, _PyInterpreterFrame* frame, int is_thr
   return result;
 }
 
+// Dynamo's wrappers are the Python that turns it on. Ours have no frame, but note each call.
+bool may_be_on_elsewhere() {
+  if (InProgress<Wrapper*>::is_elsewhere()) return true;
+  PyObject* current_frames = PySys_GetObject("_current_frames");
+  const Ref wrappers = Ref::steal(PyImport_GetModule(TRIPGUARD_NAME("torch._dynamo.eval_frame")));
+  if (current_frames == nullptr || !wrappers || !PyModule_Check(wrappers.get())) return true;
+  const Ref by_thread = Ref::checked(PyObject_CallNoArgs(current_frames));
+  Py_ssize_t position = 0;
+  PyObject* thread = nullptr;
+  PyObject* innermost = nullptr;
+  while (PyDict_Next(by_thread.get(), &position, &thread, &innermost) != 0) {
+    if (PyLong_AsUnsignedLong(thread) == PyThread_get_thread_ident()) continue;
+    for (Ref next = Ref::borrow(innermost); next;) {
+      auto* frame = reinterpret_cast<PyFrameObject*>(next.get());
+      if (Ref::steal(PyFrame_GetGlobals(frame)).get() == PyModule_GetDict(wrappers.get())) return true;
+      next = Ref::steal(as_object(PyFrame_GetBack(frame)));
+    }
+  }
+  return false;
+}
+
+// Turns Dynamo on and off again for this thread, which has it put its evaluator back.
+void let_dynamo_look() { const Setting compiler_on(self().set_callback, Py_False); }
+
 }  // namespace
 
 namespace evaluator {
@@ -79,6 +104,27 @@ InPlace::~InPlace() {
   if (--self().outer_calls == 0 && state.frame_watch == nullptr && installed() == evaluate) {
     install(_PyEval_EvalFrameDefault);
   }
+}
+
+DynamoAside::DynamoAside() {
+  const Evaluator& ours = self();
+  if (installed() != ours.dynamos || ours.has_rival || invoke(ours.get_callback).get() != Py_None) return;
+  if (may_be_on_elsewhere()) return;
+  install(_PyEval_EvalFrameDefault);
+  let_dynamo_look();
+  is_aside_ = installed() == ours.dynamos;  // or else this PyTorch would not bring it back for a thread
+  install(is_aside_ ? _PyEval_EvalFrameDefault : ours.dynamos);
+}
+
+DynamoAside::~DynamoAside() {
+  if (!is_aside_) return;
+  Ref in_flight = PyErr_Occurred() != nullptr ? cpython::take_error() : Ref();
+  const Ref done = Ref::steal(guarded([] {
+    put_in_place();
+    let_dynamo_look();
+    return Ref::borrow(Py_None);
+  }));
+  if (in_flight) cpython::restore_error(std::move(in_flight));
 }
 
 }  // namespace evaluator

@@ -32,6 +32,19 @@ class InPlace : NonMovable {
   ~InPlace();
 };
 
+// Takes Dynamo's evaluator away for as long as this lives, if no other thread needs it.
+//
+// Dynamo is off for the thread that compiles, but its evaluator stays, and under any evaluator but its own
+// CPython is slower to call a Python function. A thread that turns Dynamo on meanwhile brings it back.
+class DynamoAside : NonMovable {
+ public:
+  DynamoAside();
+  ~DynamoAside();
+
+ private:
+  bool is_aside_ = false;
+};
+
 }  // namespace evaluator
 
 // Stands in for the function with which PyTorch's wrappers choose the callback that they are about to set.

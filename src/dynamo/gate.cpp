@@ -1,6 +1,7 @@
 #include "dynamo/gate.h"
 
 #include "base/cpython.h"
+#include "dynamo/evaluator.h"
 #include "dynamo/feed.h"
 #include "dynamo/host.h"
 #include "dynamo/replay.h"
@@ -96,6 +97,7 @@ Ref MissHook::call(Call call) {
   if (PyCallable_Check(answer.get()) == 0) return answer;
   const Ref outcome = [&] {
     const InProgress<MissedFrame> compiling({code.get(), globals.get(), true});
+    const evaluator::DynamoAside quicker;
     return call.forward(original_.get());
   }();
   Ref error = outcome ? Ref::borrow(Py_None) : cpython::take_error();

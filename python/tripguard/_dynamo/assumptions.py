@@ -98,6 +98,8 @@ class Scratch:
 
 class Assumptions:
     def __init__(self) -> None:
+        self.checks = Guarded[tuple[Source, Any]]()
+        """Each `Check` that needs nothing more of the finished trace, after its source if it has one."""
         # Classes and functions.
         self.classes = Guarded[Address]()  # a metaclass may redefine `==` and `hash`
         self.class_lookups = Guarded[tuple[Address, str]]()
@@ -105,22 +107,15 @@ class Assumptions:
         self.inlined_functions = Guarded[tuple[Source, Address]]()
         self.instance_checks = Guarded[tuple[Source, Address]]()
         self.subclass_checks = Guarded[tuple[Address, Address]]()
-        self.names = Guarded[tuple[Source, str]]()
-        self.printed_classes = Guarded[Source]()
-        self.annotations = Guarded[Source]()
-        self.listed_names = Guarded[Source]()
         # Objects.
         self.absent_attributes = Guarded[tuple[Source, str]]()
         self.present_attributes = Guarded[tuple[Source, str]]()
         self.dict_attributes = Guarded[tuple[Source, str]]()
-        self.stored_constants = Guarded[tuple[Source, tuple[str, ...]]]()
-        self.printed_objects = Guarded[Source]()
         self.comparisons = Guarded[tuple[Source, Source, bool]]()
         """Two sources that the code compared, and whether it compared them with `is`."""
         self.twins = Guarded[tuple[Source, Source]]()
         self.searched_for = Guarded[tuple[Source, type]]()
         self.module_calls = Guarded[None]()
-        self.compiled_modules = Guarded[Source]()
         # Containers.
         self.absent_keys = Guarded[tuple[Source, object]]()
         self.found_keys = Guarded[tuple[Source, object, Source]]()
@@ -133,20 +128,15 @@ class Assumptions:
         self.cast_dicts = Guarded[str]()
         # Tensors.
         self.tensor_methods = Guarded[tuple[Source, str]]()
-        self.tensor_properties = Guarded[tuple[Source, str]]()
         self.written_storages = Guarded[Address]()
-        self.frozen_tensors = Guarded[tuple[Source, Address]]()
         # The process.
         self.builtins = Guarded[tuple[Address, str]]()
         self.unskipped = Guarded[str]()
         """The sources under which stock would have dropped every guard."""
-        self.imports = Guarded[str]()
         self.environment = Guarded[Any]()
         """The environment variables that were read, with their names encoded as `os.environ` stores them."""
         self.torch_state = Guarded[tuple[Any, tuple[Any, ...]]]()
         self.operator_rules = Guarded[str]()
-        self.overrides = Guarded[None]()
-        self.inductor_config = Guarded[str]()
         self.backend_settings = Guarded[Any]()
         self.graph_functions = Guarded[tuple[Source, Address]]()
         """The user's functions that have become nodes of the graph."""

@@ -584,3 +584,14 @@ def function_under_a_utility_of_pytorchs():
     function = scaled_by(lambda: len(utility._get_foreach_kernels_supported_devices()[-1]))
     other = setter(utility, "_get_fused_kernels_supported_devices", list)
     return function, setter(torch._C, "_get_privateuse1_backend_name", lambda: "x"), other
+
+
+@both_ways
+def branch_that_only_a_later_layer_takes():
+    """Calls to PyTorch that repeat are watched once, but these differ."""
+    functional = torch.nn.functional
+
+    def function(x):
+        return functional.relu(functional.relu(functional.relu(x) - 1) - 1, inplace=True)
+
+    return function, setter(torch, "relu_", torch.sin), setter(torch, "selu_", torch.sin)

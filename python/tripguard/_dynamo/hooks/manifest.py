@@ -174,8 +174,8 @@ READS_SHOWING_NOTHING = (
     Hook(_CLOSURE, {11: "is_python_constant(self)"}, "whole_dicts"),
 )
 CLOSURE_MADE = Hook(_CLOSURE, "get_function(self, ...)", "whole_dicts untraced_code")
+DICT_LENGTH = Hook(_DICT, "len(self)", "whole_dicts")
 READS_SHOWING_KEYS = (
-    Hook(_DICT, "len(self)", "whole_dicts"),
     Hook(_DICT, "keys_as_python_constant(self)", "whole_dicts"),  # for `f(**d)`
     Hook(".variables.dicts:SetVariable", {10: _METHOD, 12: None}, "whole_dicts"),
     Hook(".variables.sets:SetVariable", {12: _METHOD}, "whole_dicts", inherited_since=14),
@@ -267,6 +267,7 @@ GUARD_FROM_TEXT = Hook(
     "recording",
 )
 SOURCE_EVALUATED = Hook("torch._guards", Builtin("eval"), "build_speedups")
+SETTING_READ = Hook(".config:__class__", Name("__getattribute__"), "build_speedups")
 FILE_SHORTENED = Hook("torch.utils._traceback", "shorten_filename(fn, base)", "build_speedups")
 
 # The files that Dynamo does not trace.

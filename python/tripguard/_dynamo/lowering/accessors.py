@@ -11,47 +11,34 @@ from tripguard._engine import guards, steps
 from tripguard._engine.kinds import StepKind
 
 Accessor = Callable[..., Spot]
-
-_REFERENT = steps.Referent()
-_COMMON = ("source", "example_value", "guard_manager_enum")
+"""It gets the parent's place, and the accessor's own argument if it has one."""
 
 
-def _step(kind: type[StepKind], parameter: str | None = None) -> Accessor:
-    def lower(parent: Spot, _common: dict[str, Any], *arguments: object, **keywords: object) -> Spot:
-        if len(arguments) + len(keywords) != (parameter is not None) or keywords.keys() - {parameter}:
-            raise TypeError(f"expected {parameter or 'no argument'}")
-        return parent.at(kind(*arguments, *keywords.values()))
-
-    return lower
+def _step(kind: type[StepKind]) -> Accessor:
+    return lambda parent, *key: parent.follow(_core.Step(kind.name, *key))
 
 
-def _lambda(parent: Spot, common: dict[str, Any], python_lambda: Callable[[Any], object]) -> Spot:
-    if isinstance(python_lambda, _core.Step):
-        return parent.follow(python_lambda)
-    if common["at_root"]:
-        if common["source"].startswith("__import__(") and python_lambda.__defaults__:
-            return parent.at(steps.Constant(python_lambda(None)))  # it holds the module as its default
-        parent = parent.at(steps.Locals())
-    return parent.at(steps.Apply(python_lambda))
+def _lambda(parent: Spot, function: Callable[[Any], object]) -> Spot:
+    return parent.follow(function) if isinstance(function, _core.Step) else parent.at(steps.Apply(function))
 
 
 ACCESSORS: dict[str, Accessor] = {
-    "framelocals_manager": lambda parent, _, key: parent.at(steps.Local(*key)),
-    "globals_dict_manager": _step(steps.Constant, "f_globals"),
-    "global_weakref_manager": lambda parent, _, global_name: parent.at(
-        steps.DictItem(global_name), _REFERENT
+    "framelocals_manager": lambda parent, key: parent.at(steps.Local(*key)),
+    "globals_dict_manager": _step(steps.Constant),
+    "global_weakref_manager": lambda parent, global_name: parent.at(
+        steps.DictItem(global_name), steps.Referent()
     ),
-    "getattr_manager": _step(steps.Attribute, "attr"),
-    "generic_getattr_manager": _step(steps.GenericAttribute, "attr"),
+    "getattr_manager": _step(steps.Attribute),
+    "generic_getattr_manager": _step(steps.GenericAttribute),
     "get_generic_dict_manager": _step(steps.InstanceDict),
-    "getitem_manager": _step(steps.Item, "key"),
-    "dict_getitem_manager": _step(steps.DictItem, "key"),
-    "get_key_manager": _step(steps.DictKeyAt, "index"),
-    "get_value_manager": _step(steps.DictValueAt, "index"),
-    "list_getitem_manager": _step(steps.ListItem, "key"),
-    "tuple_getitem_manager": _step(steps.TupleItem, "key"),
-    "set_getitem_manager": _step(steps.SetItem, "index"),
-    "tuple_iterator_getitem_manager": _step(steps.TupleIteratorItem, "index"),
+    "getitem_manager": _step(steps.Item),
+    "dict_getitem_manager": _step(steps.DictItem),
+    "get_key_manager": _step(steps.DictKeyAt),
+    "get_value_manager": _step(steps.DictValueAt),
+    "list_getitem_manager": _step(steps.ListItem),
+    "tuple_getitem_manager": _step(steps.TupleItem),
+    "set_getitem_manager": _step(steps.SetItem),
+    "tuple_iterator_getitem_manager": _step(steps.TupleIteratorItem),
     "type_manager": _step(steps.Type),
     "type_dict_manager": _step(steps.TypeDict),
     "type_mro_manager": _step(steps.TypeMro),
@@ -62,24 +49,25 @@ ACCESSORS: dict[str, Accessor] = {
     "weakref_call_manager": _step(steps.Referent),
     "call_function_no_args_manager": _step(steps.Call),
     "grad_manager": _step(steps.Grad),
-    "tensor_property_size_manager": _step(steps.Size, "idx"),
-    "tensor_property_stride_manager": _step(steps.Stride, "idx"),
-    "tensor_property_storage_offset_manager": lambda parent, _, idx: parent.at(steps.StorageOffset()),
+    "tensor_property_size_manager": _step(steps.Size),
+    "tensor_property_stride_manager": _step(steps.Stride),
+    "tensor_property_storage_offset_manager": lambda parent, idx: parent.at(steps.StorageOffset()),
     # Stock tags a value with its place in a compiled shape guard. A relation knows its operands' order.
-    "indexed_manager": lambda parent, _, idx: parent,
+    "indexed_manager": lambda parent, idx: parent,
     "lambda_manager": _lambda,
 }
 
 
-def adopt(draft: Draft, child: Any, lower: Accessor, parent: Spot, *arguments: Any, **keywords: Any) -> None:
-    """Find the place in the draft for a new stock manager. Every accessor's last parameters are `_COMMON`."""
-    common = {name: keywords.pop(name) for name in _COMMON if name in keywords} if keywords else {}
-    own = len(arguments) - (len(_COMMON) - len(common))
-    common.update(zip(_COMMON, arguments[own:], strict=False), at_root=parent is draft.tree.root)
-    place = lower(parent, common, *arguments[:own], **keywords)
-    draft.bind(child, place)
+def adopt(draft: Draft, child: Any, lower: Accessor, parent: Spot, arguments: tuple[Any, ...]) -> None:
+    """Find the place in the draft for a new stock manager."""
+    *own, source, example, _ = arguments
+    if lower is _lambda and parent is draft.tree.root and not isinstance(own[0], _core.Step):
+        if source.startswith("__import__(") and own[0].__defaults__:  # it holds the module as its default
+            lower, own = _step(steps.Constant), [own[0](None)]
+        else:
+            parent = parent.at(steps.Locals())
+    draft.places[child] = place = lower(parent, *own)
     if isinstance(child, DictGuardManager):  # it has these two guards built in
-        example, source = common["example_value"], common["source"]
         size = dict.__len__(example)
         is_type = draft.note([f"type({source}) is {type(example).__name__}"], None)
         place.require(is_type, guards.Type(id(type(example))))

@@ -34,3 +34,5 @@ def install(patches: Patches) -> None:
     patches.around(manifest.GUARDS_BUILT, _without_collections)
     patches.set(manifest.SOURCE_EVALUATED, _evaluate)
     patches.wrap(manifest.FILE_SHORTENED, functools.lru_cache(maxsize=1024))
+    # Each new guard manager reads three settings, and a module's own lookup words an error before each.
+    patches.set(manifest.SETTING_READ, object.__getattribute__)

@@ -39,22 +39,13 @@ class Draft:
         """The places of the tensors whose sizes and strides are guarded."""
         self.kept_alive: list[object] = []
         """Objects that guards know by address, and that nothing else pins."""
-        # The place of each stock manager. Holding the manager keeps its Python wrapper, and so its identity.
-        self._places: dict[Any, Spot] = {builder.guard_manager.root: self.tree.root}
-        self._leaf_kinds: dict[Any, list[str]] = {}
-
-    def knows(self, manager: Any) -> bool:
-        return manager in self._places
-
-    def place(self, manager: Any) -> Spot:
-        return self._places[manager]
-
-    def bind(self, manager: Any, place: Spot) -> None:
-        self._places[manager] = place
+        self.places: dict[Any, Spot] = {builder.guard_manager.root: self.tree.root}
+        """The place of each stock manager. Holding the manager keeps its Python wrapper, and its identity."""
+        self._leaves: set[tuple[Any, str]] = set()
 
     def named(self, source_name: str) -> Spot | None:
         """The place of the source with this name, if Dynamo has guarded it."""
-        return self._places.get(self.builder._cached_guard_managers.get(source_name))
+        return self.places.get(self.builder._cached_guard_managers.get(source_name))
 
     def note(self, verbose_parts: list[str], user_stack: Any) -> Note:
         label = getattr(self.guard.create_fn, "strict_label", None) if self.strict else None
@@ -62,8 +53,6 @@ class Draft:
 
     def stock_dropped(self, manager: Any, kind: str) -> bool:
         """Whether stock drops this leaf guard as the second of its kind on a value. Call it once for each."""
-        kinds = self._leaf_kinds.setdefault(manager, [])
-        if kind in kinds and kind not in _REPEATABLE:
-            return True
-        kinds.append(kind)
-        return False
+        is_second = (manager, kind) in self._leaves
+        self._leaves.add((manager, kind))
+        return is_second and kind not in _REPEATABLE

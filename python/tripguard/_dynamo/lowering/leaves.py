@@ -67,8 +67,8 @@ def _dispatch_keys(keys: Any) -> GuardKind:
     return guards.DispatchKeys(_core.effective_keys(keys.raw_repr(), False))
 
 
-def _tensor(leaf: Leaf, value: Any, sizes: Any, strides: Any, _name: str, *rest: Any, **named: Any) -> None:
-    kind, keys, *device_index_is_current = [*rest, *named.values()]
+def _tensor(leaf: Leaf, value: Any, sizes: Any, strides: Any, _name: str, *rest: Any) -> None:
+    kind, keys, *device_index_is_current = rest
     if any(device_index_is_current):
         # Stock allows any device that is the current one. A process keeps to one, so pin it and the tensor's.
         current = leaf.draft.tree.root.at(steps.Constant(torch._C._accelerator_getDeviceIndex), steps.Call())

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch._dynamo import guards as dynamo_guards
@@ -14,9 +14,11 @@ from tripguard._dynamo.hooks import builder, manifest, survey
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import Patches, first_line, name_of
 from tripguard._dynamo.lowering import accessors, leaves, relations
-from tripguard._dynamo.lowering.draft import Draft, Note
+from tripguard._dynamo.lowering.draft import Draft
 
 Method = Callable[..., Any]
+Listener = Callable[[Draft, Any, tuple[Any, ...]], None]
+"""It hears the result of a call to one of stock's methods, and the arguments in order."""
 
 
 @dataclasses.dataclass
@@ -39,71 +41,49 @@ def record(is_strict: Callable[[Guard], bool]) -> Iterator[Recording]:
         _current.reset(token)
 
 
-def _draft() -> Draft | None:
-    """The draft to write to: none outside a recording, or once the draft has been given up."""
-    recording = _current.get()
-    draft = recording and recording.draft
-    return draft if draft and draft.problem is None else None
+def _listening(original: Method, *, name: str, parameters: Sequence[str], listener: Listener) -> Method:
+    def listening(*arguments: Any, **keywords: Any) -> Any:
+        result = original(*arguments, **keywords)
+        if (recording := _current.get()) and (draft := recording.draft) and draft.problem is None:
+            try:
+                if keywords:
+                    arguments += tuple(map(keywords.__getitem__, parameters[len(arguments) :]))
+                listener(draft, result, arguments)
+            except Exception as error:  # an argument list that we do not know, most likely
+                draft.problem = f"unknown guard kind or arguments: {name} ({first_line(error)})"
+        return result
 
-
-def _listen(name: str, listener: Callable[..., object]) -> Callable[[Method], Method]:
-    """Wrap a function so that `listener(draft, result, *arguments)` hears of each call."""
-
-    def wrap(original: Method) -> Method:
-        def listening(*arguments: Any, **keywords: Any) -> Any:
-            result = original(*arguments, **keywords)
-            if draft := _draft():
-                try:
-                    listener(draft, result, *arguments, **keywords)
-                except Exception as error:  # an argument list that we do not know, most likely
-                    draft.problem = f"unknown guard kind or arguments: {name} ({first_line(error)})"
-            return result
-
-        return listening
-
-    return wrap
+    return listening
 
 
 def _unknown(*_: object, **__: object) -> Any:
     raise NotImplementedError("it is new to Tripguard")
 
 
-def _on_accessor(name: str) -> Callable[..., None]:
+def _on_accessor(name: str) -> Listener:
     lower = accessors.ACCESSORS.get(name, _unknown)
 
-    def listener(draft: Draft, child: Any, manager: Any, *arguments: Any, **keywords: Any) -> None:
-        # Stock merges children, and then the first accessor is the one that counts.
-        if not draft.knows(child):
-            accessors.adopt(draft, child, lower, draft.place(manager), *arguments, **keywords)
+    def listener(draft: Draft, child: Any, arguments: tuple[Any, ...]) -> None:
+        if child not in draft.places:  # stock merges children, and then the first accessor counts
+            accessors.adopt(draft, child, lower, draft.places[arguments[0]], arguments[1:])
 
     return listener
 
 
-def _split_note(draft: Draft, arguments: tuple[Any, ...], start: int | None) -> tuple[Note, tuple[Any, ...]]:
-    """Take a guard's text and stack out of its arguments. They come last, unless `start` says where."""
-    length = 1 + survey.guards_take_a_stack()
-    start = len(arguments) - length if start is None else start
-    note = draft.note(arguments[start], arguments[start + 1] if length == 2 else None)
-    return note, (*arguments[:start], *arguments[start + length :])
+def _on_guard(name: str) -> Listener:
+    lower: Method = leaves.LEAVES.get(name) or relations.RELATIONS.get(name, _unknown)
+    # A guard's text and stack are its last arguments, except for a tensor's.
+    has_stack, is_leaf = survey.guards_take_a_stack(), name in leaves.LEAVES
+    position = 5 if name == "add_tensor_match_guard" else None
 
-
-def _on_leaf(name: str) -> Callable[..., None]:
-    lower: Method = leaves.LEAVES.get(name, _unknown)
-
-    def listener(draft: Draft, _: None, manager: Any, *arguments: Any, **keywords: Any) -> None:
-        note, values = _split_note(draft, arguments, 4 if name == "add_tensor_match_guard" else None)
-        if not draft.stock_dropped(manager, name):
-            lower(leaves.Leaf(draft, manager, draft.place(manager), note), *values, **keywords)
-
-    return listener
-
-
-def _on_relation(name: str) -> Callable[..., None]:
-    lower: Method = relations.RELATIONS.get(name, _unknown)
-
-    def listener(draft: Draft, _: None, *arguments: Any) -> None:
-        note, values = _split_note(draft, arguments, None)
-        lower(draft, note, *values)
+    def listener(draft: Draft, _: None, arguments: tuple[Any, ...]) -> None:
+        start = position or len(arguments) - 1 - has_stack
+        note = draft.note(arguments[start], arguments[start + 1] if has_stack else None)
+        first, *values = arguments[:start] + arguments[start + 1 + has_stack :]
+        if not is_leaf:
+            lower(draft, note, first, *values)
+        elif not draft.stock_dropped(first, name):
+            lower(leaves.Leaf(draft, first, draft.places[first], note), *values)
 
     return listener
 
@@ -115,8 +95,7 @@ def _start_draft(is_on: Callable[[str], bool], _: None, builder: Any, *__: Any, 
 
 def _track_guard(original: Method) -> Method:
     def create(guard: Guard, builder: Any) -> Any:
-        recording, draft = _current.get(), _draft()
-        if recording is None or draft is None or draft.guard is not None:
+        if not (recording := _current.get()) or not (draft := recording.draft) or draft.guard is not None:
             return original(guard, builder)
         draft.guard, draft.strict = guard, recording.is_strict(guard)
         try:
@@ -128,7 +107,7 @@ def _track_guard(original: Method) -> Method:
 
 
 def _track_source_text(original: Any, builder: Any, code_parts: list[str], *rest: Any, **named: Any) -> None:
-    if draft := _draft():
+    if draft := (recording := _current.get()) and recording.draft:
         closure_vars = named.get("closure_vars") or next(iter(rest[1:]), None)
         draft.source_text = code_parts, closure_vars or dynamo_guards._get_closure_vars()
     try:
@@ -138,13 +117,6 @@ def _track_source_text(original: Any, builder: Any, code_parts: list[str], *rest
             draft.source_text = None
 
 
-def _listener_for(name: str) -> Callable[..., None]:
-    if name.endswith("_manager"):
-        return _on_accessor(name)
-    is_relation = name == "add_epilogue_lambda_guard" or name.startswith("install_")
-    return _on_relation(name) if is_relation else _on_leaf(name)
-
-
 def install(patches: Patches, attachment: Attachment) -> None:
     # A method that differs is listened to as well, so that an entry which uses it can be left to PyTorch.
     methods = Patches("guard_kinds")
@@ -152,7 +124,13 @@ def install(patches: Patches, attachment: Attachment) -> None:
     for hook in (*builder.BUILDER_METHODS, *builder.unlisted_methods(survey.release())):
         if (name := name_of(hook)) and hasattr(hook.owner(), name):
             is_known = hook in builder.BUILDER_METHODS and hook not in attachment.survey.problems
-            methods.wrap(hook, _listen(name, _listener_for(name) if is_known else _unknown))
+            listener = (
+                (_on_accessor if name.endswith("_manager") else _on_guard)(name) if is_known else _unknown
+            )
+            parameters = getattr(hook.form(survey.release()), "expected", ())
+            methods.wrap(
+                hook, functools.partial(_listening, name=name, parameters=parameters, listener=listener)
+            )
     patches.after(manifest.BUILDER_MADE, functools.partial(_start_draft, attachment.is_on))
     patches.around(manifest.GUARD_FROM_TEXT, _track_source_text)
     patches.wrap(manifest.GUARD_CREATED, _track_guard)

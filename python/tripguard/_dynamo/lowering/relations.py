@@ -29,11 +29,11 @@ class Related:
 
 
 def _aliased(draft: Draft, note: Note, first: Any, second: Any) -> None:
-    draft.tree.relate(note, map(draft.place, (first, second)), relations.Same())
+    draft.tree.relate(note, (draft.places[first], draft.places[second]), relations.Same())
 
 
 def _not_aliased(draft: Draft, note: Note, managers: list[Any], _names: list[str]) -> None:
-    places = [draft.place(manager) for manager in managers]
+    places = [draft.places[manager] for manager in managers]
     draft.tree.relate(note, places, relations.Apart(list(range(len(places))), False))
 
 
@@ -43,9 +43,8 @@ def _overlapping(draft: Draft, note: Note, overlapping: list[Any], others: list[
     def overlap_as_before(*tensors: Any) -> bool:
         return bool(compute_overlapping_tensors(list(tensors), symbolic=False) == expected)
 
-    draft.tree.relate(
-        note, map(draft.place, (*overlapping, *others)), relations.ByLayout(overlap_as_before, False)
-    )
+    places = [draft.places[it] for it in (*overlapping, *others)]
+    draft.tree.relate(note, places, relations.ByLayout(overlap_as_before, False))
 
 
 def _call_compiled(function: Any, _library: object, integers: int, *values: Any) -> bool:
@@ -61,12 +60,12 @@ def _compiled_shapes(
     """Lower the C function that `enable_cpp_symbolic_shape_guards` makes. It lives as long as `library`."""
     function = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_void_p, ctypes.c_void_p)(address)
     call = functools.partial(_call_compiled, function, library, integers)
-    draft.tree.relate(note, map(draft.place, managers), relations.Predicate(call))
+    draft.tree.relate(note, [draft.places[it] for it in managers], relations.Predicate(call))
 
 
 def _epilogue(draft: Draft, note: Note, _root: Any, function: Callable[[Any], object]) -> None:
     if isinstance(function, Related):
-        operands = [draft.place(manager).at(*function.steps) for manager in function.managers]
+        operands = [draft.places[manager].at(*function.steps) for manager in function.managers]
         draft.tree.relate(note, operands, function.relation)
     elif draft.source_text is not None:
         shapes.lower(draft, note, *draft.source_text)

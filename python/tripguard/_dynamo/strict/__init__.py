@@ -1,8 +1,8 @@
 """The guards that PyTorch leaves out, or turns off for speed.
 
 Each cause of stale code has a module in `rules`, with one or both of two functions. `install(patches)` has
-Dynamo's tracing take notes, and `make_guards(trace)` turns those into guards. See docs/extending.md.
-Importing this package does not import PyTorch.
+Dynamo's tracing ask for guards through `assume`, or take notes that `make_guards(trace)` turns into guards.
+See docs/extending.md. Importing this package does not import PyTorch.
 """
 
 import importlib

@@ -112,6 +112,7 @@ class Recorder(Calls):
     def __init__(self) -> None:
         super().__init__(is_watched)
         self.is_complete = True
+        self.users_frames = 0
         self.autocast_dtypes: set[torch.dtype] = set()
         self._generated: dict[int, object] = {}
         """The globals of the code that the compiler has been seen to generate."""
@@ -139,6 +140,7 @@ class Recorder(Calls):
         code, namespace, is_known = function.__code__, function.__globals__, id(function) in self.known
         owner, first = _owner(code, namespace), parameters[0] if parameters else None
         is_users = owner in owners.USERS
+        self.users_frames += is_users
         if is_users and issubclass(type(first), fx.GraphModule) and not is_known and not is_invited:
             return Treatment.OPEN if lookup(type(first), "forward") is function else Treatment.PASS
         if not code.co_flags & inspect.CO_OPTIMIZED:  # `eval` and `exec` make a function for each run

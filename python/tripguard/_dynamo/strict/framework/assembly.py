@@ -17,11 +17,13 @@ from torch._dynamo.resume_execution import ContinueExecutionCache
 
 from tripguard._dynamo import assumptions
 from tripguard._dynamo.hooks import manifest
+from tripguard._dynamo.hooks.features import RULES
 from tripguard._dynamo.hooks.patches import Patches, report_failure
 from tripguard._dynamo.lowering.draft import MARK
 from tripguard._dynamo.strict import waivers
 from tripguard._dynamo.strict.framework import skipped_guards
-from tripguard._dynamo.strict.framework.trace import GuardMaker, Trace
+from tripguard._dynamo.strict.framework.cursor import strict_guard
+from tripguard._dynamo.strict.framework.trace import UNREACHABLE, GuardMaker, Trace
 
 
 def install(patches: Patches, makers: dict[str, GuardMaker]) -> None:
@@ -94,17 +96,28 @@ def _strengthened(output: Any, makers: dict[str, GuardMaker], code: CodeType) ->
     added, waived = [], waivers.in_force()
     with torch._C.DisableTorchFunction():
         trace = Trace(output)
-        for rule, make in reversed(makers.items()):  # see `RULES` for the order
+        for rule, make in (("assembly", _checks), *reversed(makers.items())):  # see `RULES` for the order
             try:
                 for guard in make(trace):
                     kind = guard.create_fn.strict_label.kind
                     assert kind in waivers.KINDS, f"no rule in RULES lists the guard {kind}"
-                    guard.create_fn.strict_rule = rule
+                    vars(guard.create_fn).setdefault("strict_rule", rule)
                     added.append(guard)
             except Exception as error:
                 report_failure(rule, error)
     kept = [it for it in added if not any(w.covers(code, it.create_fn.strict_label) for w in waived)]
     return trace.guards, kept
+
+
+def _checks(trace: Trace) -> Iterator[Any]:
+    """The guards that rules have asked for through `assume`."""
+    for (source, check), stack in trace.assumed.checks.items():
+        value = None if source is None else trace.value(source)
+        if value is not UNREACHABLE and issubclass(type(value), check.of):
+            guard = strict_guard(check.label, source, stack, check.build, *check.arguments)
+            if (rule := check.build.__module__.rpartition(".")[2]) in RULES:
+                guard.create_fn.strict_rule = rule
+            yield guard
 
 
 def unbuilt(guards: Iterable[Any]) -> list[Any]:

@@ -1,16 +1,18 @@
 """Strict guards as Dynamo guards, and their places in PyTorch's guard tree."""
 
 import copy
+import dataclasses
 import functools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.source import AttrSource, GlobalStateSource
 from torch._guards import Guard
 
+from tripguard._dynamo.assumptions import assumed
 from tripguard._dynamo.hooks import survey
 from tripguard._dynamo.hooks.patches import report_failure
 from tripguard._dynamo.lowering.draft import MARK
@@ -142,6 +144,26 @@ class GuardCursor:
         """Test the frame's locals, once every other guard has passed."""
         self.builder.guard_manager.root.add_epilogue_lambda_guard(test, *self.explain(condition))
 
+    def reader(self, sources: Iterable[Any]) -> Callable[[dict[str, Any]], list[Any]]:
+        """A function from a frame's locals to the values at some sources."""
+        scope = {**dynamo_guards._get_closure_vars(), "G": self.builder.scope["G"]}
+        return eval(f"lambda L: [{', '.join(it.name for it in sources)}]", scope)  # type: ignore[no-any-return]
+
+    def require_of_any(self, test: Callable[[Any], bool], condition: str) -> None:
+        """Like `require` at the guard's own source, where the value may be a dict whose order is guarded."""
+        if place := self.unordered(source := self.guard.originating_source):
+            place.require(test, condition)
+        else:
+            read = self.reader([source])
+            self.require_last(lambda variables: test(*read(variables)), condition)
+
+    def require_alias(self, other: "GuardCursor") -> None:
+        explanation = self.explain(f"{self.text} is {other.text}")
+        dynamo_guards.install_object_aliasing_guard(self.manager, other.manager, *explanation)
+
+    def require_alias_of(self, source: Any) -> None:
+        self.require_alias(self.at(source))
+
     def require_same(self) -> None:
         """Require that the value stays this very object. If it dies, so does the entry."""
         address = self.builder.id_ref(self.value, self._name_in_logs())
@@ -177,6 +199,23 @@ def strict_guard(label: Label, source: Any, stack: Any, build: Callable[..., obj
     create: Any = functools.partial(_creator(label.kind), build=build, arguments=arguments)
     create.strict_label = label
     return Guard(GlobalStateSource() if source is None else source, create, user_stack=stack)
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """The guard that `assume` has asked for."""
+
+    label: Label = dataclasses.field(compare=False)  # a metaclass may redefine `==` and `hash`
+    build: Callable[..., object]
+    arguments: tuple[Any, ...]
+    of: Any
+
+
+def assume(
+    label: Label, source: Any, build: Callable[..., object], *arguments: Any, of: Any = object
+) -> None:
+    """Ask for a `strict_guard` while Dynamo traces. It is left out unless `source` leads to an `of`."""
+    assumed().checks.add((source, Check(label, build, arguments, of)))
 
 
 def _create(builder: Any, guard: Any, build: Callable[..., object], arguments: tuple[Any, ...]) -> None:

@@ -19,8 +19,6 @@ class _Unreachable:
 
 UNREACHABLE: Any = _Unreachable()
 
-Reader = Callable[[dict[str, Any]], list[Any]]
-
 # Values that exist only while tracing, or only inside the rewritten code.
 _TRANSIENT = {"CONSTANT", "RANDOM_VALUE", "EPHEMERAL", "BACKWARD_STATE", "SHAPE_ENV"}
 _TRANSIENT |= {"SYNTHETIC_LOCAL", "TEMP_LOCAL"}
@@ -35,14 +33,23 @@ class Trace:
         self._helpers = dict(dynamo_guards._get_closure_vars())
         self._values: dict[Any, Any] = {}
         self._found: dict[int, tuple[Any, Any]] = {}  # by the source's id, which the pair keeps in use
-        self._by_name: dict[str, list[Any]] = collections.defaultdict(list)
+        self._by_name: dict[str, dict[str, list[Any]]] = collections.defaultdict(dict)
+        self._by_kind: dict[str, list[Any]] = collections.defaultdict(list)
         for guard in self.guards:
-            self._by_name[guard.name].append(guard)
+            self._by_name[guard.name].setdefault(kind := guard.create_fn_name(), []).append(guard)
+            self._by_kind[kind].append(guard)
+
+    def of_kind(self, *kinds: str) -> list[Any]:
+        """All of PyTorch's own guards of these kinds."""
+        return [guard for kind in kinds for guard in self._by_kind[kind]]
 
     def stock_guards(self, source: Any, *kinds: str) -> list[Any]:
         """PyTorch's own guards of these kinds on a source."""
-        guards = self._by_name.get(source.name, ()) if takes_guards(source) else ()
-        return [guard for guard in guards if guard.create_fn_name() in kinds]
+        try:
+            by_kind = self._by_name.get(source.name, {})
+        except NotImplementedError:  # it has no name
+            return []
+        return [guard for kind in kinds for guard in by_kind.get(kind, ())]
 
     def mark_strict(self, is_ours: Callable[[Any], bool]) -> None:
         """Mark as strict those of Dynamo's guards that exist only because a rule changed how it traces."""
@@ -71,13 +78,6 @@ class Trace:
         except Exception:
             # Dynamo also gives sources to attributes that only the traced code itself will create.
             return UNREACHABLE
-
-    def reader(self, wanted: list[Any]) -> Reader:
-        """A function from a frame's locals to the values at some sources."""
-        expression = f"lambda L: [{', '.join(source.name for source in wanted)}]"
-        scope = {**dynamo_guards._get_closure_vars(), "G": self.output.global_scope}
-        read: Reader = eval(expression, scope)
-        return read
 
 
 def takes_guards(source: Any) -> bool:

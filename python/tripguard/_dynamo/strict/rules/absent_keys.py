@@ -77,8 +77,8 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         if trace.stock_guards(source, "EQUALS_MATCH"):
             yield strict_guard(Label("ABSENT_KEY", source.name), source, stack, _require_same_view)
     for source, stack in trace.assumed.key_sets.items():
-        is_guarded = trace.stock_guards(source, "DICT_KEYS_MATCH") or module_hooks.covers(trace, source)
-        if issubclass(type(trace.value(source)), dict) and not is_guarded:
+        is_guarded = module_hooks.covers(trace, source) or trace.stock_guards(source, "DICT_KEYS_MATCH")
+        if not is_guarded and issubclass(type(trace.value(source)), dict):
             yield strict_guard(Label("ABSENT_KEY", source.name), source, stack, _require_same_keys)
 
 

@@ -4,8 +4,6 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch._dynamo import guards as dynamo_guards
-
 from tripguard._dynamo.untraced import steps as ways
 from tripguard._dynamo.untraced.facts import Fact, Path
 from tripguard._engine import guards, steps
@@ -24,13 +22,7 @@ def distinct(facts: Iterable[Fact]) -> Iterator[Fact]:
     seen = set()
     for fact in facts:
         path = fact.path
-        key = (
-            id(path.parent.value if path.parent else path.value),
-            path.step,
-            type(path.key),
-            path.key,
-            fact.claim,
-        )
+        key = id((path.parent or path).value), path.step, type(path.key), path.key, fact.claim
         if fact.claim != "nothing" and key not in seen:
             seen.add(key)
             yield fact
@@ -128,13 +120,4 @@ def require(root: GuardCursor, fact: Fact, sources: Sources) -> None:
             cursor.require_same()
         case "alias":
             assert fact.other
-            _require_alias(cursor, _follow(root, fact.other, sources))
-
-
-def require_alias_of(cursor: GuardCursor, source: Any) -> None:
-    _require_alias(cursor, cursor.at(source))
-
-
-def _require_alias(cursor: GuardCursor, other: GuardCursor) -> None:
-    explanation = cursor.explain(f"{cursor.text} is {other.text}")
-    dynamo_guards.install_object_aliasing_guard(cursor.manager, other.manager, *explanation)
+            cursor.require_alias(_follow(root, fact.other, sources))

@@ -1,11 +1,10 @@
 """Parameters and buffers whose values Inductor's freezing has compiled in."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from tripguard._torch.tensors import pointer_guard
 
-from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
+from ..framework import GuardCursor, Label, Patches, assume, assumed, manifest
 
 
 def install(patches: Patches) -> None:
@@ -19,7 +18,7 @@ def _compiling(original: Any, output: Any, module: Any, *args: Any, **kwargs: An
     compiled = original(output, module, *args, **kwargs)
     for (name, tensor), kept in zip(held, output.tracing_context.params_flat or (), strict=False):
         if kept is None and name in sources:
-            assumed().frozen_tensors.add((sources[name], id(tensor)))
+            assume(Label("FROZEN_VALUE", sources[name].name), sources[name], _require_unwritten, id(tensor))
             if tensor.is_inference():
                 assumed().unseen.add(
                     "Inductor's freezing has compiled in a tensor that has no version counter"
@@ -27,13 +26,9 @@ def _compiling(original: Any, output: Any, module: Any, *args: Any, **kwargs: An
     return compiled
 
 
-def make_guards(trace: Trace) -> Iterator[Any]:
-    for (source, address), stack in trace.assumed.frozen_tensors.items():
-        if id(trace.value(source)) == address:  # `freezing_discard_parameters` replaces it
-            yield strict_guard(Label("FROZEN_VALUE", source.name), source, stack, _require_unwritten)
-
-
-def _require_unwritten(tensor: GuardCursor) -> None:
+def _require_unwritten(tensor: GuardCursor, address: int) -> None:
+    if id(tensor.value) != address:  # `freezing_discard_parameters` replaces it
+        return
     tensor.require_same()
     if pointer := pointer_guard(tensor.value):  # an assignment to `data` leaves the version as it was
         tensor.require(pointer, f"{tensor.text} keeps its memory")

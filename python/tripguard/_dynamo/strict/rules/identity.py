@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.source import is_from_local_source, is_from_optimizer_source
 from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables.lazy import LazyVariableTracker
@@ -117,9 +116,9 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         if first is second:
             same[left, right] = stack
         else:
-            yield _distinct(trace, type(first), {left: 0, right: 1}, stack)
+            yield _distinct(type(first), {left: 0, right: 1}, stack)
     for (left, right), stack in same.items():
-        yield strict_guard(Label("SAME_OBJECT", right.name), left, stack, _require_same, right)
+        yield strict_guard(Label("SAME_OBJECT", right.name), left, stack, GuardCursor.require_alias_of, right)
     yield from _groups(trace)
 
 
@@ -164,15 +163,10 @@ def _groups(trace: Trace) -> Iterator[Any]:
             groups[id(kind)][source] = labels.get(id(value), 0)
     for group in groups.values():
         if len(set(group.values())) > 1:
-            yield _distinct(trace, objects[next(iter(group))][0], group, None)
+            yield _distinct(objects[next(iter(group))][0], group, None)
 
 
-def _distinct(trace: Trace, kind: type, labels: dict[Any, int], stack: Any) -> Any:
-    label, sources = Label("DISTINCT_OBJECTS", kind.__name__, kind), list(labels)
-    text = f"no two are one object: {', '.join(it.name for it in sources):.200}"
-    return strict_guard(label, None, stack, storage.require_apart, labels, trace.reader(sources), text)
-
-
-def _require_same(cursor: GuardCursor, other: Any) -> None:
-    explanation = cursor.explain(f"{cursor.text} is {other.name}")
-    dynamo_guards.install_object_aliasing_guard(cursor.manager, cursor.at(other).manager, *explanation)
+def _distinct(kind: type, labels: dict[Any, int], stack: Any) -> Any:
+    label = Label("DISTINCT_OBJECTS", kind.__name__, kind)
+    text = f"no two are one object: {', '.join(it.name for it in labels):.200}"
+    return strict_guard(label, None, stack, storage.require_apart, labels, text)

@@ -2,7 +2,6 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch.utils._config_module import _UNSET_SENTINEL
 from tripguard._dynamo import inductor
 from tripguard._objects.fingerprints import name_of
 
-from ..framework import GuardCursor, Label, Patches, Trace, assumed, backend_key, manifest, strict_guard
+from ..framework import GuardCursor, Label, Patches, assume, backend_key, manifest
 
 # Prefixes of the settings to ignore. They say what is logged, where code is cached, and who compiles it.
 _NO_SAY = """trace. debug verbose_ disable_progress log_ developer_warnings warn_ comment_origin save_args
@@ -60,13 +59,11 @@ def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
     examples = (it.meta.get("example_value") for it in module.graph.nodes)
     is_on_cpu = all(it.is_cpu for it in examples if isinstance(it, torch.Tensor))
     is_cpp = is_on_cpu and options.get("cpu_backend", config.cpu_backend) == "cpp"
-    assumed().inductor_config.add(ignored := inductor.watch(options, is_cpp=is_cpp))
+    ignored = inductor.watch(options, is_cpp=is_cpp)
+    assume(Label("BACKEND_SETTING", inductor.texts["__name__"]), None, _require, ignored)
     if text := inductor.texts[ignored]:
         backend_key.add(text)
 
 
-def make_guards(trace: Trace) -> Iterator[Any]:
-    name = inductor.texts["__name__"]
-    for ignored, stack in trace.assumed.inductor_config.items():
-        label = Label("BACKEND_SETTING", name)
-        yield strict_guard(label, None, stack, GuardCursor.require_item, inductor.texts, ignored, name)
+def _require(root: GuardCursor, ignored: str) -> None:
+    root.require_item(inductor.texts, ignored, inductor.texts["__name__"])

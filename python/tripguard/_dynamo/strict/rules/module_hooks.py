@@ -14,6 +14,7 @@ from ..framework import (
     Label,
     Patches,
     Trace,
+    assume,
     assumed,
     manifest,
     strict_guard,
@@ -34,7 +35,8 @@ def _compiled_module(original: Any, builder: Any, value: object) -> Any:
     """Break the graph at a compiled module whose wrapper has hooks. Stock traces past it, and drops them."""
     if type(value) is not OptimizedModule or not traces_strictly(builder.tx):
         return PASS
-    assumed().compiled_modules.add(builder.source)
+    label = Label(_EMPTY, "OptimizedModule.hooks", OptimizedModule)
+    assume(label, builder.source, _require_wrapper_hooks, of=OptimizedModule)
     if not any(vars(value).get(it) for it in _HOOKS):
         return PASS
     builder.install_guards(GuardBuilder.TYPE_MATCH)
@@ -50,7 +52,7 @@ def covers(trace: Trace, source: Any) -> bool:
 
 def make_guards(trace: Trace) -> Iterator[Any]:
     # Stock makes guards on empty hook dicts, but skips them. Ours replace them: `relax` needs a label.
-    dormant = [guard for guard in trace.guards if guard.create_fn_name() == _EMPTY]
+    dormant = trace.of_kind(_EMPTY)
     trace.guards = [guard for guard in trace.guards if guard.create_fn_name() != _EMPTY]
     empty = {guard.name for guard in dormant}
     for guard in dormant:
@@ -61,11 +63,6 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         owner = type(trace.value(source.base))
         label = Label(_EMPTY, f"{owner.__name__}.{source.member}", owner)
         yield strict_guard(label, source, guard.user_stack, _require_empty)
-
-    for source, stack in trace.assumed.compiled_modules.items():
-        if type(trace.value(source)) is OptimizedModule:
-            label = Label(_EMPTY, "OptimizedModule.hooks", OptimizedModule)
-            yield strict_guard(label, source, stack, _require_wrapper_hooks)
     for stack in trace.assumed.module_calls.values():
         for name in _GLOBAL_HOOKS:
             yield strict_guard(Label("GLOBAL_MODULE_HOOKS", name), None, stack, _require_global_hooks, name)

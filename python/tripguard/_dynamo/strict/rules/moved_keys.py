@@ -9,7 +9,7 @@ from typing import Any
 
 from tripguard._engine import guards
 
-from ..framework import GuardCursor, Label, Reader, Trace, strict_guard
+from ..framework import GuardCursor, Label, Trace, strict_guard
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
@@ -17,15 +17,10 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         table = trace.value(source)
         is_guarded = trace.stock_guards(source, "ORDERED_DICT_ORDER_MATCH")
         if issubclass(type(table), OrderedDict) and dict.__len__(table) > 1 and not is_guarded:
-            label = Label("DICT_ORDER", name)
-            yield strict_guard(label, source, None, _require_order, trace.reader([source]))
+            yield strict_guard(Label("DICT_ORDER", name), source, None, _require_order)
 
 
-def _require_order(cursor: GuardCursor, read: Reader) -> None:
+def _require_order(cursor: GuardCursor) -> None:
     places = {key: index for index, key in enumerate(dict.keys(cursor.value))}
     ordered = guards.Ordered(tuple(places[key] for key in OrderedDict.keys(cursor.value)))
-    native, condition = ordered.native(), f"{cursor.text} keeps its order"
-    if place := cursor.unordered(cursor.guard.originating_source):
-        place.require(ordered, condition)
-    else:
-        cursor.require_last(lambda frame: native(*read(frame)), condition)
+    cursor.require_of_any(ordered.native(), f"{cursor.text} keeps its order")

@@ -1,13 +1,12 @@
 """The names and namespaces of classes and functions, which PyTorch 2.11 and older fold with no guard."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch._dynamo.variables.functions import UserFunctionVariable
 
 from tripguard._objects.lookups import is_mutable, members
 
-from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
+from ..framework import GuardCursor, Label, Patches, assume, manifest
 from . import classes, values
 
 _NAMES = ("__name__", "__qualname__")
@@ -27,20 +26,15 @@ def _builtin_called(builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
 def _read(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
     if variable.source is None or name not in (*_NAMES, "__dict__"):
         return
+    cls = getattr(variable, "value", None)
+    if isinstance(cls, type) and not is_mutable(cls):
+        return
     if not tx.output.side_effects.is_modified(variable):
-        assumed().names.add((variable.source, name))
-    if name == "__dict__" and isinstance(cls := getattr(variable, "value", None), type):
+        label = Label("EXACT_VALUE", f"{variable.source.name}.{name}")
+        assume(label, variable.source, _require, name, of=object if name in _NAMES else type)
+    if name == "__dict__" and isinstance(cls, type):
         plain = [key for key, value in members(cls).items() if values.is_plain(value)]
         classes.rely_on(cls, *plain, existing=True, use=classes.Use.FOLDED)
-
-
-def make_guards(trace: Trace) -> Iterator[Any]:
-    for (source, name), stack in trace.assumed.names.items():
-        value = trace.value(source)
-        if isinstance(value, type) and not is_mutable(value):
-            continue
-        if value is not UNREACHABLE and (name in _NAMES or isinstance(value, type)):
-            yield strict_guard(Label("EXACT_VALUE", f"{source.name}.{name}"), source, stack, _require, name)
 
 
 def _require(cursor: GuardCursor, name: str) -> None:

@@ -128,9 +128,14 @@ def _describe(variable: Any) -> object:
 
 
 def install(patches: Patches) -> None:
+    @functools.cache
+    def follow_each_instruction() -> None:
+        """These run so often that only a program with regions pays for them."""
+        patches.before(manifest.VALUE_PUSHED, _pushed)
+        patches.before(manifest.WRITE_SOUGHT, _attribute_read)
+
     patches.around(manifest.REGION_CALL, _calling)
-    patches.before(manifest.VALUE_PUSHED, _pushed)
-    patches.before(manifest.WRITE_SOUGHT, _attribute_read)
+    patches.before(manifest.REGION_CALL, lambda *_, **__: follow_each_instruction())
     patches.before(manifest.CONSTANT_RESULT, _run_by_dynamo)
     patches.before(manifest.REGION_REUSE, _traced)
     patches.around(manifest.REGION_SAVED, _saving)

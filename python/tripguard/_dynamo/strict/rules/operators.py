@@ -51,7 +51,7 @@ def install(patches: Patches) -> None:
 
 def _wrapped(_builder: Any, value: object) -> None:
     kind = type(value)
-    if issubclass(kind, int | float | complex | str | bytes | enum.Enum):
+    if issubclass(kind, (int, float, complex, str, bytes, enum.Enum)):
         rely_on(kind, *_OF_CONSTANTS, existing=True)
     elif issubclass(kind, dict):
         rely_on(kind, "__missing__", existing=True)

@@ -42,7 +42,7 @@ def make_guards(trace: Trace) -> Iterator[Any]:
     ordered = (it for it in trace.output.guard_on_key_order if getattr(it, "member", None) != "__dict__")
     by_stock = {id(trace.value(source)) for source in ordered}
     walked_dicts = trace.assumed.walked_dicts
-    taken_whole = [it.originating_source for it in trace.guards if it.create_fn_name() == "DICT_KEYS_MATCH"]
+    taken_whole = [it.originating_source for it in trace.of_kind("DICT_KEYS_MATCH")]
     taken_whole += trace.assumed.key_sets
     for keys, stack in trace.assumed.walked_keys.items():
         walked_dicts |= {it: stack for it in taken_whole if _may_be_copied(trace.value(it), keys)}

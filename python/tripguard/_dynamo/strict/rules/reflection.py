@@ -1,12 +1,11 @@
 """What code reads about a class or function itself: its text, its `dir`, and annotations."""
 
 import types
-from collections.abc import Iterator
 from typing import Any
 
 from tripguard._objects.lookups import is_mutable
 
-from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard, tracer
+from ..framework import GuardCursor, Label, Patches, assume, manifest, tracer
 from . import values
 
 
@@ -18,13 +17,14 @@ def install(patches: Patches) -> None:
 
 
 def _builtin_called(builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
-    if builtin.fn is dir and len(args) == 1 and args[0].source is not None:
-        assumed().listed_names.add(args[0].source)
+    if builtin.fn is dir and len(args) == 1 and (source := args[0].source) is not None:
+        listable = type | types.ModuleType | types.FunctionType
+        assume(Label("EXACT_VALUE", f"dir({source.name})"), source, _require_names, of=listable)
 
 
 def class_printed(variable: Any, *_: Any) -> None:
-    if variable.source is not None and is_mutable(variable.value):
-        assumed().printed_classes.add(variable.source)
+    if (source := variable.source) is not None and is_mutable(variable.value):
+        assume(Label("EXACT_VALUE", f"str({source.name})", variable.value), source, _require_name, of=type)
 
 
 def _class_folded(variable: Any) -> None:
@@ -36,21 +36,9 @@ def _class_folded(variable: Any) -> None:
 
 
 def _function_read(variable: Any, tx: Any, name: str) -> None:
-    if name == "__annotations__" and variable.source is not None:
-        assumed().annotations.add(variable.source)
-
-
-def make_guards(trace: Trace) -> Iterator[Any]:
-    for source, stack in trace.assumed.printed_classes.items():
-        if isinstance(cls := trace.value(source), type):
-            yield strict_guard(Label("EXACT_VALUE", f"str({source.name})", cls), source, stack, _require_name)
-    for source, stack in trace.assumed.annotations.items():
-        if type(getattr(trace.value(source), "__annotations__", None)) is dict:
-            label = Label("EXACT_VALUE", f"{source.name}.__annotations__")
-            yield strict_guard(label, source, stack, _require_annotations)
-    for source, stack in trace.assumed.listed_names.items():
-        if isinstance(trace.value(source), type | types.ModuleType | types.FunctionType):
-            yield strict_guard(Label("EXACT_VALUE", f"dir({source.name})"), source, stack, _require_names)
+    if name == "__annotations__" and (source := variable.source) is not None:
+        label = Label("EXACT_VALUE", f"{source.name}.__annotations__")
+        assume(label, source, _require_annotations, of=types.FunctionType | types.MethodType)
 
 
 def _require_names(owner: GuardCursor) -> None:

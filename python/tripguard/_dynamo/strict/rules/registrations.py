@@ -16,7 +16,17 @@ from tripguard._dynamo import names
 from tripguard._dynamo.operators import registrations
 from tripguard._objects import owners
 
-from ..framework import GuardCursor, Label, Patches, Trace, assumed, backend_key, manifest, strict_guard
+from ..framework import (
+    GuardCursor,
+    Label,
+    Patches,
+    Trace,
+    assume,
+    assumed,
+    backend_key,
+    manifest,
+    strict_guard,
+)
 
 # The dispatch keys whose kernels are called while the compiled code runs, and so are not compiled in.
 _LIVE_KEYS = ("CPU", "CUDA", "XPU", "MPS", "XLA", "HPU", "PrivateUse1")
@@ -38,6 +48,7 @@ def install(patches: Patches) -> None:
     patches.after(manifest.KERNEL_REGISTERED, _registered)
     patches.before(manifest.LIBRARY_DESTROYED, _destroyed)
     patches.before(manifest.BACKEND_CALLED, _compiling)
+    patches.after(manifest.BACKEND_CALLED, _compiled)
     names.tables[_table["__name__"]] = _table
 
 
@@ -93,19 +104,22 @@ def _destroyed(library: Any) -> None:
 
 
 def _compiling(*args: Any, **kwargs: Any) -> None:
-    assumed().overrides.add(None)
     if _table["aten"]:
         backend_key.add(_table["aten"])
 
 
+def _compiled(*args: Any, **kwargs: Any) -> None:
+    if not assumed().scratch.runs_live:
+        assume(Label("OPERATOR_RULES", "aten"), None, _require_overrides)
+        if "#" in _table["aten"]:
+            assumed().of_this_process.add("the program has its own kernel for one of PyTorch's operators")
+
+
 def make_guards(trace: Trace) -> Iterator[Any]:
-    if trace.assumed.scratch.runs_live:
-        return
     for name, stack in trace.assumed.operator_rules.items():
         label, text = Label("OPERATOR_RULES", name), f"registrations[{name!r}]"
         yield strict_guard(label, None, stack, GuardCursor.require_item, registrations, name, text)
-    for stack in trace.assumed.overrides.values():
-        if "#" in _table["aten"]:
-            trace.assumed.of_this_process.add("the program has its own kernel for one of PyTorch's operators")
-        label = Label("OPERATOR_RULES", "aten")
-        yield strict_guard(label, None, stack, GuardCursor.require_item, _table, "aten", "overrides['aten']")
+
+
+def _require_overrides(root: GuardCursor) -> None:
+    root.require_item(_table, "aten", "overrides['aten']")

@@ -24,10 +24,10 @@ def install(patches: Patches) -> None:
 
 
 def _calling_builtin(original: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    if any(builtin.fn is it for it in _WALKING_BUILTINS):
+    if builtin.fn in _WALKING_BUILTINS:
         for argument in args:
             _note_if_literal(argument, tx)
-    if kwargs or not any(builtin.fn is it for it in _BLIND_BUILTINS):
+    if kwargs or builtin.fn not in _BLIND_BUILTINS:
         return original(builtin, tx, args, kwargs)
     blind = assumed().scratch.blind_builtins
     blind[id(tx)] = blind.get(id(tx), 0) + 1

@@ -18,7 +18,6 @@ from ..framework import (
     GuardCursor,
     Label,
     Patches,
-    Reader,
     Trace,
     assumed,
     backend_key,
@@ -89,7 +88,7 @@ def make_guards(trace: Trace) -> Iterator[Any]:
     if len(set(labels.values())) > 1:
         label = Label("SEPARATE_STORAGE", "inputs")
         text = "no other input shares storage with one that is written to"
-        yield strict_guard(label, None, None, require_apart, labels, trace.reader(list(labels)), text, True)
+        yield strict_guard(label, None, None, require_apart, labels, text, True)
 
 
 def _same_overlap(trace: Trace, group: list[Any]) -> Any:
@@ -101,7 +100,7 @@ def _same_overlap(trace: Trace, group: list[Any]) -> Any:
         wanted = relations.ByLayout(lambda *now: _layout(now) == layout, False), "inputs overlap as they did"
     else:
         wanted = relations.ByLayout(_do_not_overlap, True), "views of one storage do not overlap"
-    return strict_guard(label, None, None, _require_layout, group, trace.reader(group), *wanted)
+    return strict_guard(label, None, None, _require_layout, group, *wanted)
 
 
 def _layout(tensors: Sequence[Any]) -> list[tuple[bool, int]]:
@@ -117,11 +116,10 @@ def _do_not_overlap(*tensors: Any) -> bool:
     return not any(len(group) > 1 and overlapping(group, symbolic=False) for group in sharing.values())
 
 
-def require_apart(
-    root: GuardCursor, labels: dict[Any, int], read: Reader, text: str, by_storage: bool = False
-) -> None:
+def require_apart(root: GuardCursor, labels: dict[Any, int], text: str, by_storage: bool = False) -> None:
     """Require that two sources lead to one object, or one storage, only if their labels are equal."""
     numbers, address = list(labels.values()), torch._C._storage_id if by_storage else id
+    read = root.reader(labels)
 
     def test(variables: dict[str, Any]) -> bool:
         seen: dict[int, int] = {}
@@ -132,8 +130,6 @@ def require_apart(
     root.require_last(Related(test, relations.Apart(numbers, by_storage), managers, path), text)
 
 
-def _require_layout(
-    root: GuardCursor, sources: list[Any], read: Reader, relation: relations.ByLayout, text: str
-) -> None:
-    managers = [root.at(source).manager for source in sources]
+def _require_layout(root: GuardCursor, sources: list[Any], relation: relations.ByLayout, text: str) -> None:
+    managers, read = [root.at(source).manager for source in sources], root.reader(sources)
     root.require_last(Related(lambda it: bool(relation.function(*read(it))), relation, managers, ()), text)

@@ -21,6 +21,7 @@ from ..framework import (
     Label,
     Patches,
     Trace,
+    assume,
     assumed,
     manifest,
     strict_guard,
@@ -65,7 +66,7 @@ def _module_source(original: Any, tx: Any, name: str, *module: Any) -> Any:
         return PASS
     # `import a.b` gives `a`, and has `a.b` looked up as well.
     for key in {name, instruction.argval if instruction.argval.startswith(f"{name}.") else name}:
-        assumed().imports.add(key)
+        assume(Label("IMPORTED_MODULE", key), None, _require_module, key)
     if module or name not in sys.modules or not _is_outdated(name):  # from 2.16 the caller passes the module
         return PASS
     alias = tx.output.install_global_by_id(f"__import_{name.replace('.', '_dot_')}", sys.modules[name])
@@ -93,9 +94,6 @@ def make_guards(trace: Trace) -> Iterator[Any]:
     yield strict_guard(label, None, None, _require_globals, trace.output.global_scope)
     if skipped := trace.assumed.unskipped:
         trace.mark_strict(lambda it: any(name in it.name for name in skipped))
-    for name, stack in trace.assumed.imports.items():
-        if name in sys.modules:
-            yield strict_guard(Label("IMPORTED_MODULE", name), None, stack, _require_module, name)
 
 
 def _require_globals(root: GuardCursor, namespace: dict[str, Any]) -> None:
@@ -106,4 +104,5 @@ def _require_globals(root: GuardCursor, namespace: dict[str, Any]) -> None:
 
 
 def _require_module(root: GuardCursor, name: str) -> None:
-    root.held(sys, "sys").attribute("modules").item(name).require_same()
+    if name in sys.modules:
+        root.held(sys, "sys").attribute("modules").item(name).require_same()

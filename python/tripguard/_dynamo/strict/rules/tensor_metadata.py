@@ -10,13 +10,13 @@ from ..framework import GuardCursor, Label, Trace, strict_guard
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
-    weak, matched = {}, set()
-    for guard in trace.guards:
-        kind = guard.create_fn_name()
-        if kind == "TENSOR_MATCH" and not dynamo_guards.match_on_id_for_tensor(guard):
-            matched.add(guard.name)
-        elif kind in ("TENSOR_MATCH", "ID_MATCH", "NOT_NONE_MATCH"):
-            weak[guard.name] = guard
+    by_identity = dynamo_guards.match_on_id_for_tensor
+    matched = {guard.name for guard in trace.of_kind("TENSOR_MATCH") if not by_identity(guard)}
+    others = (
+        *filter(by_identity, trace.of_kind("TENSOR_MATCH")),
+        *trace.of_kind("ID_MATCH", "NOT_NONE_MATCH"),
+    )
+    weak = {guard.name: guard for guard in others}
     seen = {id(trace.value(g.originating_source)) for g in weak.values() if g.name in matched}
     for name, guard in weak.items():
         tensor = trace.value(guard.originating_source)

@@ -1,11 +1,10 @@
 """What Dynamo folds into constants about a tensor's place in autograd and in memory, and does not guard."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
+from ..framework import GuardCursor, Label, Patches, assume, manifest
 
 _FOLDED = frozenset({"is_leaf", "grad_fn", "_base"})
 _STORAGE_SIZE = "untyped_storage().size()"
@@ -18,20 +17,19 @@ def install(patches: Patches) -> None:
 
 def _attribute_read(result: Any, variable: Any, tx: Any, name: str) -> None:
     if name in _FOLDED and variable.source is not None:
-        assumed().tensor_properties.add((variable.source, name))
+        _assume(variable.source, name)
 
 
 def _storage_asked(result: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
     source = variable.from_tensor.source
     if name == "size" and source is not None and result.is_python_constant():
-        assumed().tensor_properties.add((source, _STORAGE_SIZE))
+        _assume(source, _STORAGE_SIZE)
 
 
-def make_guards(trace: Trace) -> Iterator[Any]:
-    for (source, name), stack in trace.assumed.tensor_properties.items():
-        if issubclass(type(trace.value(source)), torch.Tensor):
-            label = Label("TENSOR_METADATA", f"{source.name}.{name}")
-            yield strict_guard(label, source, stack, _require_property, name)
+def _assume(source: Any, name: str) -> None:
+    assume(
+        Label("TENSOR_METADATA", f"{source.name}.{name}"), source, _require_property, name, of=torch.Tensor
+    )
 
 
 def _require_property(cursor: GuardCursor, name: str) -> None:

@@ -1,21 +1,10 @@
 """`str(value)` before PyTorch 2.14, which calls a `__repr__` while tracing and keeps the text."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable, UserDefinedObjectVariable
 
-from ..framework import (
-    UNREACHABLE,
-    GuardCursor,
-    Label,
-    Patches,
-    Reader,
-    Trace,
-    assumed,
-    manifest,
-    strict_guard,
-)
+from ..framework import GuardCursor, Label, Patches, assume, manifest
 from . import reflection
 
 
@@ -31,20 +20,9 @@ def _called(result: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> None:
     kind: Any = type(args[0].value)
     # The default text holds an address, which no program relies on.
     if args[0].source is not None and kind.__str__ is object.__str__ and kind.__repr__ is not object.__repr__:
-        assumed().printed_objects.add(args[0].source)
+        assume(Label("EXACT_VALUE", f"str({args[0].source.name})", kind), args[0].source, _require_text)
 
 
-def make_guards(trace: Trace) -> Iterator[Any]:
-    for source, stack in trace.assumed.printed_objects.items():
-        if (value := trace.value(source)) is not UNREACHABLE:
-            label = Label("EXACT_VALUE", f"str({source.name})", type(value))
-            yield strict_guard(label, source, stack, _require_text, trace.reader([source]))
-
-
-def _require_text(cursor: GuardCursor, read: Reader) -> None:
+def _require_text(cursor: GuardCursor) -> None:
     text = str(cursor.value)
-    condition = f"str({cursor.text}) == {text!r:.200}"
-    if place := cursor.unordered(cursor.guard.originating_source):
-        place.require(lambda value: str(value) == text, condition)
-    else:
-        cursor.require_last(lambda frame: str(*read(frame)) == text, condition)
+    cursor.require_of_any(lambda value: str(value) == text, f"str({cursor.text}) == {text!r:.200}")

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame as frame_hooks
+from torch._subclasses import FakeTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tripguard import _core
@@ -39,6 +40,7 @@ from . import backend_settings, classes, fact_guards, registrations
 
 _SEPARATOR = " #reads "
 _NEVER = "never"
+_PLAIN_ARGUMENTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _reads = WeakIdKeyDictionary()
 """By shape environment, which lasts until the backward graph has been compiled and cached. The value is a
 `_Watch` while the backend runs, and afterwards the text of its facts."""
@@ -53,6 +55,8 @@ class _Watch:
     """Of the functions under `assume_constant_result`. Dynamo itself runs those, whatever the backend."""
     sources: dict[tuple[int, Any], None] = dataclasses.field(default_factory=dict)
     """Where Dynamo found some of the roots, each with the root's address."""
+    plain_calls: set[object] = dataclasses.field(default_factory=set)
+    """The nodes that have been watched and have run none of the user's code, as `_describe` gives them."""
     module: Any = None
     is_live: bool = True
     """Whether the compiled code may call the graph's functions themselves."""
@@ -127,17 +131,38 @@ def _start_at_target(seen: Recorder, target: Any) -> None:
         _start_at(seen, target)
 
 
-def _run_node(original: Any, root: Any, node: Any, args: Any, *rest: Any) -> Any:
-    """Dynamo runs each node on fake tensors, and compiles in the sizes that come out."""
+def _describe(value: Any) -> object:
+    """All that PyTorch's Python can tell of an argument. Anything but a plain one is equal to nothing."""
+    if type(value) is FakeTensor and not value._has_symbolic_sizes_strides and value.layout is torch.strided:
+        return value.shape, value.stride(), value.dtype, value.fake_device, value.requires_grad
+    if isinstance(value, tuple | list):
+        return type(value), *map(_describe, value)
+    return (type(value), value) if type(value) in _PLAIN_ARGUMENTS else object()
+
+
+def _run_node(original: Any, root: Any, node: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
+    """Dynamo runs each node on fake tensors, and compiles in the sizes that come out.
+
+    Layers repeat the same calls to PyTorch, which then reads the same again. Only the first is watched here.
+    """
     if not _is_on():
-        return original(root, node, args, *rest)
-    seen = _watch().graph
+        return original(root, node, args, kwargs, *rest)
+    watch, modes = _watch(), (torch.is_grad_enabled(), torch._C._is_any_autocast_enabled())
+    with torch._C.DisableTorchFunction():
+        target = node.target if node.op == "call_method" else id(node.target)
+        call = target, modes, _describe((args, *kwargs.items()))
+    if call in watch.plain_calls:
+        return original(root, node, args, kwargs, *rest)
+    seen, users_frames = watch.graph, watch.graph.users_frames
     if node.op == "call_function":
         _start_at_target(seen, node.target)
     elif node.op == "call_method":
         seen.attribute(args[0], node.target)
     with seen.watching(is_in_a_node=True):
-        return original(root, node, args, *rest)
+        result = original(root, node, args, kwargs, *rest)
+    if seen.users_frames == users_frames:
+        watch.plain_calls.add(call)
+    return result
 
 
 def _compile(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -156,7 +181,7 @@ def _compile(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any)
     backend_key.add("with the reads of untraced code")
     for dtype in seen.autocast_dtypes:
         backend_key.add(f"autocast to {dtype}")
-    for text in _settings(watch, seen.functions).values():
+    for text in _in_force(watch, seen.operators, seen.functions):
         backend_key.add(text)
     seen.names_roots = False
     _reads[output.shape_env] = watch
@@ -182,6 +207,12 @@ def _settings(watch: _Watch, functions: Iterable[str]) -> dict[Any, str]:
     return backend_settings.in_force(functions, watch.module, tracer().output.compiler_fn)
 
 
+def _in_force(watch: _Watch, operator_names: Iterable[str], functions: Iterable[str]) -> list[str]:
+    """What else the backend's code for these rests on: switches, and the builds of C++ extensions."""
+    builds = [f"{it} of {libraries}" for it in sorted(operator_names) if (libraries := extensions.behind(it))]
+    return [*_settings(watch, functions).values(), *builds]
+
+
 def _note(record: Assumptions, facts: list[Fact], seen: Recorder) -> None:
     if not seen.is_complete:
         record.unseen.add("another tool kept Tripguard from watching its untraced code")
@@ -200,18 +231,9 @@ def _note(record: Assumptions, facts: list[Fact], seen: Recorder) -> None:
 # AOTAutograd's cache.
 
 
-def _beside(watch: _Watch, operator_names: list[str], function_names: Any) -> list[str]:
-    """What else a record rests on. Without the libraries, a rebuilt extension would get its old gradients."""
-    return [*_settings(watch, function_names).values(), *map(extensions.behind, operator_names)]
-
-
 def _written(watch: _Watch) -> str:
     seen, facts = watch.graph, watch.graph.facts_so_far()
-    extra = (
-        sorted(seen.operators),
-        sorted(seen.functions),
-        _beside(watch, sorted(seen.operators), seen.functions),
-    )
+    extra = sorted(seen.operators), sorted(seen.functions), _in_force(watch, seen.operators, seen.functions)
     with contextlib.suppress(Exception):  # OfThisProcess, or a key that pickle refuses
         if seen.is_complete:
             return cache_checks.written(facts, seen, extra)
@@ -244,7 +266,7 @@ def _record_fits(original: Any, guards: str, numbers: Any) -> bool:
     if found is None:
         return False
     facts, (operator_names, function_names, settings) = found
-    if _beside(watch, operator_names, function_names) != settings or not original(guards, numbers):
+    if _in_force(watch, operator_names, function_names) != settings or not original(guards, numbers):
         return False
     watch.graph.operators.update(operator_names)
     watch.graph.functions.update(function_names)
@@ -273,7 +295,7 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         if (source, address) in record.graph_functions and (watch.is_live or address not in watch.graph.ran):
             yield strict_guard(label, source, stack, _require_same_function)
         if first.setdefault(address, source).name != source.name:
-            yield strict_guard(label, source, stack, fact_guards.require_alias_of, first[address])
+            yield strict_guard(label, source, stack, GuardCursor.require_alias_of, first[address])
     for fact in fact_guards.distinct(record.untraced):
         label = Label("UNTRACED_CODE", fact.path.way())
         yield strict_guard(label, None, record.untraced[fact], fact_guards.require, fact, first)

@@ -86,21 +86,18 @@ def _stock_compares_bits(value: object) -> bool:
 def make_guards(trace: Trace) -> Iterator[Any]:
     compared = {
         guard.name: (guard.originating_source, guard.user_stack)
-        for guard in trace.guards
-        if guard.create_fn_name() in ("EQUALS_MATCH", "CONSTANT_MATCH")
-        and not _stock_compares_bits(trace.value(guard.originating_source))
+        for guard in trace.of_kind("EQUALS_MATCH", "CONSTANT_MATCH")
+        if not _stock_compares_bits(trace.value(guard.originating_source))
     }
     for source in _specialized_floats(trace.output):
         compared.setdefault(source.name, (source, None))
     for name, (source, stack) in compared.items():
         if _is_ambiguous(trace.value(source)):
             yield strict_guard(Label("EXACT_VALUE", name), source, stack, require_exact)
-    for guard in trace.guards:
-        if guard.create_fn_name() == "CONSTANT_SUBCLASS_MATCH":
-            value = trace.value(guard.originating_source)
-            if isinstance(value, float) and float.__eq__(value, 0.0):
-                label = Label("EXACT_VALUE", guard.name)
-                yield strict_guard(label, guard.originating_source, guard.user_stack, _require_sign)
+    for guard in trace.of_kind("CONSTANT_SUBCLASS_MATCH"):
+        value = trace.value(source := guard.originating_source)
+        if isinstance(value, float) and float.__eq__(value, 0.0):
+            yield strict_guard(Label("EXACT_VALUE", guard.name), source, guard.user_stack, _require_sign)
 
 
 def _require_sign(cursor: GuardCursor) -> None:

@@ -37,6 +37,8 @@ class _Operation(threading.local):
     shows: Shows | None = None
     translator: Any = None
     """The translator that runs the operation. Code inlined meanwhile has another, and is no part of it."""
+    measured: Any = None
+    """The dict variable whose `len` is running."""
 
 
 _operation = _Operation()
@@ -53,6 +55,7 @@ def install(patches: Patches) -> None:
     # Dynamo also makes a closure just to learn its name and file.
     for hook in (*manifest.READS_SHOWING_NOTHING, manifest.CLOSURE_MADE):
         patches.wrap(hook, _operation_that(lambda *_, **__: Shows.NOTHING))
+    patches.around(manifest.DICT_LENGTH, _measure)
     for hook in manifest.READS_SHOWING_KEYS:
         patches.wrap(hook, _operation_that(lambda *_, **__: Shows.KEYS))
     patches.wrap(manifest.CLOSURE_AS_CONSTANT, _operation_that(lambda *_, **__: Shows.ORDER))
@@ -88,6 +91,18 @@ def _operation_that(shows: Callable[..., Shows | None]) -> Callable[[Function], 
     return wrap
 
 
+def _measure(original: Function, variable: Any) -> Any:
+    """Dynamo measures ten dicts of hooks for each module that it calls, so this makes no proxy."""
+    if not _is_watched(variable):
+        return original(variable)
+    _read_whole(variable, False, Shows.KEYS)
+    _operation.measured = variable
+    try:
+        return original(variable)
+    finally:
+        _operation.measured = None
+
+
 def _measures_only(*_: object) -> Shows | None:
     """NOTHING for a list's truth or length, for which Dynamo makes a constant of it and each dict in it."""
     opname = _translator().current_instruction.opname
@@ -106,11 +121,15 @@ def _write_items(variable: Any, items: Any) -> None:
     vars(variable)["items"] = items.stored if type(items) is WatchedItems else items
 
 
+def _is_watched(variable: Any) -> bool:
+    is_built = "original_items" in vars(variable) and isinstance(vars(variable).get("items"), dict)
+    return is_built and type(variable).__name__ != "NNModuleHooksDictVariable"
+
+
 def _read_items(variable: Any) -> Any:
     if (stored := vars(variable).get("items")) is None:
         raise AttributeError("items")
-    is_built = "original_items" in vars(variable)
-    if not is_built or not isinstance(stored, dict) or type(variable).__name__ == "NNModuleHooksDictVariable":
+    if variable is _operation.measured or not _is_watched(variable):
         return stored
     known = assumed().scratch.watched_items
     watched = known.get(id(variable))
@@ -120,11 +139,11 @@ def _read_items(variable: Any) -> Any:
     return watched
 
 
-def _read_whole(variable: Any, in_order: bool) -> None:
+def _read_whole(variable: Any, in_order: bool, shows: Shows | None = None) -> None:
     try:
         if (translator := _translator()) is None:
             return
-        shown = _shown_now(translator) or _shown_by_instruction(translator, variable)
+        shown = _shown_now(translator) or shows or _shown_by_instruction(translator, variable)
         if shown is Shows.NEW_DICTS:
             is_seen = variable.source is None and not _is_bound_by_name(variable, translator)
             shown = Shows.ORDER if is_seen else Shows.NOTHING
