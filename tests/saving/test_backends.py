@@ -12,6 +12,7 @@ import torch
 from torch._dynamo.utils import counters
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
+import tripguard
 from integration.harness import python
 from tripguard._dynamo import extensions, operators
 from tripguard._dynamo.saving import backend_calls, fakes
@@ -46,6 +47,7 @@ SYMBOLIC = {
         region = torch.compiler.nested_compile_region(lambda x: x.sin() * 2)
         target = lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (region(region(x)),))
     """,
+    "inference mode": "target = torch.sin\nrun = torch.inference_mode()(lambda f: f(torch.ones(2)))",
     "an array": "import numpy\ntarget = lambda a: torch.as_tensor(a) + 1\nrun = lambda f: f(numpy.ones(2))",
 }
 
@@ -218,6 +220,35 @@ def test_a_graph_without_a_record_is_given_to_the_backend_again(job, replays):
             assert (job.said, bool(job.traced), bool(replays)) == ([], is_first, not is_first)
 
 
+CUSTOM = """
+    @torch.library.custom_op("restarted::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    twice.register_fake(lambda x: torch.empty_like(x))
+    twice.register_autograd(lambda _, gradient: twice(gradient))
+    layer = nn.Linear(3, 3, bias=False)
+
+    def run(function):
+        inputs = [torch.ones(rows, 3, requires_grad=True) for rows in (2, 4)]
+        return [torch.autograd.grad(function(it).sum(), it) for it in inputs]
+"""
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["twice(layer(x))", "region(region(x))"],
+    ids=["a layer", "a region"],
+)
+def test_a_saved_graph_hits_the_backends_cache(job, new_key, target):
+    source = f"{CUSTOM}    region = torch.compiler.nested_compile_region(lambda x: twice(x))\n"
+    for is_warm in (False, True):
+        counters["aot_autograd"].clear()
+        job.run(f"{source}    target = lambda x: {target}", "inductor")
+        assert (job.said, job.traced) == ([], 0 if is_warm else 2)
+        assert counters["aot_autograd"]["autograd_cache_hit"] == 2 * is_warm
+
+
 def test_a_new_shape_guard_of_the_backends_rejects_the_entry(job, monkeypatch):
     from torch._dynamo.backends import debugging
 
@@ -330,6 +361,21 @@ def test_another_build_of_an_extension_misses_in_both_caches(job, monkeypatch, n
         finally:
             job.module.library._destroy()
         assert (not job.traced, counters["aot_autograd"]["autograd_cache_hit"]) == (is_warm, is_warm)
+
+
+def test_a_formula_that_is_given_to_pytorchs_operator_before_enable_misses(job):
+    source = """
+        target = lambda x: torch.cosh(x)
+        run = lambda function: torch.autograd.grad(function(x := torch.ones(2, requires_grad=True)).sum(), x)
+    """
+    job.run(source)
+    tripguard.disable()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("cosh", torch.neg, "AutogradCPU")
+        torch.ops.aten.cosh.default._dispatch_cache.clear()  # a new process has chosen no kernel yet
+        assert job.run(source).traced
+    torch.ops.aten.cosh.default._dispatch_cache.clear()
+    assert not job.run(source).traced
 
 
 EXTENSION = """

@@ -71,6 +71,8 @@ class Scratch:
         self.folded_functions: set[Address] = set()
         """The functions that Dynamo inlined with no source."""
         self.tensor_classes: dict[Address, type] = {}
+        self.tensor_lookups: list[tuple[type, str]] = []
+        """The methods of tensors that the backend may call. They are saved with Dynamo's graph."""
         self.checked_classes: dict[Address, type] = {}
         self.namespaces: dict[Address, dict[str, Any]] = {}
         self.slot_tables: dict[tuple[object, Address], tuple[type, object]] = {}

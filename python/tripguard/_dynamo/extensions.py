@@ -11,6 +11,7 @@ import hashlib
 import os
 import re
 import uuid
+from collections.abc import Iterable
 
 import torch
 from torch._library import custom_ops
@@ -54,9 +55,38 @@ def _contents(path: str) -> str | None:
         return uuid.uuid4().hex
 
 
+def _all() -> str:
+    found = sorted(filter(None, map(_contents, _mapped() | torch.ops.loaded_libraries)))
+    return digest(found) if found else ""
+
+
 def behind(operator: str) -> str:
     """A digest of the extensions that may have given this operator a kernel. Empty if none can have."""
-    if is_pytorchs(operator) or operator in custom_ops.OPDEFS:
-        return ""
-    found = sorted(filter(None, map(_contents, _mapped() | torch.ops.loaded_libraries)))
+    return "" if is_pytorchs(operator) or operator in custom_ops.OPDEFS else _all()
+
+
+def _foreign_kernels(operators: Iterable[str]) -> list[str]:
+    """Each of these operators' kernels that was not registered from a source file of PyTorch's."""
+    built_in = os.path.commonpath(
+        re.findall(r"registered at (.+\.cpp):", torch._C._dispatch_dump("aten::relu"))
+    )
+    own = "|".join(map(re.escape, (built_in, torch.__path__[0], os.devnull)))
+    for_others = re.escape(torch.library.__file__)  # `torch.library.impl` names this as the place
+    foreign = re.compile(f": registered at ({for_others}|(?!{own}))")
+    dumps = ((it, torch._C._dispatch_dump(it)) for it in operators)
+    lines = ((name, line) for name, dump in dumps if foreign.search(dump) for line in dump.splitlines())
+    return sorted(f"{name} {line.partition(':')[0]}" for name, line in lines if foreign.search(line))
+
+
+@functools.lru_cache(maxsize=1)
+def _kernels_in_cpp(_libraries: str) -> list[str]:
+    return _foreign_kernels(it for it in torch._C._dispatch_get_all_op_names() if it.startswith("aten::"))
+
+
+def overrides() -> str:
+    """A digest of the kernels that others have given to PyTorch's own operators. Empty if there are none."""
+    in_python = (it.split("/") for it in list(torch.library._impls) if it.startswith("aten/"))
+    found = _foreign_kernels({f"aten::{name}" for _, name, key in in_python if key != "Meta"})
+    if (libraries := _all()) and (in_cpp := [it for it in _kernels_in_cpp(libraries) if it not in found]):
+        found += [*in_cpp, libraries]
     return digest(found) if found else ""

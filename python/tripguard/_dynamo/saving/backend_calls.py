@@ -16,7 +16,7 @@ from torch._dynamo import convert_frame, eval_frame, graph_bytecode_inputs, symb
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context, tracing
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.fx._lazy_graph_module import _make_graph_module, _use_lazy_graph_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
@@ -69,6 +69,8 @@ def _assumed_by(output: Any) -> Iterator[tuple[str, str]]:
     record = assumptions.of(output)
     for fact in record.untraced:
         if (path := fact.path).parent and fact.claim != "nothing":
+            if fact.claim == "alias":  # which of two ways is the alias depends on the order of the reads
+                fact = fact._replace(claim=facts.claim_of(path.value))
             key = fingerprints.name_of(path.key) or type(path.key).__name__
             yield repr((facts.title(path.parent.value), path.step, key, fact.fingerprint())), str(path)
     for field in (
@@ -94,6 +96,7 @@ class _Saved(NamedTuple):
     graph: fx_graphs.Snapshot
     fakes: Pickled
     key_texts: list[str]
+    tensor_lookups: list[tuple[type, str]]
     overrides_apply: bool
     """Whether `__torch_function__` was in force."""
     shape_guards: Pickled
@@ -129,7 +132,7 @@ class BackendCall:
             self._result = call()
         self._unwrapped = eval_frame.innermost_fn(self._result)  # Dynamo wraps this in a `disable` of its own
         self._shape_guards = [it.expr for it in env.guards[count:]]
-        self._key_texts = sorted(record.backend_key.of_inputs)
+        self._noted = sorted(record.backend_key.of_inputs), record.scratch.tensor_lookups
         self._assumed = {settings.hashed(text) for text, _ in _assumed_by(self._output)}
         self.is_vouched_for &= all(map(extensions.is_pytorchs, record.operator_rules))
         self.is_vouched_for &= all(_is_known(it.path.value) for it in record.untraced)
@@ -173,7 +176,7 @@ class BackendCall:
     def _saved(self) -> _Saved:
         if isinstance(self._fakes, NotSaveable):
             raise self._fakes
-        how = self._key_texts, self._overrides_apply
+        how = *self._noted, self._overrides_apply
         shape_guards = pickled(self._shape_guards, lambda _: False)
         return _Saved(self._graph, self._fakes, *how, shape_guards, self._assumed, self._objects)
 
@@ -212,6 +215,7 @@ def _output_graph(reader: Any, saved: _Saved, made: fakes.Fakes) -> Any:
     output.dynamo_compile_id = saved.graph.meta["dynamo_compile_id"]
     output.export, output.has_user_defined_allowed_in_graph, output.co_fields = False, True, {}
     assumptions.of(output).backend_key.texts.update(saved.key_texts)
+    assumptions.of(output).scratch.tensor_lookups = saved.tensor_lookups
     return output
 
 
@@ -260,7 +264,9 @@ def _call_backend(reader: Any, saved: _Saved) -> Any:
 
     run = convert_frame.preserve_global_state(given_objects)  # a graph may end with gradients off, say
     with _compiling(output), graphs.recording(None):
-        module = saved.graph.build()
+        module = saved.graph.build(
+            _make_graph_module
+        )  # lazy, as Dynamo's is: that shows in AOTAutograd's key
         module.compile_subgraph_reason = None
         run(made.run, module)
         result = run(output.call_user_compiler, module, made.inputs)

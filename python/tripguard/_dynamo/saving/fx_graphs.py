@@ -10,7 +10,6 @@ import torch
 from torch import fx
 from torch._higher_order_ops.invoke_leaf_function import _LeafCallable
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
-from torch.fx._lazy_graph_module import _make_graph_module
 
 from tripguard._dynamo.saving import descriptions, reading
 from tripguard._dynamo.saving.writing import Call, Writer
@@ -42,7 +41,7 @@ class Snapshot(NamedTuple):
     meta: dict[str, Any]
     fields: dict[str, Any]
 
-    def build(self) -> Any:
+    def build(self, make: Any = fx.GraphModule) -> Any:
         graph = fx.Graph()
         nodes: list[fx.Node] = []
         for operation, target, name, kind, meta, *inputs in self.rows:
@@ -59,7 +58,7 @@ class Snapshot(NamedTuple):
         if self.is_boxed:
             graph.set_codegen(fx.graph._BoxedCodeGen())
         held = {name: it.build() if type(it) is Snapshot else it for name, it in self.attributes.items()}
-        module = _make_graph_module(held, graph)
+        module = make(held, graph)
         module.meta.update(self.meta)
         vars(module).update(self.fields)
         return module

@@ -18,7 +18,7 @@ from torch._dynamo import decorators, eval_frame
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd import aot_autograd_result as results
 
-from tripguard._dynamo import saving
+from tripguard._dynamo import extensions, saving
 from tripguard._dynamo.hooks import closures, manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.plans import planner, training
@@ -68,6 +68,8 @@ def recording(made: Recording | None) -> Iterator[None]:
     """While this is in force, AOTAutograd keeps a record of each graph, unless `made` is None."""
     with contextlib.ExitStack() as stack:
         stack.callback(_current.reset, _current.set(made))
+        if overrides := extensions.overrides():
+            backend_key.add(overrides)
         if made:
             backend_key.require(may_be_shared=made.backend == "inductor")
             stack.enter_context(aot_config.patch({} if made.backend == "inductor" else _FOR_AOT_EAGER))

@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch._dynamo import convert_frame
 
 from tripguard import _core
@@ -80,7 +81,10 @@ class Loader:
             with convert_frame.compile_lock:
                 self._began += time.perf_counter() - asked  # that was another thread's compile
                 # Loading may run the program's functions. Like a trace, it leaves random generators alone.
-                return convert_frame.preserve_global_state(self._load)(path)
+                with torch.random.fork_rng(
+                    [torch.cuda.current_device()] if torch.cuda.is_available() else []
+                ):
+                    return self._load(path)
         except FileNotFoundError:  # another process has made room
             return None
         except Rejected:

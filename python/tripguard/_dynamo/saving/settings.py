@@ -24,7 +24,7 @@ from torch.utils._triton import has_triton_package
 
 import tripguard
 from tripguard import _core
-from tripguard._dynamo import inductor
+from tripguard._dynamo import extensions, inductor
 from tripguard._dynamo.saving import descriptions, folder
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._objects import owners
@@ -190,6 +190,7 @@ def of_compile(callback: Any, backend: Any) -> dict[str, str]:
     found = {**_installation(), **dict(_devices()), "the backend": backend_name(backend)}
     found["fullgraph"] = str(isinstance(callback._torchdynamo_orig_backend, convert_frame.ConvertFrameAssert))
     found["override_cudagraphs"] = str(utils._get_cudagraph_override())
+    found["the kernels that replace PyTorch's"] = f"#{extensions.overrides()}"
     found["error_on_graph_break"] = str(utils._get_error_on_graph_break())
     if found["the backend"] == "inductor" and inductor.freezes(backend):
         raise NotSaveable("Inductor's freezing compiles in the values of its parameters", "Turn freezing off")

@@ -173,8 +173,10 @@ def _compile(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any)
     for (address, name), use in list(record.scratch.class_uses.items()):
         cls = record.scratch.tensor_classes.get(address)
         if cls and use is classes.Use.OPAQUE and name != "__torch_function__":
-            seen.start_at(cls)
-            seen.look_up(cls, name)
+            record.scratch.tensor_lookups.append((cls, name))
+    for cls, name in record.scratch.tensor_lookups:
+        seen.start_at(cls)
+        seen.look_up(cls, name)
     for node in operators.nodes_in(module):
         if node.op == "call_function":  # Dynamo adds some without running them
             _start_at_target(seen, node.target)
