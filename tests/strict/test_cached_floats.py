@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from tripguard._collectors import auditing, observers
 from tripguard._dynamo.hooks import survey
+from tripguard._dynamo.saving import context
 
 F = torch.nn.functional
 X = torch.linspace(-3, 3, 12).reshape(3, 4)
@@ -54,6 +55,7 @@ def hits():
 def play(function, backend, widths=WIDTHS, **options):
     """As in a new process, which shares the backend's cache. Gives the number of graphs."""
     torch._dynamo.reset()
+    context.used.__init__()
     counters.clear()
     step = torch.compile(function, backend=backend, **options)
     for width in widths:
@@ -176,7 +178,9 @@ def test_an_entry_on_disk_keeps_the_guard_that_came_from_a_record(tmp_path):
             tripguard.enable(cache=tmp_path / folder, verify=True)
             play(target, "inductor", [0.5], dynamic=True)
         assert hits() == 1
-        assert play(target, "inductor", [0.5, 0.75], dynamic=True) == 1
+        loaded = tripguard.stats().loaded_entries
+        assert play(target, "inductor", [0.5, 0.75], dynamic=True) == 2
+        assert tripguard.stats().loaded_entries == loaded + 1
 
 
 @pytest.fixture

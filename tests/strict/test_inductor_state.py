@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from tripguard._dynamo import inductor
 from tripguard._dynamo.hooks import survey
+from tripguard._dynamo.saving import context
 
 pytestmark = pytest.mark.filterwarnings("error::tripguard.TripguardWarning")
 X = torch.linspace(-1, 1, 4).reshape(2, 2)
@@ -94,11 +95,12 @@ def test_a_loaded_entry_has_the_guard(tmp_path):
     tripguard.enable(cache=tmp_path, verify=True)
     torch.compile(product)(X)
     torch._dynamo.reset()
+    context.used.__init__()
     for ignored in inductor.texts.keys() - {"__name__"}:  # as in a new process
         del inductor.texts[ignored]
-    compiled = torch.compile(product)
+    compiled, loaded = torch.compile(product), tripguard.stats().loaded_entries
     assert_close(compiled(X), X @ X)
-    assert graphs() == 1
+    assert tripguard.stats().loaded_entries == loaded + 1
     with config.patch(post_grad_custom_post_pass=swapping):
         assert_close(compiled(X), X @ X.T)
 
