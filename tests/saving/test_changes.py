@@ -1,6 +1,7 @@
 """Each change between two runs is a miss that says why, and what cannot be described is not saved."""
 
 import importlib
+import sys
 
 import pytest
 import torch
@@ -142,7 +143,25 @@ FIELDS = """
     Options = dataclasses.make_dataclass("Options", [("gain", int, 2)])
     target = lambda x: x * dataclasses.fields(Options)[0].default
 """
+METADATA = """
+    field = dataclasses.field(default=1, metadata={0: 2})
+    Options = dataclasses.make_dataclass("Options", [("a", int, field)])
+    target = lambda x: x * dataclasses.fields(Options())[0].metadata[0]
+"""
+POLYFILLED = """
+    def gain(x, by=1):
+        return x * GAIN
+
+    def polyfill_for(by):
+        return lambda x, _=1: x * by
+
+    GAIN = 2
+    torch.compiler.substitute_in_graph(gain, skip_signature_check=True)(polyfill_for(GAIN))
+    target = lambda x: gain(x)
+"""
 FOLDED = {
+    "a field's metadata": (METADATA, "0: 2", "0: 3"),
+    "a polyfill's closure": (POLYFILLED, "GAIN = 2", "GAIN = 3"),
     "what Dynamo runs of an enum": (PRINTED, '"relu"', '"silu"'),
     "deep inside a signature": (SIGNED, "[[2]]", "[[3]]"),
     "a decorator that leaves the code as it is": (DECORATED, "@torch.compiler.allow_in_graph", ""),
@@ -172,6 +191,16 @@ def test_a_default_that_the_code_does_not_read_hits(job):
         target = lambda x: x * options.gain
     """
     assert job.run(source).run(source).traced == 0, job.said
+
+
+def test_another_limit_of_the_interpreter_is_a_miss(job):
+    source, limit = "import sys\ntarget = lambda x: x * sys.getrecursionlimit()", sys.getrecursionlimit()
+    assert job.run(source).run(source).traced == 0, job.said
+    try:
+        sys.setrecursionlimit(limit + 1)
+        assert job.run(source).traced == 1
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def test_a_package_that_is_installed_or_upgraded(job, tmp_path, monkeypatch):
@@ -336,6 +365,17 @@ UNSAVEABLE = {
 
         Kind = enum.Enum("Kind", {"A": itertools.count()})
         target = lambda x: x * len(Kind.A.name)
+    """,
+    "calls monotonic": """
+        import time
+
+        class Act(enum.Enum):
+            A = 1
+
+            def __str__(self):
+                return "relu" if time.monotonic() else "silu"
+
+        target = lambda x: getattr(F, f"{Act.A}")(x)
     """,
     "hash()": "target = lambda x: x * (hash('a') % 7)",
     "computes with an id()": "it = nn.ReLU()\ntarget = lambda x: x * (id(it) % 4096)",

@@ -1,6 +1,8 @@
 """Loading ends where a trace would: with its sizes, its graph breaks and its effects on the program."""
 
+import os
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -38,6 +40,21 @@ def test_a_frame_that_dynamo_gave_up_on_is_not_traced_again(job, source):
 
 def test_it_is_compiled_once_the_cause_has_gone(job):
     assert job.run(GIVES_UP).run(GIVES_UP.replace("= True", "= False")).traced == 1
+
+
+@pytest.mark.parametrize("call", ["x = helper(x)", "for _ in range(2): x = helper(x)"])
+def test_a_function_that_is_no_longer_disabled_is_inlined(job, call):
+    source = f"""
+        helper = torch.compiler.disable(lambda x: x.sin())
+
+        def target(x):
+            x = x + 1
+            {call}
+            return x * 2
+    """
+    assert job.run(source).run(source).traced == 0
+    job.run(source.replace("torch.compiler.disable", ""))
+    assert (job.traced, job.loaded_entries, job.eager_calls) == (1, 0, 0)
 
 
 def test_a_graph_break_does_not_outlast_its_cause(job):
@@ -85,6 +102,25 @@ def test_loading_draws_no_random_numbers(job):
         return compiled(torch.ones(1)).item(), torch.rand(1).item(), random.random()
 
     assert start(cache=None) == start() == start() and job.traced == 0
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_constant_result_is_asked_for_once_even_if_the_entry_is_rejected(job, verify):
+    source = """
+        import random
+
+        generator = random.Random(os.environ["SAVING_SEED"])
+        draw = torch.compiler.assume_constant_result(lambda: generator.random() * GAIN)
+        GAIN, target = 1, lambda x: x * draw()
+    """
+    for seed in "aab":
+        with mock.patch.dict(os.environ, SAVING_SEED=seed):
+            module = job.start(source, verify=verify)
+        compiled, expected = torch.compile(module.target, backend="eager"), random.Random(seed)
+        assert compiled(torch.ones(1, dtype=torch.double)).item() == expected.random()
+        assert module.generator.getstate() == expected.getstate()
+    module.GAIN = 0
+    assert compiled(torch.ones(1, dtype=torch.double)).item() == 0
 
 
 def test_untraced_code_fills_in_its_settings_as_in_a_trace(job):

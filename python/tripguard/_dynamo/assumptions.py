@@ -105,6 +105,8 @@ class Assumptions:
         # Classes and functions.
         self.classes = Guarded[Address]()  # a metaclass may redefine `==` and `hash`
         self.class_lookups = Guarded[tuple[Address, str]]()
+        self.folded_members = Guarded[tuple[Address, str]]()
+        """Those of the lookups whose result has no source."""
         self.callables = Guarded[Source]()
         self.inlined_functions = Guarded[tuple[Source, Address]]()
         self.instance_checks = Guarded[tuple[Source, Address]]()

@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from ..models import Config, Holder, Net, applied, call, item_setter, setter, times_gain
-from ..registry import case
+from ..registry import case, harmless
 
 GAIN = 2
 
@@ -216,3 +216,11 @@ def constant_among_the_builtins_changed():
     """A constant that the program has put among the builtins is assigned."""
     builtins.GAIN_OF_A_CASE = 2
     return eval("lambda x: x * GAIN_OF_A_CASE"), call, setter(builtins, "GAIN_OF_A_CASE", 3)
+
+
+@harmless
+def globals_that_are_assigned_hold_one_object():
+    """Two globals that the code assigns, one of them new, come to hold the same number."""
+    scope = {"OLD": 0}
+    exec("def f(x):\n    global OLD, NEW\n    OLD, NEW = 1, 2\n    return x + 1", scope)
+    return scope["f"], call, lambda: scope.update(OLD=5, NEW=5)

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 from torch._C._dynamo import eval_frame as frame_hooks
 from torch._dynamo import convert_frame, exc
-from torch._dynamo.guards import CheckFunctionManager
+from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 from torch._dynamo.types import ConvertFrameReturn
 
+from tripguard._dynamo import assumptions, operators
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.runtime.entries import managed_entry
 from tripguard._dynamo.saving import observations
+from tripguard._dynamo.strict.framework.trace import takes_guards
 from tripguard._dynamo.variants import budget
 
 
@@ -39,11 +41,22 @@ class GaveUp(NamedTuple):
         return ConvertFrameReturn(frame_exec_strategy=strategy)
 
 
+def _guard_the_calls(output: Any, seen: observations.Observations) -> None:
+    """Dynamo has no guard on a function that it skips, nor yet on an operator. Either may cause a break."""
+    for source in filter(takes_guards, seen.called):
+        output.guards.add(source.make_guard(GuardBuilder.TYPE_MATCH))
+    for value in seen.wrapped.values():
+        if issubclass(type(value), operators.KINDS) and not operators.is_builtin(value):
+            operators.registrations.setdefault(operators.name_of(value), 0)
+            assumptions.of(output).operator_rules.add(operators.name_of(value))
+
+
 def _tracing(original: Any, translator: Any) -> None:
     seen = observations.current()
     if seen is None or seen.obstacles:
         original(translator)
         return
+    seen.called.clear()
     try:
         with seen.ran.watching(is_in_a_node=True):
             original(translator)
@@ -53,6 +66,7 @@ def _tracing(original: Any, translator: Any) -> None:
             seen.failure = getattr(error, "gb_type", None) if isinstance(error, exc.Unsupported) else None
             # If these cannot be saved, the entry still can. Its files and its own guards keep it right.
             with contextlib.suppress(Exception):
+                _guard_the_calls(translator.output, seen)
                 manager = CheckFunctionManager(translator.f_code, translator.output).guard_manager
                 parts = seen.dump_attempt(seen, managed_entry(manager))
                 if is_the_last:

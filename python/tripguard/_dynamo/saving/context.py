@@ -10,7 +10,7 @@ import torch
 
 from tripguard import _core
 from tripguard._dynamo.lowering.draft import Note
-from tripguard._dynamo.saving import entries, events, trees
+from tripguard._dynamo.saving import constant_results, entries, events, trees
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.folder import Folder
 from tripguard._dynamo.saving.reading import Reader
@@ -72,6 +72,8 @@ class Context:
     name: str
     subfolder: str
     settings: dict[str, str] = dataclasses.field(default_factory=dict)
+    constant_results: dict[object, Any] = dataclasses.field(default_factory=dict)
+    """Of the calls under `assume_constant_result` that loading has made."""
 
     @functools.cached_property
     def key(self) -> str:
@@ -84,7 +86,9 @@ class Context:
         }
 
     def reader(self, parts: entries.Parts, salt: bytes) -> Reader:
-        return Reader(self.frame, self.backend, parts, salt, self._spell)
+        reader = Reader(self.frame, self.backend, parts, salt, self._spell)
+        reader.calls = constant_results.Calls(self.constant_results)
+        return reader
 
     def _spell(self, steps: list[_core.Step]) -> str:
         builder: TreeBuilder[Note] = TreeBuilder()

@@ -140,7 +140,14 @@ _WHOLE_BY_NAME: dict[tuple[str, str], Parts] = {
     ("numpy._core._multiarray_umath", "_ArrayFunctionDispatcher"): _getter("__module__", "__name__"),
 }
 # What a class statement, or its decorator, settles once and for all.
-_LAYOUT = ("_fields", "_field_defaults", "__slots__", "__match_args__", "__dataclass_params__")
+_LAYOUT = (
+    "_fields",
+    "_field_defaults",
+    "__slots__",
+    "__match_args__",
+    "__dataclass_params__",
+    "__abstractmethods__",
+)
 # Class attributes that Python or a library fills in later, or that describe the source file.
 _INCIDENTAL = """
     __doc__ __repr__ __str__ __firstlineno__ __static_attributes__ __slotnames__ __annotations__ __annotate__
@@ -323,6 +330,7 @@ def _plain(value: Any) -> str:
 
 def treatment(value: Any) -> str:
     """Whether Dynamo inlines, skips, replaces or folds a function or a class, or puts it into the graph."""
+    value = value.__func__ if type(value) is types.MethodType else value
     own = members(value) if issubclass(type(value), type) else dict(instance_dict(value))
     marks = [it is not ABSENT and _plain(it) for it in (own.get(name, ABSENT) for name in _MARKS)]
     tests = (trace_rules.is_nonstrict_trace_callable, trace_rules.is_leaf_function)
@@ -332,7 +340,7 @@ def treatment(value: Any) -> str:
         if owners.is_users(
             getattr(polyfill := getattr(handler, "__torch_dynamo_polyfill__", None), "__module__", "sys")
         ):
-            rules.append(describe(polyfill))
+            rules.append(contents(polyfill))
     return str((marks, rules, [it(value) for it in tests]))
 
 

@@ -117,7 +117,7 @@ def dump(
         parts["guards"] = writer.write(tree)
         loaded = bytecode.globals_loaded(guarded.code) - generated.keys() if guarded else set()
         parts["requirements"] = writer.write([*checks, *requirements.of_trace(seen, writer, loaded)])
-        parts["results"] = writer.write(list(requirements.of_constant_results(seen, writer)))
+        parts["results"] = writer.write(list(seen.constant_calls.checks(writer)))
         parts["notes"] = notes.saved(built, writer.texts)
         if guarded:
             matched = {

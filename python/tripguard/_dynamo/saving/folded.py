@@ -7,14 +7,15 @@ import enum
 import importlib.machinery
 import importlib.metadata
 import importlib.util
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from tripguard._dynamo.assumptions import Question, assumed
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.saving import descriptions
-from tripguard._dynamo.saving.errors import Rejected
+from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.reading import Reader
 from tripguard._dynamo.saving.writing import READER, Call, Writer
 from tripguard._objects.fingerprints import digest
@@ -30,6 +31,14 @@ def _called(variable: Any, _tx: Any, args: Any, kwargs: Any) -> None:
         constants = tuple(it.as_python_constant() for it in values)
         question = Question(f"{function.__name__}(...)", function, constants)
         assumed().questions[id(function), repr(constants)] = question
+
+
+def limits(wrapped: Container[int]) -> Iterator[Question]:
+    """For the limits of the interpreter's that the trace has met, among the objects at these addresses."""
+    if id(sys.set_int_max_str_digits) in wrapped:
+        raise NotSaveable("Dynamo calls sys.set_int_max_str_digits while it traces, and loading would not")
+    getters = (sys.getrecursionlimit, sys.get_int_max_str_digits)
+    return (Question(f"sys.{it.__name__}()", it, ()) for it in getters if id(it) in wrapped)
 
 
 def _answer(function: Callable[..., object], arguments: tuple[Any, ...]) -> str:

@@ -18,10 +18,11 @@ from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches, first_line
 from tripguard._dynamo.operators import nodes_in
 from tripguard._dynamo.runtime import feeding
-from tripguard._dynamo.saving import backend_calls, folded, graphs, verification
+from tripguard._dynamo.saving import backend_calls, constant_results, folded, graphs, verification
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.untraced.frames import Recorder
 
+_CALLED = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 _KEEP_AN_ADDRESS = (
     *(operator.eq, operator.ne, operator.is_, operator.is_not, operator.contains, isinstance, len),
     *(operator.getitem, operator.setitem, operator.delitem, set, frozenset, tuple, list, dict, iter),
@@ -40,6 +41,7 @@ class Observations:
     """Pickles the entry that has the guards of a failed attempt."""
     globals_before: set[str]
     obstacles: list[NotSaveable]
+    constant_calls: constant_results.Calls
     began: int = dataclasses.field(default_factory=time.time_ns)
     failed_attempts: list[dict[str, bytes]] = dataclasses.field(default_factory=list)
     last_attempt: dict[str, bytes] | None = None
@@ -51,10 +53,8 @@ class Observations:
     """Watches the user's code that Dynamo runs, and does not trace."""
     wrapped: dict[int, Any] = dataclasses.field(default_factory=dict)
     """The objects that Dynamo has taken as values, by address."""
-    constant_calls: list[tuple[Any, list[Any], dict[str, Any], object]] = dataclasses.field(
-        default_factory=list
-    )
-    """The function, arguments and result of each call under `assume_constant_result`."""
+    called: list[Any] = dataclasses.field(default_factory=list)
+    """The sources of the functions and classes among those, in this attempt."""
     assumed: assumptions.Assumptions = dataclasses.field(default_factory=assumptions.Assumptions)
     addresses: set[int] = dataclasses.field(default_factory=set)
     """What `id()` and `hash()` have given. Loading replaces the id of each object that it finds."""
@@ -82,9 +82,11 @@ _current = contextvars.ContextVar[Observations | None]("observations", default=N
 current = _current.get
 
 
-def _wrapped(_builder: Any, value: object) -> None:
+def _wrapped(builder: Any, value: object) -> None:
     if seen := _current.get():
         seen.wrapped[id(value)] = value
+        if issubclass(type(value), _CALLED):
+            seen.called.append(builder.source)
 
 
 def _inlined(variable: Any, *_: Any, **__: Any) -> None:
@@ -121,21 +123,8 @@ def _has_an_address(module: Any, addresses: set[int]) -> bool:
     return any(type(it) is int and it in addresses for it in pytree.tree_leaves(inputs))
 
 
-def _constant_result(result: Any, _tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> None:
-    def plain(variable: Any) -> object:
-        is_object = "value" in vars(variable := variable.realize()) and variable.source is not None
-        return variable.value if is_object else variable.as_python_constant()
-
-    if seen := _current.get():
-        try:
-            keywords = {key: plain(it) for key, it in kwargs.items()}
-            seen.constant_calls.append(
-                (function, list(map(plain, args)), keywords, result.as_python_constant())
-            )
-        except NotImplementedError:
-            reason = f"{name} takes or gives more than constants under assume_constant_result"
-            remedy = "Call it beforehand, and keep the result in a variable or a buffer"
-            seen.obstacles.append(NotSaveable(reason, remedy, TracingContext.extract_stack()))
+def _constant_result(original: Any, *args: Any) -> Any:
+    return seen.constant_calls.on_tracing(original, *args) if (seen := _current.get()) else original(*args)
 
 
 def _resume_installed(_output: Any, name: str, code: types.CodeType, f_globals: dict[str, Any]) -> None:
@@ -179,7 +168,7 @@ def install(patches: Patches) -> None:
     patches.before(manifest.FUNCTION_INLINED, _inlined)
     patches.after(manifest.BUILTIN_CALL, _builtin_called)
     patches.before(manifest.ORDERINGS, _computed_with)
-    patches.after(manifest.CONSTANT_RESULT, _constant_result)
+    patches.around(manifest.CONSTANT_RESULT, _constant_result)
     patches.before(manifest.RESUME_INSTALLED, _resume_installed)
     patches.around(manifest.BACKEND_CALLED, _calling_backend)
     patches.before(manifest.GUARDS_BUILT, _building_guards)

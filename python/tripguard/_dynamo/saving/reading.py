@@ -39,6 +39,8 @@ class Reader:
         self.frame, self.backend, self.parts, self.salt, self.spell = frame, backend, parts, salt, spell
         self.texts: list[texts.Text] = []
         """The texts of which the entry has only hashes, as the live objects have them."""
+        self.calls: Any = None
+        """The `constant_results.Calls` for this entry."""
         self.bound: dict[int, Any] = {}
         self.by_address: dict[int, tuple[Any, str]] = {}
         """The objects that guards know only by address, each with its title."""

@@ -1,10 +1,9 @@
 """Checks that are made once, when an entry is loaded and its guards have passed. Each raises Rejected."""
 
+import dataclasses
 import inspect
 import sys
-import types
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -16,7 +15,10 @@ from tripguard._dynamo.saving.observations import Observations
 from tripguard._dynamo.saving.writing import READER, Call, Writer
 from tripguard._dynamo.untraced import steps
 from tripguard._dynamo.untraced.facts import Claim, Fact, Path
+from tripguard._engine.steps import TypeLookup
+from tripguard._objects import owners
 from tripguard._objects.fingerprints import digest
+from tripguard._objects.lookups import ABSENT, lookup
 
 
 def _has_global(reader: reading.Reader, name: str, module: str | None) -> None:
@@ -38,10 +40,22 @@ def _of_callables(seen: Observations, writer: Writer) -> Iterator[Call]:
         value = location.value
         if address in seen.assumed.scratch.folded_functions:  # its cells and defaults had no sources
             yield Call(reading.require, *writer.check(location, descriptions.contents))
-        if (address in seen.wrapped or address in seen.inlined) and callable(value):
-            is_named = issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType)
-            if is_named or not issubclass(type(value), torch.nn.Module | types.MethodType):
-                yield Call(reading.require, *writer.check(location, descriptions.treatment))
+        is_met = address in seen.wrapped or address in seen.inlined
+        if is_met and callable(value) and not issubclass(type(value), torch.nn.Module):
+            yield Call(reading.require, *writer.check(location, descriptions.treatment))
+
+
+def _of_folded_members(seen: Observations, writer: Writer) -> Iterator[Call]:
+    """What Dynamo takes from a class with no source is a constant to it, with all that it holds."""
+    members = list(seen.assumed.folded_members)
+    if id(dataclasses.fields) in seen.wrapped:  # it gives no source for an object that the trace has made
+        made = (address for address, name in seen.assumed.class_lookups if name == "__init__")
+        members += [(it, "__dataclass_fields__") for it in made]
+    for address, name in members:
+        owner = writer.locations.by_address.get(address)
+        if owner and not callable(value := lookup(owner.value, name)) and value is not ABSENT:
+            location = Location(value, owner, TypeLookup(name).native(), owner.position)
+            yield Call(reading.require, *writer.check(location, descriptions.contents))
 
 
 def _fingerprint(fact: Fact, salt: bytes) -> str:
@@ -70,10 +84,18 @@ def _of_reads(seen: Observations, writer: Writer) -> Iterator[Call]:
         raise NotSaveable(
             "another tool kept Tripguard from watching the trace", "Run it once without that tool"
         )
+    for name in seen.ran.unknown_calls:
+        raise NotSaveable(f"Dynamo itself runs code that calls {name}, whose result no guard can check")
     paths: dict[Path, Call | None] = {}
     for fact in seen.ran.facts_so_far():
         path = fact.path
         found = paths[path] = _path(path, paths[path.parent] if path.parent else None, writer)
+        if fact.was_empty and path.parent and path.parent.value is sys.modules and owners.is_users(path.key):
+            raise NotSaveable(
+                f"it imports {path.key}, and loading an entry imports nothing",
+                "Import it before the first call",
+                fact.stack,
+            )
         if fact.claim == "nothing" or fact.was_empty or (found is None and _is_in_the_source(fact)):
             continue
         if found is None:
@@ -108,24 +130,9 @@ def of_trace(seen: Observations, writer: Writer, globals_loaded: set[str]) -> It
     """Take these only once the tree has been written. None of them runs the program's functions."""
     yield from _of_globals(writer, globals_loaded)
     yield from _of_callables(seen, writer)
+    yield from _of_folded_members(seen, writer)
     yield from _of_reads(seen, writer)
-    yield from folded.checks(seen.assumed.questions.values(), writer)
+    yield from folded.checks([*seen.assumed.questions.values(), *folded.limits(seen.wrapped)], writer)
     met = (it.value for it in list(writer.locations.by_address.values()))
     values = (*met, *seen.inlined.values(), *seen.wrapped.values(), *seen.ran.known.values())
     yield from files.checks(values, writer, seen.began)
-
-
-def _same_result(reader: reading.Reader, function: Any, args: Any, kwargs: Any, expected: str) -> None:
-    if digest(reader.salt, descriptions.contents(function(*args, **kwargs))) != expected:
-        raise Rejected(f"{function.__name__}() gives another result, which is assumed to be constant")
-
-
-def of_constant_results(seen: Observations, writer: Writer) -> Iterator[Call]:
-    """Loading makes each call that the trace made, in the same order."""
-    for function, args, kwargs, result in seen.constant_calls:
-        writer.texts.require_known(
-            [it for it in (*args, *kwargs.values()) if id(it) not in writer.locations.by_address]
-        )
-        yield Call(
-            _same_result, READER, function, args, kwargs, digest(writer.salt, descriptions.contents(result))
-        )

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import sys
+import types
 from typing import Any
 
 import torch
@@ -11,7 +13,16 @@ from torch._functorch import config as aot_config
 
 from tripguard._dynamo.hooks.patches import Patches, failed_features
 from tripguard._dynamo.runtime.entries import current_region, on_reset, region_of
-from tripguard._dynamo.saving import attempts, bytecode, files, observations, saver, settings, verification
+from tripguard._dynamo.saving import (
+    attempts,
+    bytecode,
+    constant_results,
+    files,
+    observations,
+    saver,
+    settings,
+    verification,
+)
 from tripguard._dynamo.saving.context import MOST_REASONS, Context, DiskCache, Wording, used
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.events import Event
@@ -109,7 +120,8 @@ class Visit:
         context, salt = self._context, self._loader.salt or os.urandom(_SALT_BYTES)
         dump_attempt = functools.partial(saver.dump_attempt, context)
         backend, globals_before = context.settings.get("the backend", ""), set(context.frame.f_globals)
-        self._seen = Observations(backend, salt, dump_attempt, globals_before, self._obstacles)
+        calls = constant_results.Calls(context.constant_results)
+        self._seen = Observations(backend, salt, dump_attempt, globals_before, self._obstacles, calls)
         self._seen.__enter__()
 
     def end_compile(self, outcome: Any) -> None:
@@ -129,6 +141,12 @@ class Visit:
             saver.save_giving_up(context, seen, outcome)
 
 
+def _prepare_libraries(names: set[str]) -> None:
+    """Dynamo sets up its support for a library such as einops when a trace first meets it. So must a load."""
+    for name in names:
+        trace_rules._maybe_init_lazy_module(types.SimpleNamespace(__module__=name))
+
+
 def visit(
     cache: DiskCache, frame: Any, frame_state: dict[str, Any], callback: Any, backend: object
 ) -> Visit | None:
@@ -136,6 +154,8 @@ def visit(
     is_passed_over = config.disable or torch._C._len_torch_dispatch_stack() > 0
     if is_passed_over or trace_rules.check(frame.f_code, frame=frame):
         return None
+    if pending := trace_rules._lazy_module_init.keys() & sys.modules.keys():
+        convert_frame.preserve_global_state(_prepare_libraries)(pending)
     return Visit(cache, frame, frame_state, callback, backend)
 
 

@@ -76,6 +76,31 @@ _FILES |= dict.fromkeys(_ids(os.listdir, os.scandir), outside.folder_contents)
 _CACHED = type(functools.cache(id))
 # The functions and classes of these modules reach an object only through its special methods.
 _PROTOCOL_USERS = ("builtins", "itertools", "math")
+# The C of these modules computes its results from its arguments. PyTorch's settings have guards of their own.
+_REPEATABLE = {
+    *_PROTOCOL_USERS,
+    "torch",
+    "types",
+    "typing",
+    "_typing",
+    "_abc",
+    "_thread",
+    "_weakref",
+    "weakref",
+}
+_REPEATABLE |= {
+    "re",
+    "_sre",
+    "_string",
+    "_json",
+    "_struct",
+    "_bisect",
+    "_heapq",
+    "_io",
+    "_contextvars",
+    "None",
+}
+_REPEATABLE |= {"operator", "_operator", "functools", "_functools", "collections", "_collections"}
 
 
 def unbound(callee: Any, arguments: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
@@ -94,6 +119,8 @@ class Calls(Accesses):
     def __init__(self, is_watched: Callable[[types.FunctionType], bool]) -> None:
         super().__init__()
         self._is_watched = is_watched
+        self.unknown_calls: set[str] = set()
+        """The names of the functions in C that may give another process other results, as a clock does."""
 
     def call(self, called: Any, given: Sequence[Any], keywords: Keywords) -> OnResult | None:
         if type(called) is types.BuiltinMethodType and not is_held_by_guards(called.__self__):
@@ -210,6 +237,9 @@ class Calls(Accesses):
         if _is_from_c(callee):
             self.functions.add(callee.__name__)
         home, takers = _home_of(callee), dict(self.takers)
+        module = str(getattr(type(callee) if home is None else home, "__module__", None)).partition(".")[0]
+        if module not in _REPEATABLE and callee is not os.fspath:
+            self.unknown_calls.add(str(getattr(callee, "__qualname__", type(callee).__name__)))
         is_ordered = id(callee) not in _BLIND_TO_ORDER
         if callee is map and arguments and self._is_seen(arguments[0]):
             self.take_whole(*arguments, is_deep=False)

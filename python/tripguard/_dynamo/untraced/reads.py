@@ -21,6 +21,7 @@ from tripguard._dynamo.untraced.steps import ANSWERS, Step
 
 # What a compile makes. Code may leave one in a cache of its own, where no later call can use it.
 _STAND_INS = (torch._subclasses.FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, torch.fx.Proxy)
+_KINDS_OF_FAKE = (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
 
 
 class Use(enum.Enum):
@@ -80,6 +81,14 @@ class Read:
         if not self.is_read_first or not self.uses or self.changed_in in memo_runs:
             return False
         return may_be_kept if Use.BOUNDED in self.used_as else is_kept and self.written_in != self.last_run
+
+
+def _is_for_the_compile(read: Read) -> bool:
+    """Whether it is of a stand-in, or of what the code has stored for the class of one."""
+    is_by_class = (
+        read.written_in is not None and isinstance(read.key, type) and issubclass(read.key, _KINDS_OF_FAKE)
+    )
+    return is_by_class or issubclass(type(read.latest), _STAND_INS)
 
 
 class Reads:
@@ -193,7 +202,7 @@ class Reads:
                     item = dataclasses.replace(it, step="key" if is_dict else "index", key=key, value=value)
                     item.latest = steps.take(item.step, key, it.owner)
                     lasting += [item] * steps.is_same("key", value, item.latest)
-        return [it for it in lasting if not issubclass(type(it.latest), _STAND_INS)]
+        return [it for it in lasting if not _is_for_the_compile(it)]
 
     def facts(self) -> Iterator[Fact]:
         """Each comes after the fact about its parent."""

@@ -49,6 +49,8 @@ def rely_on(cls: type, *names: str, existing: bool, use: Use = Use.TRACED) -> No
         if uses.get(key, -1) < use:
             uses[key] = use
             record.class_lookups.add(key)
+            if use >= Use.FOLDED:
+                record.folded_members.add(key)
 
 
 def lasting_classes(trace: Trace) -> dict[int, type]:

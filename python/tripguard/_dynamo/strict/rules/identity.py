@@ -159,7 +159,14 @@ def _groups(trace: Trace) -> Iterator[Any]:
         if id(kind) not in groups or issubclass(kind, _PINNED) or not takes_guards(source):
             continue
         is_internal = is_from_optimizer_source(source) or source.name.endswith(_MODULE_TABLES)
-        if not is_internal and issubclass(type(value := trace.value(source)), kind):
+        value = trace.value(source)
+        # For a global that is assigned, Dynamo tracks a plain `object` that stands for the variable.
+        is_real = (
+            type(value) is object and value is not UNREACHABLE
+            if kind is object
+            else issubclass(type(value), kind)
+        )
+        if not is_internal and is_real:
             groups[id(kind)][source] = labels.get(id(value), 0)
     for group in groups.values():
         if len(set(group.values())) > 1:
