@@ -448,6 +448,8 @@ def _called_for_saving(owner: str, signature: str) -> Hook:
 SAVING = (
     _called_for_saving(".convert_frame", "get_compile_id(frame_state)"),
     _called_for_saving(".convert_frame", "preserve_global_state(fn)"),
+    _called_for_saving(".trace_rules", "_maybe_init_lazy_module(obj)"),
+    _called_for_saving(".trace_rules", "lookup_callable(obj)"),
     _called_for_saving(".utils:CleanupHook", "create(scope, name, val)"),
     _called_for_saving(_GUARDS, "id_ref(self, obj, obj_str)"),
     _called_for_saving(".resume_execution:ContinueExecutionCache", "lookup(code, lineno, init_offset, *key)"),
