@@ -48,7 +48,11 @@ USES = {
     """,
     "in untraced code": """
         GAINS = {TOKEN: 2}
-        scaled = torch.compiler.allow_in_graph(lambda x: x * GAINS[TOKEN] * len(TOKEN))
+
+        @torch.compiler.allow_in_graph
+        def scaled(x):
+            return x * GAINS[TOKEN] * len(TOKEN)
+
         target = lambda x: scaled(x)
     """,
     "as a constant result": """
@@ -95,14 +99,13 @@ def _clean_up(monkeypatch):
 
 @pytest.mark.parametrize("name", USES)
 def test_a_token_is_kept_out_and_still_guarded(job, name):
-    token, use = TOKEN, USES[name]
-    assert job.run(program(use, token), "eager" if name != "in untraced code" else "aot_eager").said == []
+    use = USES[name]
+    assert job.run(program(use, TOKEN)).said == []
     is_needed = name == "as the key of a number that changes"  # the graph's input is named after it
-    assert is_needed or not any(token.lower().encode() in it.lower() for it in contents(job.folder))
-    assert job.run(program(use, token), "eager" if name != "in untraced code" else "aot_eager").traced == 0
+    assert is_needed or not any(TOKEN.lower().encode() in it.lower() for it in contents(job.folder))
+    assert job.run(program(use, TOKEN)).traced == 0
     if name != "as a key that is walked":
-        assert job.run(program(use, "Another"), "eager").traced
-        assert token not in str(job.said)
+        assert job.run(program(use, "Another")).traced and TOKEN not in str(job.said)
 
 
 def test_a_short_token_is_kept_out_too(job):

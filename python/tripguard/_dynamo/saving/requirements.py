@@ -10,7 +10,7 @@ import torch
 from tripguard._dynamo import names
 from tripguard._dynamo.saving import descriptions, files, folded, reading
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
-from tripguard._dynamo.saving.locations import Location, unfindable
+from tripguard._dynamo.saving.locations import Location
 from tripguard._dynamo.saving.observations import Observations
 from tripguard._dynamo.saving.writing import READER, Call, Writer
 from tripguard._dynamo.untraced import steps
@@ -96,23 +96,17 @@ def _of_reads(seen: Observations, writer: Writer) -> Iterator[Call]:
                 "Import it before the first call",
                 fact.stack,
             )
-        if fact.claim == "nothing" or fact.was_empty or (found is None and _is_in_the_source(fact)):
-            continue
-        if found is None:
-            raise unfindable(path.value, fact.stack)
-        other = fact.other and paths[fact.other]
-        yield Call(_same_read, READER, found, fact.claim, other, _fingerprint(fact, writer.salt))
-
-
-def _is_in_the_source(fact: Fact) -> bool:
-    """Whether the list of files covers it: which code a function has, and that it has no defaults."""
-    return fact.claim == "code" or (
-        fact.path.key in ("__defaults__", "__kwdefaults__") and fact.path.value is None
-    )
+        if found and fact.claim != "nothing" and not fact.was_empty:
+            other = fact.other and paths[fact.other]
+            yield Call(_same_read, READER, found, fact.claim, other, _fingerprint(fact, writer.salt))
 
 
 def _path(path: Path, parent: Call | None, writer: Writer) -> Call | None:
-    """The call that follows a path on loading. None if a new process could not find where it starts."""
+    """The call that follows a path on loading.
+
+    None if no guard or name leads to where it starts. Such a function is part of an object that is described
+    whole, cells and all, or else a patch to the compiler.
+    """
     if path.parent and parent:
         is_a_name = path.step in ("attribute", "lookup") or path.parent.is_held or path.parent.step == "dict"
         is_a_name = is_a_name or path.parent.value is sys.modules
