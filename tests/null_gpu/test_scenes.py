@@ -14,7 +14,14 @@ from .scenes import SCENES
 from .stand_in import NullGpu
 
 HAS_PLANS = torch.__version__ >= "2.13"
-RESTARTED = ("adamw_graphed", "override_on", "override_backward_off", "large_vocabulary", "current_device")
+RESTARTED = (
+    "adamw_graphed",
+    "override_on",
+    "override_backward_off",
+    "traced_streams",
+    "large_vocabulary",
+    "current_device",
+)
 NEWER_THAN_2_11 = ("traced_event", "threads_graphed", "override_on", "override_off", "override_backward_off")
 
 

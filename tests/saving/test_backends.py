@@ -1,10 +1,12 @@
 """What is saved of the backend's work: its result where guards cover that, and otherwise Dynamo's graph."""
 
 import functools
+import gc
 import shutil
 import subprocess
 import sys
 import uuid
+import weakref
 from unittest import mock
 
 import pytest
@@ -213,11 +215,19 @@ def test_a_load_builds_no_kernel_and_runs_no_compiler(job, monkeypatch):
     assert not job.run(source, "inductor").traced
 
 
-def test_a_graph_without_a_record_is_given_to_the_backend_again(job, replays):
-    with torch._inductor.config.patch(fx_graph_cache=False):
-        for is_first in (True, False):
-            job.run("target = lambda x: x @ x", "inductor")
-            assert (job.said, bool(job.traced), bool(replays)) == ([], is_first, not is_first)
+@pytest.mark.parametrize(
+    ("config", "name", "has_a_record"),
+    [
+        (torch._inductor.config, "fx_graph_cache", True),
+        (torch._functorch.config, "enable_autograd_cache", False),
+    ],
+    ids=["Inductor's", "AOTAutograd's"],
+)
+def test_a_graph_starts_warm_without_one_of_pytorchs_caches(job, replays, config, name, has_a_record):
+    with config.patch({name: False}):
+        assert job.run("target = lambda x: x @ x", "inductor").traced and job.said == []
+        assert not job.run("target = lambda x: x @ x", "inductor").traced
+    assert bool(replays) is not has_a_record
 
 
 CUSTOM = """
@@ -425,3 +435,16 @@ def test_a_rebuilt_extension_gives_its_new_gradients(job, tmp_path):
         subprocess.run(["g++", source, f"-DGAIN={gain}", *options], check=True)
         starts = [python(program, library, job.folder).split() for _ in range(2)]
         assert starts[0][:2] == [f"{gain}.0", "1"] and starts[1] == [f"{gain}.0", "0", "1"]
+
+
+def test_saving_a_step_keeps_no_optimizer_alive(job):
+    def step():
+        weight = torch.nn.Parameter(torch.ones(3))
+        weight.grad, optimizer = torch.ones(3), torch.optim.AdamW([weight])
+        torch.compile(lambda: optimizer.step(), backend="aot_eager")()
+        return weakref.ref(optimizer)
+
+    job.start("")
+    optimizer = step()
+    torch._dynamo.reset(), gc.collect()
+    assert job.saved_entries and optimizer() is None

@@ -20,11 +20,12 @@ BY_OUR_KEY = """autograd_config cache_key_tag compile_on_one_rank custom_backend
     joint_custom_pre_pass post_grad_custom_post_pass post_grad_custom_pre_pass pre_grad_custom_pass
     precompile_enabled provenance_profiler_markers provenance_tracking_level provenance_tracking_to_timeline
     system_info torch_version aten_c_shim_ops _custom_partitioner_fn _fuse_ddp_communication_passes
-    _post_fusion_custom_pass _pre_fusion_custom_pass"""
+    _post_fusion_custom_pass _pre_fusion_custom_pass cudagraph_override"""
 BY_GUARDS = """aot_config autocast_state constant_annotations conv_template_allow_tf32
     cpp_runtime_thread_count cuda_matmul_settings default_dtype deterministic_algorithms
     deterministic_algorithms_settings example_inputs gm grad_enabled mm_template_allow_tf32
-    nested_inductor_config_patches sac_context_fn_hashes"""
+    nested_inductor_config_patches sac_context_fn_hashes cudagraph_annotation
+    region_activation_memory_budget"""
 BY_CALLING_THE_BACKEND = "act_input_paths triton_kernel_source_codes user_defined_triton_source"
 NEVER_SAVED = "saved_tensors_hooks_fx_wrap_cache_hashes"
 ONLY_TUNES = "var_to_hint_override"

@@ -218,7 +218,7 @@ BACKEND_CALLED = Hook(
     "assembly storage untraced_code torch_state registrations inductor_config frozen_parameters saving audit",
 )
 _AOT_CACHE = "torch._functorch._aot_autograd.autograd_cache"
-RECORD_CACHED = Hook(f"{_AOT_CACHE}:AOTAutogradCache", "save(key, entry, remote)", "untraced_code")
+RECORD_CACHED = Hook(f"{_AOT_CACHE}:AOTAutogradCache", "save(key, entry, remote)", "untraced_code saving")
 RECORD_GUARDED = Hook(
     f"{_AOT_CACHE}:AOTAutogradCache", "generate_guards_expression(cache_info)", "untraced_code cached_floats"
 )
@@ -430,6 +430,9 @@ INPUTS_ALIGNED = _reproduced(
 )
 
 TRAINING_FUNCTION_MADE = Hook(f"{_AOT}:AOTDispatchAutograd", {14: "post_compile(spec)"}, "saving")
+RECORD_CONSIDERED = Hook(
+    "torch._functorch._aot_autograd.graph_compile", {14: Name("_should_save_cache")}, "saving"
+)
 KERNEL_TUNED = Hook(
     "torch._inductor.runtime.autotune_cache:AutotuneCache",
     {14: "save(self, config, time_taken_ns, ...)"},

@@ -51,6 +51,15 @@ def _guard_the_calls(output: Any, seen: observations.Observations) -> None:
             assumptions.of(output).operator_rules.add(operators.name_of(value))
 
 
+def _guard_manager(translator: Any) -> Any:
+    owner = CheckFunctionManager.__new__(CheckFunctionManager)
+    try:
+        owner.__init__(translator.f_code, translator.output)
+    finally:  # finalisers hold it, so after an error it would keep the frame's variables alive
+        owner.output_graph = None
+    return owner.guard_manager
+
+
 def _tracing(original: Any, translator: Any) -> None:
     seen = observations.current()
     if seen is None or seen.obstacles:
@@ -67,8 +76,7 @@ def _tracing(original: Any, translator: Any) -> None:
             # If these cannot be saved, the entry still can. Its files and its own guards keep it right.
             with contextlib.suppress(Exception):
                 _guard_the_calls(translator.output, seen)
-                manager = CheckFunctionManager(translator.f_code, translator.output).guard_manager
-                parts = seen.dump_attempt(seen, managed_entry(manager))
+                parts = seen.dump_attempt(seen, managed_entry(_guard_manager(translator)))
                 if is_the_last:
                     seen.last_attempt = parts
                 else:

@@ -54,6 +54,8 @@ class Recording:
     """The names that the late records will have among the parts of the entry's file."""
     add_part: Callable[[str, bytes], object] | None = None
     """Set once the entry has a file."""
+    is_private: bool = False
+    """PyTorch would have kept no record, so its cache must not get this one."""
 
     def keep(self, name: str, data: bytes) -> None:
         if self.add_part:
@@ -66,14 +68,34 @@ _current = contextvars.ContextVar[Recording | None]("recording", default=None)
 @contextlib.contextmanager
 def recording(made: Recording | None) -> Iterator[None]:
     """While this is in force, AOTAutograd keeps a record of each graph, unless `made` is None."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(_current.reset, _current.set(made))
-        if overrides := extensions.overrides():
-            backend_key.add(overrides)
-        if made:
-            backend_key.require(may_be_shared=made.backend == "inductor")
-            stack.enter_context(aot_config.patch({} if made.backend == "inductor" else _FOR_AOT_EAGER))
+    if overrides := extensions.overrides():
+        backend_key.add(overrides)
+    if made:
+        backend_key.require(may_be_shared=made.backend == "inductor")
+    with _as_current(made), aot_config.patch(_FOR_AOT_EAGER if made and made.backend != "inductor" else {}):
         yield
+
+
+@contextlib.contextmanager
+def _as_current(made: Recording | None) -> Iterator[None]:
+    token = _current.set(made)
+    try:
+        with aot_config.patch(bundled_autograd_cache=aot_config.bundled_autograd_cache):  # to restore it
+            yield
+    finally:
+        _current.reset(token)
+
+
+def _is_recordable(original: Any, *compiled: Any) -> bool:
+    """A record only refers to Inductor's cache. If that lacks the graph, have it hold the code."""
+    if not original(*compiled) and (made := _current.get()):
+        made.is_private = aot_config.bundled_autograd_cache = True
+    return bool(original(*compiled))
+
+
+def _caching(original: Any, *args: Any, **kwargs: Any) -> None:
+    if not (made := _current.get()) or not made.is_private:
+        original(*args, **kwargs)
 
 
 def _looking_up(_module: Any, _inputs: Any, _config: Any, extra: Any = None, *_: Any, **__: Any) -> None:
@@ -103,7 +125,8 @@ def _making_function(original: Any, spec: Any) -> Any:
         return compile_backward(module, inputs)
 
     def save_late(*args: Any) -> Any:
-        record = save(*args)
+        with _as_current(made):
+            record = save(*args)
         with contextlib.suppress(NotSaveable, OSError):
             if made and made.add_part and not (saved := _saved(record, made)).set_aside:
                 made.keep(name, saved.data)
@@ -136,13 +159,15 @@ def _code_of(half: Any) -> Any:
     """What the backend made of the forward or the backward graph."""
     from torch._inductor.codecache import FxGraphCache
 
-    if hasattr(half, "result"):
-        code = copy.copy(half.result)
-    else:  # Inductor's cache has it as it was before it first ran, and only so can it be pickled
-        cached = (
-            it[0] for it in FxGraphCache.iterate_over_candidates(True, None, half.fx_graph_cache_info[0])
-        )
-        code = next(it for it in cached if it.guards_expr == half.fx_graph_guard_expr)
+    if code := getattr(half, "result", None):
+        key, guards = getattr(code, "_fx_graph_cache_key", None), getattr(code, "guards_expr", None)
+    else:
+        key, guards = half.fx_graph_cache_info[0], half.fx_graph_guard_expr
+    # Inductor's cache has it as it was before its kernels were loaded, and only so can those be pickled.
+    cached = (it[0] for it in FxGraphCache.iterate_over_candidates(True, None, key)) if key else ()
+    code = next((it for it in cached if it.guards_expr == guards), None) or copy.copy(code)
+    if code is None:
+        raise NoRecord("Inductor's cache no longer has it")
     if hasattr(code, "source_code"):
         code.prepare_for_serialization()
         vars(code).update(dict.fromkeys(_LOGGED, ""))
@@ -191,10 +216,8 @@ def _runtime_function(reader: Any, backend: str, saved: Pickled) -> Any:
         "cudagraphs_bwd_override": override,
         "boxed_forward_device_index": BoxedDeviceIndex(None),
     }
-    with contextlib.ExitStack() as stack:
-        stack.callback(_current.reset, _current.set(Recording(backend)))
-        stack.enter_context(config.patch(getattr(reader.backend, "config", {})))
-        stack.enter_context(binaries.offering(built))
+    patched = config.patch(getattr(reader.backend, "config", {}))
+    with _as_current(Recording(backend)), patched, binaries.offering(built):
         return record.wrap_post_compile([], record.sanitized_aot_config, options)
 
 
@@ -233,5 +256,7 @@ def special(made: Recording | None, writer: Writer, value: Any) -> Call | None:
 def install(patches: Patches) -> None:
     patches.before(manifest.BACKEND_KEY, _looking_up)
     patches.around(manifest.TRAINING_FUNCTION_MADE, _making_function)
+    patches.around(manifest.RECORD_CONSIDERED, _is_recordable)
+    patches.around(manifest.RECORD_CACHED, _caching)
     binaries.install(patches)
     tuning.install(patches)
