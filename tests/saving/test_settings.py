@@ -25,7 +25,7 @@ BY_GUARDS = """aot_config autocast_state constant_annotations conv_template_allo
     cpp_runtime_thread_count cuda_matmul_settings default_dtype deterministic_algorithms
     deterministic_algorithms_settings example_inputs gm grad_enabled mm_template_allow_tf32
     nested_inductor_config_patches sac_context_fn_hashes cudagraph_annotation
-    region_activation_memory_budget"""
+    region_activation_memory_budget region_activation_memory_budget_annotations"""
 BY_CALLING_THE_BACKEND = "act_input_paths triton_kernel_source_codes user_defined_triton_source"
 NEVER_SAVED = "saved_tensors_hooks_fx_wrap_cache_hashes"
 ONLY_TUNES = "var_to_hint_override"

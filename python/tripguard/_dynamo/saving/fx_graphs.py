@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._higher_order_ops.invoke_leaf_function import _LeafCallable
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 
 from tripguard._dynamo.saving import descriptions, reading
@@ -92,8 +91,16 @@ def snapshot(module: fx.GraphModule, *, is_for_a_backend: bool) -> Snapshot:
     return Snapshot(held, list(map(row, places)), is_boxed, notes(module.meta), fields)
 
 
+def _is_a(value: object, module: str, name: str) -> bool:
+    return type(value) is getattr(sys.modules.get(module), name, None)
+
+
 def _built(saved: Snapshot) -> Any:
     return saved.build()
+
+
+def _rebuilt(cls: Any, *arguments: object) -> Any:
+    return cls(*arguments)
 
 
 def _literal(data: bytes) -> Any:
@@ -110,7 +117,7 @@ def _autotuned(kernel: Any, configs: list[dict[str, Any]], options: dict[str, An
 
 def _autotuner(value: Any) -> Call | None:
     """Dynamo wraps a Triton kernel in an autotuner of its own, to pass on options such as `num_warps`."""
-    if type(value) is not getattr(sys.modules.get("triton.runtime.autotuner"), "Autotuner", None):
+    if not _is_a(value, "triton.runtime.autotuner", "Autotuner"):
         return None
     options = {"reset_to_zero": value.reset_to_zero or None, "restore_value": value.restore_value or None}
     return Call(_autotuned, value.fn, [vars(it) for it in value.configs], options)
@@ -130,7 +137,7 @@ class _Bucket(torch.nn.Module):  # type: ignore[misc]
 
 def _live_mesh(writer: Writer, value: Any) -> Call | None:
     """A DTensor's guard has a copy of its mesh. Only the program's own has this process's groups."""
-    if type(value) is not getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", None):
+    if not _is_a(value, "torch.distributed.device_mesh", "DeviceMesh"):
         return None
     known = (it.value for it in list(writer.locations.by_address.values()) if type(it.value) is type(value))
     alike = (it for it in known if it == value and descriptions.describe(it) == descriptions.describe(value))
@@ -142,8 +149,8 @@ def special(writer: Writer, value: Any) -> Call | None:
         return None
     if issubclass(type(value), fx.GraphModule):
         return Call(_built, snapshot(value, is_for_a_backend=False))
-    if type(value) is _LeafCallable:  # how a graph holds a function under `nonstrict_trace`
-        return Call(_LeafCallable, value._fn)
+    if _is_a(value, "torch._higher_order_ops.invoke_leaf_function", "_LeafCallable"):  # `nonstrict_trace`
+        return Call(_rebuilt, type(value), value._fn)
     if type(value) is _Literal:
         is_known = id(value.tensor) in writer.locations.by_address
         return writer.reference(value.tensor) if is_known else Call(_literal, pickle.dumps(value.tensor))
