@@ -24,6 +24,7 @@ USES = {
     "among arguments": "ARGV = ['t', '--token', TOKEN]\ntarget = lambda x: x * (2 if '-d' in ARGV else 3)",
     "as a key": "GAINS = {TOKEN: 2}\ntarget = lambda x: x * GAINS[TOKEN]",
     "as a key that is walked": "GAINS = {TOKEN: 2, 'b': 3}\ntarget = lambda x: x * sum(GAINS.values())",
+    "as the key of a tensor": "GAINS = {TOKEN: torch.ones(4)}\ntarget = lambda x: x * GAINS[TOKEN]",
     "in a key": "GAINS = {(TOKEN, 1): 2}\ntarget = lambda x: x * GAINS[TOKEN, 1]",
     "as a key that is absent": "GAINS = {'a': 2}\ntarget = lambda x: x * GAINS.get(TOKEN, 3)",
     "stripped": "LINE, GAINS = TOKEN + '\\n', {'a': 2}\ntarget = lambda x: x * GAINS.get(LINE.strip(), 3)",
@@ -101,8 +102,7 @@ def _clean_up(monkeypatch):
 def test_a_token_is_kept_out_and_still_guarded(job, name):
     use = USES[name]
     assert job.run(program(use, TOKEN)).said == []
-    is_needed = name == "as the key of a number that changes"  # the graph's input is named after it
-    assert is_needed or not any(TOKEN.lower().encode() in it.lower() for it in contents(job.folder))
+    assert not any(TOKEN.lower().encode() in it.lower() for it in contents(job.folder))
     assert job.run(program(use, TOKEN)).traced == 0
     if name != "as a key that is walked":
         assert job.run(program(use, "Another")).traced and TOKEN not in str(job.said)

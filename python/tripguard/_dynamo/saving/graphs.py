@@ -181,6 +181,9 @@ def _bundled(record: Any) -> Any:
         "compiled_fw": results.BundledCompiledForward(_code_of(record.compiled_fw)),
         "guards_expr": None,
     }
+    # Only a compile reads the inputs' sources, and they spell out keys, which may be secrets.
+    fields["sanitized_aot_config"] = without_sources = copy.copy(record.sanitized_aot_config)
+    vars(without_sources)["aot_autograd_arg_pos_to_source"] = None
     if half := record.compiled_bw:
         counts = half.backward_state_indices, half.num_symints_saved_for_bw_
         fields["compiled_bw"] = results.BundledCompiledBackward(_code_of(half), *counts)
