@@ -56,6 +56,8 @@ class Recording:
     """Set once the entry has a file."""
     is_private: bool = False
     """PyTorch would have kept no record, so its cache must not get this one."""
+    patches: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+    """The changes to AOTAutograd's config that last while this is the current recording."""
 
     def keep(self, name: str, data: bytes) -> None:
         if self.add_part:
@@ -80,7 +82,7 @@ def recording(made: Recording | None) -> Iterator[None]:
 def _as_current(made: Recording | None) -> Iterator[None]:
     token = _current.set(made)
     try:
-        with aot_config.patch(bundled_autograd_cache=aot_config.bundled_autograd_cache):  # to restore it
+        with made.patches if made else contextlib.nullcontext():
             yield
     finally:
         _current.reset(token)
@@ -89,7 +91,8 @@ def _as_current(made: Recording | None) -> Iterator[None]:
 def _is_recordable(original: Any, *compiled: Any) -> bool:
     """A record only refers to Inductor's cache. If that lacks the graph, have it hold the code."""
     if not original(*compiled) and (made := _current.get()):
-        made.is_private = aot_config.bundled_autograd_cache = True
+        made.is_private = True
+        made.patches.enter_context(aot_config.patch(bundled_autograd_cache=True))
     return bool(original(*compiled))
 
 
