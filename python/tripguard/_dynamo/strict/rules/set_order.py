@@ -38,9 +38,15 @@ def _calling_builtin(original: Any, builtin: Any, tx: Any, args: Any, kwargs: An
 
 
 def _read_items(variable: Any) -> Any:
-    """The getter of a set variable's `items`. A read counts as a walk, unless it cannot show their order."""
+    """The getter of a set variable's `items`."""
     if "items" not in vars(variable):
         raise AttributeError("items")
+    note_read(variable)
+    return vars(variable)["items"]
+
+
+def note_read(variable: Any) -> None:
+    """A read of a set's members counts as a walk, unless it cannot show their order."""
     tx = (root := tracer()) and root.output.current_tx
     if tx and vars(variable).get("source") is not None:
         is_blind = assumed().scratch.blind_builtins.get(id(tx)) or "original_items" not in vars(variable)
@@ -48,7 +54,6 @@ def _read_items(variable: Any) -> Any:
             assumed().walked_sets.add(variable.source)
     elif tx and _WALKING_INSTRUCTIONS.search(tx.current_instruction.opname):
         _note_if_literal(variable, tx)
-    return vars(variable)["items"]
 
 
 def _note_if_literal(variable: Any, tx: Any) -> None:

@@ -15,11 +15,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import dicts
 
 from tripguard._dynamo.hooks.patches import Function, report_failure
 
 from ..framework import Patches, assumed, manifest, tracer
-from . import absent_keys, ordering
+from . import absent_keys, ordering, set_order
 from .dict_reads import WatchedItems
 
 
@@ -42,6 +43,7 @@ class _Operation(threading.local):
 
 
 _operation = _Operation()
+_SET = vars(dicts).get("SetVariable", ())  # before PyTorch 2.12 it is a dict's variable too
 
 _BY_BUILTIN = dict.fromkeys((isinstance, type, callable, hasattr, id), Shows.NOTHING) | dict.fromkeys(
     (len, bool, set, frozenset, operator.or_), Shows.KEYS
@@ -143,6 +145,8 @@ def _read_whole(variable: Any, in_order: bool, shows: Shows | None = None) -> No
     try:
         if (translator := _translator()) is None:
             return
+        if in_order and isinstance(variable, _SET):
+            set_order.note_read(variable)
         shown = _shown_now(translator) or shows or _shown_by_instruction(translator, variable)
         if shown is Shows.NEW_DICTS:
             is_seen = variable.source is None and not _is_bound_by_name(variable, translator)
