@@ -74,14 +74,12 @@ def outcome(library, folder, before, variable, may_trace):
     got = check.forked(start, library, file, "tripguard", cache, variable, may_trace)
     if not may_trace and (isinstance(got, str) or check.RAISED in got[0] != eager[0]):  # as `torch.cond` does
         return outcome(library, folder, before, variable, may_trace=True)
-    if isinstance(got, str):
-        return f"WRONG: {got}"
-    if not check.same(got[0], eager[0]):
+    if isinstance(got, str) or not check.same(got[0], eager[0]):
         stock = check.forked(start, library, file, "stock", variable=variable)
-        is_as_stock = not isinstance(stock, str) and check.same(got[0], stock[0])
-        return (
-            "stock differs from eager too" if is_as_stock else f"WRONG: {got[0][0]!s:.120}, not {eager[0][0]}"
-        )
+        has_run = not isinstance(got, str) and not isinstance(stock, str)
+        if check.same(got[0], stock[0]) if has_run else got == stock:
+            return "stock differs from eager too"
+        return f"WRONG: {got!s:.150}, not {eager[0][0]}"
     effect = "the same result" if check.same(eager[0], before) else "another result"
     return f"{effect}, {'with' if got[1] else 'without'} saved entries"
 

@@ -125,20 +125,22 @@ def test_a_constant_result_is_asked_for_once_even_if_the_entry_is_rejected(job, 
 
 def test_untraced_code_fills_in_its_settings_as_in_a_trace(job):
     source = """
-        GAIN = None
+        GAIN, MEMO = None, {}
 
         @torch.compiler.allow_in_graph
         def scaled(x):
             global GAIN
             GAIN = GAIN or 2
-            return x * GAIN
+            if "act" not in MEMO:
+                MEMO["act"] = "relu"
+            return getattr(F, MEMO["act"])(x) * GAIN
 
         target = lambda x: scaled(x)
     """
     for traced in (1, 0):
         module = job.start(source)
         assert torch.compile(module.target, backend="aot_eager")(torch.ones(1)).item() == 2
-        assert (job.traced, module.GAIN) == (traced, 2)
+        assert (job.traced, module.GAIN, module.MEMO) == (traced, 2, {"act": "relu"}), job.said
 
 
 def test_a_reason_for_not_saving_outlasts_a_reset(job):

@@ -16,6 +16,8 @@ from tripguard._dynamo.saving.folder import Folder
 from tripguard._dynamo.saving.reading import Reader
 from tripguard._dynamo.untraced.steps import is_empty
 from tripguard._engine.builder import Built, Failure, Place, TreeBuilder
+from tripguard._engine.guards import DictHas
+from tripguard._engine.kinds import GuardKind
 from tripguard._objects.fingerprints import digest
 
 MOST_REASONS = 5
@@ -127,4 +129,10 @@ class Context:
 
 
 def _is_unfilled(built: Built[Note], failure: Failure) -> bool:
-    return all(map(is_empty, failure.values)) and all(it.strict for it in built.notes_of(failure))
+    guard = (
+        GuardKind.of(built.node(failure.position).guards[failure.number]) if failure.what == "guard" else None
+    )
+    is_absent = failure.what == "step" or (isinstance(guard, DictHas) and guard.wanted)
+    return (is_absent or all(map(is_empty, failure.values))) and all(
+        it.strict for it in built.notes_of(failure)
+    )

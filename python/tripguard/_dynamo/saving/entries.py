@@ -79,7 +79,9 @@ def _writer_for(
     functions = (it.__code__ for it in met if type(it) is types.FunctionType)
     codes = (*functions, *(it for it in met if type(it) is types.CodeType))
     variables = (spelling(it) for it in seen.assumed.environment for spelling in (os.fsdecode, os.fsencode))
-    texts = Texts(locations, codes, (*generated, *variables, *seen.assumed.operator_rules))
+    paths = (it.path for it in seen.assumed.untraced if it.was_empty)
+    filled_in = [it for path in paths for it in (path.key, path.value) if _core.is_constant(it)]
+    texts = Texts(locations, codes, (*generated, *variables, *seen.assumed.operator_rules), filled_in)
     specials = [it.special for it in (trees, bytecode, seen.call, fx_graphs) if it]
     specials.append(graphs.wrappers)
     specials.append(_order_special(seen.order, frame.f_globals))

@@ -135,9 +135,16 @@ class Texts:
     Args:
         codes: The code that was traced.
         names: Further texts that are names, such as those of environment variables.
+        filled_in: The keys and values that untraced code has stored on first use. A new process lacks them.
     """
 
-    def __init__(self, locations: Locations, codes: Iterable[types.CodeType], names: Iterable[Text]) -> None:
+    def __init__(
+        self,
+        locations: Locations,
+        codes: Iterable[types.CodeType],
+        names: Iterable[Text],
+        filled_in: list[object],
+    ) -> None:
         self.sources: list[Source] = []
         """The way to each needs only the texts of those before it."""
         self.numbers: dict[Text, int] = {}
@@ -150,6 +157,7 @@ class Texts:
         for code in codes:
             self._names.update(code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars)
             self._spelled_out.update(_literals(code))
+        self._names.update(self._spelled_out.intersection(inside(filled_in)))
         self._hidden: set[Text] = set()
         lacking: dict[Text, Location] = {}
         for node, location in locations.at_nodes.items():  # each comes after those on the way to it
