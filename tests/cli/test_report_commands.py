@@ -195,8 +195,8 @@ def test_reports_say_what_the_cache_on_disk_did(shell):
     assert done.stdout.endswith(" 0 0\n")
     page = html.unescape((shell.folder / "out.html").read_text())
     for text in (done.stdout, done.stderr, page, (shell.folder / "out.json").read_text()):
-        assert "No saved entry fitted: NAME: 'a' -> 'bb'" in text
-        assert "could not be saved: a filter" in text
+        assert "No saved entry fitted: NAME has changed" in text
+        assert "could not be saved: guard_filter_fn drops" in text
     (steady,) = (it for it in read(shell, "out.json")["functions"] if it["name"] == "steady")
     assert (steady["calls"], steady["compiles"], len(steady["loads"])) == (2, [], 1)
     assert steady["compile_phases"]["loading"] == pytest.approx(steady["compile_seconds"], rel=0.01)

@@ -6,6 +6,7 @@ import types
 import pytest
 
 import tripguard
+from tripguard._dynamo.saving import context
 
 torch = pytest.importorskip("torch")
 numpy = pytest.importorskip("numpy")
@@ -119,7 +120,8 @@ def test_an_array_that_is_written_to_and_crosses_a_graph_break(enabled):
 def test_an_entry_on_disk(stock, tmp_path, kind):
     if survey.release() < 14:
         pytest.skip("the cache on disk needs PyTorch 2.14")
-    tripguard.enable(cache=tmp_path, verify=True)
+    tripguard.enable(cache=tmp_path)
     assert play(READERS["argument"], VALUES[kind]) == len(MODES)
     torch._dynamo.reset()
+    context.used.__init__()  # as in a new process
     assert play(READERS["argument"], VALUES[kind], MODES[::-1]) == 0

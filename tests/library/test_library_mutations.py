@@ -39,6 +39,7 @@ OUTSIDE_THE_PINNED_OBJECT = {
         *("*_replaced_under_a_*", "kernel_replaced_behind_*", "setting_of_a_replaced_attention_kernel"),
         *("defaults_of_a_functional", "*_backward_setting", "composite_kernel_*"),
         *("builtin_operator_gains_*", "standard_library_global_changed"),
+        *("untraced_function_under_a_utility_of_pytorchs", "untraced_branch_that_only_a_later_layer_takes"),
     ],
     "what the code finds only as it runs": [
         *("imported_module_replaced", "untraced_optional_import", "untraced_globals_call"),

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import tripguard
+from tripguard._dynamo.saving import context
 
 from ..scenes import empty
 from ..stand_in import take_log
@@ -141,6 +142,7 @@ def test_a_loaded_entry_keeps_the_guard(tmp_path):
     switch("cudnn.conv=ieee")
     torch.compile(function, backend="aot_eager")(*arguments)
     torch._dynamo.reset()
+    context.used.__init__()  # as in a new process
     start, compiled = tripguard.stats(), torch.compile(function, backend="aot_eager")
     compiled(*arguments)
     assert (tripguard.stats().loaded_entries, tripguard.stats().entries) == (
