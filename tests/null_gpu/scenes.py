@@ -248,7 +248,12 @@ def two_devices():
     first, second = network("cuda:0"), network("cuda:1")
     step = training(torch.compile(lambda x: second(first(x).to("cuda:1"))), nn.ModuleList([first, second]))
     # With a thread for each device, the order of the log would be a race.
-    return torch.autograd.set_multithreading_enabled(False)(step)
+
+    def on_this_thread():
+        with torch.autograd.set_multithreading_enabled(False):  # as a decorator it would stay off for good
+            return step()
+
+    return on_this_thread
 
 
 @scene
