@@ -78,8 +78,10 @@ def test_a_plugins_pass_is_in_the_key(settings, monkeypatch):
 
 
 def test_each_setting_that_is_left_out_exists(settings):
+    from tripguard._dynamo import configs
+
     key(settings)
-    for path, left_out in settings._CONFIGS.items():
+    for path, left_out in configs.IGNORED.items():
         assert set(left_out.split()) <= set(eval(path)._config)
 
 

@@ -1,10 +1,8 @@
 """What affects a compile and is read by no guard: versions, configs, the backend and the hardware."""
 
 import base64
-import contextvars
 import functools
 import hashlib
-import importlib
 import os
 import platform
 import re
@@ -16,60 +14,24 @@ from typing import Any
 
 import torch
 from torch._dynamo import convert_frame, utils
-from torch._dynamo.backends import debugging
-from torch._dynamo.backends import inductor as inductor_backend
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._config_module import _UNSET_SENTINEL
 from torch.utils._triton import has_triton_package
 
 import tripguard
 from tripguard import _core
-from tripguard._dynamo import extensions, inductor
+from tripguard._dynamo import configs, extensions, inductor
 from tripguard._dynamo.saving import descriptions, folder
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._objects import owners
 from tripguard._objects.fingerprints import digest
 
-# PyTorch's configs, and of each the settings that are left out of the key. Those say where files go, what is
-# logged, and how often or where PyTorch compiles. Any other setting counts, also one of a later release.
-_CONFIGS = {
-    "torch._dynamo.config": """accumulated_recompile_limit automatic_dynamic_local_pgo
-        automatic_dynamic_remote_pgo base_dir debug_dir_root error_on_recompile fail_on_recompile_limit_hit
-        log_compilation_metrics log_file_name log_graph_in_out_metadata recompile_limit verbose""",
-    "torch._inductor.config": """aot_inductor.output_path autoheuristic_log_path autotune_remote_cache
-        bundled_autotune_remote_cache compile_threads cutlass.cutlass_dir fx_graph_remote_cache
-        global_cache_dir log_tlparse quiesce_async_compile_pool quiesce_async_compile_time rocm.ck_dir
-        trace.debug_dir trace.debug_log trace.enabled trace.info_log triton.proton_output_dir verbose_progress
-        worker_log_path worker_start_method worker_suppress_logging""",
-    "torch._inductor.config_comms": "",
-    "torch._functorch.config": "memory_budget_pareto_dir",
-    "torch.compiler.config": "job_id",
-    "torch.distributed.config": "",
-    "torch.fx.experimental._config": "",
-}
 _PLAIN = (bool, int, float, type(None))
 
 
-def backend_name(backend: Any) -> str:
-    """The name of a known backend. Any other raises NotSaveable: it could change, or do more than compile."""
-    if type(backend) is torch._TorchCompileInductorWrapper:
-        return "inductor"
-    function = backend.compiler_fn if type(backend) is torch._TorchCompileWrapper else backend
-    if function in (debugging.eager, debugging.aot_eager) and not getattr(backend, "kwargs", None):
-        return str(function.__name__)
-    if function is inductor_backend.inductor:
-        return "inductor"
+def _backend_name(backend: Any) -> str:
+    if name := configs.backend_name(backend):
+        return name
     raise NotSaveable("only the backends inductor, aot_eager and eager can be saved", "Use one of those")
-
-
-def _value_of(entry: Any) -> object:
-    """A config entry's value. This is quicker than the attribute, and does not warn if it is deprecated."""
-    override = entry.user_override
-    override = override.get() if type(override) is contextvars.ContextVar else override
-    for value in (entry.env_value_force, override, entry.env_value_default):
-        if value is not _UNSET_SENTINEL:
-            return value
-    return entry.default
 
 
 def hashed(text: str) -> str:
@@ -100,18 +62,6 @@ def _pass_names(name: str, value: Any) -> object:
             f"{name} holds code of your own that has no uuid()", "Give it one, as Inductor's own cache asks"
         )
     return uuid
-
-
-@functools.cache
-def _config_entries() -> list[tuple[str, Any, bool]]:
-    """Each setting's name and entry, and whether it may hold a custom pass."""
-    found = []
-    for path, left_out in _CONFIGS.items():
-        module, ignored = importlib.import_module(path), left_out.split()
-        for name, entry in module._config.items():
-            if entry.alias is None and name not in ignored:
-                found.append((f"{path}.{name}", entry, module is not torch._dynamo.config))
-    return found
 
 
 def _sources(package: str) -> Iterator[os.DirEntry[str]]:
@@ -187,7 +137,7 @@ def _of_other_devices() -> Iterator[tuple[str, str]]:
 
 def of_compile(callback: Any, backend: Any) -> dict[str, str]:
     """The name and value of each setting, in words for the user."""
-    found = {**_installation(), **dict(_devices()), "the backend": backend_name(backend)}
+    found = {**_installation(), **dict(_devices()), "the backend": _backend_name(backend)}
     found["fullgraph"] = str(isinstance(callback._torchdynamo_orig_backend, convert_frame.ConvertFrameAssert))
     found["override_cudagraphs"] = str(utils._get_cudagraph_override())
     found["the kernels that replace PyTorch's"] = f"#{extensions.overrides()}"
@@ -199,8 +149,8 @@ def of_compile(callback: Any, backend: Any) -> dict[str, str]:
         inductor.watch(options, is_cpp=is_cpp)
     for name, value in options.items():
         found[f"the option {name}"] = _text(f"the option {name}", value)
-    for name, entry, may_be_a_pass in _config_entries():
-        found[name] = _text(name, _value_of(entry), may_be_a_pass=may_be_a_pass)
+    for name, entry, may_be_a_pass in configs.entries():
+        found[name] = _text(name, configs.value_of(entry), may_be_a_pass=may_be_a_pass)
     return found | dict(_of_other_devices())
 
 
