@@ -13,7 +13,7 @@ import pytest
 
 import tripguard
 from tripguard._cli import main
-from tripguard._dynamo.saving import folder
+from tripguard._dynamo.saving import archives, folder
 
 PLAIN = "target = lambda x: x.sin() + 1"
 OTHER = "def target(x):\n    return x.cos()"
@@ -30,7 +30,7 @@ def warnings_of(run):
 def rewritten(path, **changes):
     manifest, parts = folder.read(path)
     manifest |= changes.pop("manifest", {})
-    folder.Folder(path.parents[1], 2**30).write(path, folder.Archive(manifest, parts | changes))
+    folder.Folder(path.parents[1], 2**30).write(path, folder.Archive(manifest, {**parts, **changes}))
 
 
 def flip_a_byte(path):
@@ -46,7 +46,7 @@ DAMAGE = {
     "noise": lambda it: it.write_bytes(random.Random(0).randbytes(5000)),
     "another zip": lambda it: zipfile.ZipFile(it, "w").close(),
     "the first format": lambda it: rewritten(it, manifest={"format": 1}),
-    "a later format": lambda it: rewritten(it, manifest={"format": folder.FORMAT + 1}),
+    "a later format": lambda it: rewritten(it, manifest={"format": archives.FORMAT + 1}),
     "another function's": lambda it: rewritten(it, manifest={"function": "other"}),
     "code that does not load": lambda it: rewritten(it, code=b"nonsense"),
     "writable by others": lambda it: it.chmod(0o666),
@@ -116,7 +116,7 @@ def write(cache, name, size=1000):
 
 
 def test_the_least_recently_used_go_first(tmp_path):
-    cache = folder.Folder(tmp_path, most_bytes=4000)
+    cache = folder.Folder(tmp_path, most_bytes=4800)
     paths = [write(cache, it) for it in "abc"]
     for age, path in enumerate(paths):
         os.utime(path, (age, age))
@@ -125,6 +125,19 @@ def test_the_least_recently_used_go_first(tmp_path):
     assert [it.exists() for it in paths] == [True, False, True]
     with pytest.raises(OSError, match="larger than the limit"):
         write(cache, "e", 5000)
+
+
+def test_a_blob_is_stored_once_and_is_checked(tmp_path):
+    cache, blob = folder.Folder(tmp_path, 2**20), archives.Blob(b"kernel")
+    paths = [write(cache, it) for it in "ab"]
+    for path in paths:
+        cache.add_part(path, "late", blob)
+    assert [folder.read(it).parts["late"] for it in paths] == [blob] * 2
+    (file,) = (tmp_path / "blobs").iterdir()
+    for harm in (flip_a_byte, os.unlink):
+        harm(file)
+        with pytest.raises(archives.DamagedError):
+            folder.read(paths[0]).parts["late"]
 
 
 def test_a_kill_in_the_middle_of_a_write(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tripguard._cli.program import UsageError
-from tripguard._dynamo.saving import folder
+from tripguard._dynamo.saving import archives, folder
 
 
 def register(commands: Any) -> None:
@@ -42,7 +42,7 @@ def _contents(file: folder.File) -> str:
         manifest = folder.read(file.path).manifest
         after = f", after line {manifest['resumes_at']}" if manifest["resumes_at"] else ""
         text = f"{manifest['function']}{after} ({manifest['backend']}, PyTorch {manifest['torch']})"
-    except (OSError, KeyError, folder.DamagedError) as error:
+    except (OSError, KeyError, archives.DamagedError) as error:
         text = f"{file.path.name} is passed over: {error}"
     return text if text.isprintable() else ascii(text)
 

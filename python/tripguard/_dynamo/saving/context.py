@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -87,7 +87,7 @@ class Context:
             name: f"#{digest(salt, it)[:12]}" if it[:1] == "#" else it for name, it in self.settings.items()
         }
 
-    def reader(self, parts: entries.Parts, salt: bytes) -> Reader:
+    def reader(self, parts: Mapping[str, bytes], salt: bytes) -> Reader:
         reader = Reader(self.frame, self.backend, parts, salt, self._spell)
         reader.calls = constant_results.Calls(self.constant_results)
         return reader

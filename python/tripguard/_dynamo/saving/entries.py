@@ -129,7 +129,7 @@ def dump(
                 Code(bytecode.saved(guarded.code, frame.f_code), seen.order, matched)
             )
             parts["shapes"] = shapes.saved(frame.f_code, seen.guarded, writer.texts)
-    return parts
+    return parts | writer.blobs
 
 
 def load_guards(reader: Reader) -> tuple[trees.SavedTree, Built[Note]]:

@@ -5,37 +5,23 @@ A file is a zip archive, whose checksums expose damage. Its time of modification
 
 import contextlib
 import dataclasses
-import io
-import json
+import functools
 import os
 import re
 import stat
 import tempfile
 import time
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-FORMAT = 2
-_MANIFEST = "tripguard.json"
+from tripguard._dynamo.saving import archives
+from tripguard._dynamo.saving.archives import Archive, DamagedError, UnsafeError
+
 _SUBFOLDER = re.compile(r"[0-9a-f]{16}")
 _FILE = re.compile(r"[0-9a-f]{16}-\d{3}-[0-9a-f]{16}\.tripguard(\.\w+\.part)?", re.ASCII)
 _MOST_PER_FUNCTION = 256  # each may be tried on a miss
 _ABANDONED_AFTER = 3600  # seconds, for a file that was never finished
-
-
-class UnsafeError(OSError):
-    """Another user could write to the folder or file, and so have us run their code."""
-
-
-class DamagedError(Exception):
-    """A file is not what its name says."""
-
-
-class Archive(NamedTuple):
-    manifest: dict[str, Any]
-    parts: dict[str, bytes]
 
 
 class File(NamedTuple):
@@ -60,16 +46,15 @@ def read(path: Path) -> Archive:
     with open(path, "rb") as file:
         _require_private(path, os.fstat(file.fileno()))
         data = file.read()
+    archives.is_signed(data, None)
+    return archives.unpack(data, functools.partial(_read_blob, path.parents[1] / "blobs"))
+
+
+def _read_blob(folder: Path, name: str) -> bytes:
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            parts = {name: archive.read(name) for name in archive.namelist()}
-        manifest = json.loads(parts.pop(_MANIFEST))
-        version = manifest["format"]
-    except Exception as error:  # zipfile raises all sorts on damaged input
-        raise DamagedError(f"it is damaged or was not written by Tripguard ({error})") from error
-    if version != FORMAT:
-        raise DamagedError(f"it has format {version!r}, and this Tripguard reads format {FORMAT}")
-    return Archive(manifest, parts)
+        return archives.checked_blob(name, (folder / name).read_bytes())
+    except FileNotFoundError:
+        return archives.checked_blob(name, None)
 
 
 def _listed(folder: Path, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
@@ -113,20 +98,24 @@ class Folder:
         if sum(map(len, archive.parts.values())) > self.most_bytes:
             raise OSError(f"an entry is larger than the limit of {self.most_bytes / 2**20:g} MB")
         self.open()
+        data, blobs = archives.pack(archive, None)
+        for name, blob in blobs.items():
+            self._put(self.path / "blobs" / name, blob)
+        self._put(path, data)
+        self._trim(path)
+
+    def _put(self, path: Path, data: bytes) -> None:
         path.parent.mkdir(mode=0o700, exist_ok=True)
         _require_private(path.parent, path.parent.stat())
         descriptor, draft = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
         try:
-            with open(descriptor, "wb") as file, zipfile.ZipFile(file, "w") as zipped:
-                zipped.writestr(_MANIFEST, json.dumps({"format": FORMAT, **archive.manifest}))
-                for name, data in archive.parts.items():
-                    zipped.writestr(name, data)
+            with open(descriptor, "wb") as file:
+                file.write(data)
             os.chmod(draft, 0o644)  # the folder keeps others out, until its owner shares it
             os.replace(draft, path)
         except BaseException:
             remove(Path(draft))
             raise
-        self._trim(path)
 
     def add_part(self, path: Path, name: str, data: bytes) -> None:
         with contextlib.suppress(DamagedError):  # loading reports it

@@ -4,6 +4,7 @@ Inductor compiles a backward graph when it first runs, as on stock, since only t
 graph may overwrite its saved tensors. The record of such a graph is *late*: it is added to the entry's file.
 """
 
+import collections
 import contextlib
 import contextvars
 import copy
@@ -23,6 +24,7 @@ from tripguard._dynamo.hooks import closures, manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.plans import planner, training
 from tripguard._dynamo.saving import binaries, tuning
+from tripguard._dynamo.saving.archives import Blob
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.pickles import Pickled, pickled
 from tripguard._dynamo.saving.writing import READER, Call, Writer
@@ -132,7 +134,7 @@ def _making_function(original: Any, spec: Any) -> Any:
             record = save(*args)
         with contextlib.suppress(NotSaveable, OSError):
             if made and made.add_part and not (saved := _saved(record, made)).set_aside:
-                made.keep(name, saved.data)
+                made.keep(name, Blob(saved.data))
         return record
 
     spec.bw_compiler, spec.try_save_cache_entry = compile_late, save_late
@@ -216,7 +218,7 @@ def _runtime_function(reader: Any, backend: str, saved: Pickled) -> Any:
 
     record, (cudagraphs, override), built, tuned = saved.load()
     for code in _inductors(record):
-        tuning.restore(code, tuned | reader.parts)
+        tuning.restore(code, collections.ChainMap(reader.parts, tuned))
     options = {
         "cudagraphs": BoxedBool(cudagraphs),
         "cudagraphs_bwd_override": override,

@@ -13,7 +13,7 @@ from torch._dynamo import convert_frame
 
 from tripguard import _core
 from tripguard._dynamo.hooks.patches import first_line
-from tripguard._dynamo.saving import entries, folder, optimizers, settings, shapes, verification
+from tripguard._dynamo.saving import archives, entries, folder, optimizers, settings, shapes, verification
 from tripguard._dynamo.saving.attempts import GaveUp
 from tripguard._dynamo.saving.context import Context, used
 from tripguard._dynamo.saving.errors import Rejected
@@ -91,7 +91,7 @@ class Loader:
             raise
         except Exception as error:
             _warn_of(path, error)
-            if isinstance(error, folder.DamagedError):
+            if isinstance(error, archives.DamagedError):
                 folder.remove(path)
                 self._met.discard(path)
             raise Rejected(f"its file could not be loaded: {first_line(error)}") from error
@@ -102,7 +102,7 @@ class Loader:
         context, code, explains = self._context, self._context.frame.f_code, path not in self._met
         manifest, parts = folder.read(path)
         if (manifest.get("key"), manifest.get("function")) != (context.key, context.name):
-            raise folder.DamagedError("it holds the entry of other code")
+            raise archives.DamagedError("it holds the entry of other code")
         self.salt = salt = bytes.fromhex(manifest["salt"])
         # A variant that breaks the graph needs conditions, which only a trace can give it.
         if path in used.before_a_reset or (self._variant and not manifest["ends_the_call"]):

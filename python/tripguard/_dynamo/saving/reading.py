@@ -5,7 +5,7 @@ import itertools
 import pickle
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch._dynamo.utils import CleanupHook
@@ -32,7 +32,7 @@ class Reader:
         self,
         frame: Any,
         backend: object,
-        parts: dict[str, bytes],
+        parts: Mapping[str, bytes],
         salt: bytes,
         spell: Callable[[list[_core.Step]], str],
     ) -> None:
@@ -56,6 +56,10 @@ class Reader:
         while self._stream.tell() < len(part):  # calls of `tie`
             self._unpickler.load()
         return found
+
+    def blob(self, name: str) -> bytes:
+        """Raises DamagedError, which makes the entry a miss."""
+        return self.parts[name]
 
     def __enter__(self) -> "Reader":
         return self

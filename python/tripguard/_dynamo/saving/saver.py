@@ -14,7 +14,7 @@ import torch
 from tripguard import _core
 from tripguard._dynamo.hooks.patches import first_line
 from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
-from tripguard._dynamo.saving import bytecode, entries, folder
+from tripguard._dynamo.saving import archives, bytecode, entries
 from tripguard._dynamo.saving.attempts import GaveUp
 from tripguard._dynamo.saving.context import Context
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
@@ -70,7 +70,7 @@ def _write(context: Context, seen: Observations, parts: entries.Parts, number: i
     }
     identity = digest([parts[it] for it in ("texts", "guards", "requirements", "results", "attempts")])
     path = cache.folder.path_for(context.subfolder, context.key, number, identity)
-    cache.folder.write(path, folder.Archive(manifest, parts))
+    cache.folder.write(path, archives.Archive(manifest, parts))
     context.note_use(path)
     return path
 

@@ -20,7 +20,7 @@ from torch.utils._triton import has_triton_package
 import tripguard
 from tripguard import _core
 from tripguard._dynamo import configs, extensions, inductor
-from tripguard._dynamo.saving import descriptions, folder
+from tripguard._dynamo.saving import archives, descriptions
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._objects import owners
 from tripguard._objects.fingerprints import digest
@@ -99,7 +99,7 @@ def _installation() -> dict[str, str]:
     flags = sorted(name for name, it in features.items() if it is True)
     vectors = torch.backends.cpu.get_cpu_capability()
     return {
-        "the cache's format": str(folder.FORMAT),
+        "the cache's format": str(archives.FORMAT),
         "Tripguard's version": _own_version(),
         "Python's version": f"{platform.python_version()} {sys.implementation.cache_tag}",
         "PyTorch's version": f"{torch.__version__} {torch.version.git_version[:8]}",

@@ -16,6 +16,7 @@ from tripguard import _core
 from tripguard._dynamo import names
 from tripguard._dynamo.hooks import closures
 from tripguard._dynamo.saving import descriptions, reading
+from tripguard._dynamo.saving.archives import Blob
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.locations import Location, Locations, unfindable
 from tripguard._dynamo.saving.texts import Texts, hashed
@@ -101,6 +102,7 @@ class Writer(pickle.Pickler):
         )
         self.bound: dict[int, Any] = {}
         """The objects written by reference, by address. `Reader.bound` will have their counterparts."""
+        self.blobs: dict[str, bytes] = {}
         self._ties: list[Call] = []
         self._calls: dict[object, tuple[Call | None, object]] = {}
 
@@ -114,6 +116,12 @@ class Writer(pickle.Pickler):
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise NotSaveable(f"a part of it cannot be pickled ({error!s:.200})") from error
         return self._stream.getvalue()
+
+    def blob(self, data: bytes) -> str:
+        """Store this once for all entries that have it. `Reader.blob` takes the name, which is its digest."""
+        name = (blob := Blob(data)).name
+        self.blobs[name] = blob
+        return name
 
     def write_texts(self) -> bytes:
         """The first part. In all later ones, a number stands for each of its texts."""
