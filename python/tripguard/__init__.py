@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tripguard._core import VerificationError
+from tripguard._dynamo.saving.errors import FrozenError
 from tripguard._dynamo.strict import Waiver, relax
 from tripguard._reports.callbacks import RecompileHandle, on_recompile
 from tripguard._reports.explanations import Explanation, RecompileError
@@ -35,6 +36,7 @@ __all__ = [
     "Change",
     "Difference",
     "Explanation",
+    "FrozenError",
     "Guards",
     "Line",
     "Origin",

@@ -121,6 +121,8 @@ class _Follower:
             answer = report(outcome, bool(attempt and attempt.runs_eagerly))
             if attempt:
                 misses.warn(attempt)
+            if visit:
+                visit.raise_if_frozen(error)
             return answer
 
         if attempt:

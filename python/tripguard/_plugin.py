@@ -17,6 +17,7 @@ from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.features import FEATURES
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.runtime import trampolines
+from tripguard._dynamo.saving.options import Options
 from tripguard._stats import tally
 from tripguard._torch import layout
 from tripguard._warnings import warn_once
@@ -118,7 +119,7 @@ def _warning(attached: Attachment, strict: bool) -> str | None:
     return f"{start}: {'; '.join(listed)}. Run `tripguard doctor` to see what is on."
 
 
-def enable(*, strict: bool, verify: bool, trace_changes: bool = False, cache: str | None = None) -> None:
+def enable(*, strict: bool, verify: bool, trace_changes: bool = False, cache: Options | None = None) -> None:
     global _enabled
     # No compile may see half of the patches.
     with convert_frame.compile_lock:
@@ -140,13 +141,13 @@ def enable(*, strict: bool, verify: bool, trace_changes: bool = False, cache: st
                 raise
         if trace_changes and not _core.can_watch_dicts():
             warn_once("trace_changes needs dict watchers, which came with Python 3.12.", stacklevel=3)
-        saving.stop()
-        if cache is not None:
-            saving.start(cache, _enabled.attachment, strict, _saved_entries)
         writers.set_wanted("enable", trace_changes)
         _core.set_verify(verify)
         _core.set_active(_enabled.attachment.is_on("engine"))
         _core.new_epoch()
+        saving.stop()
+        if cache is not None:
+            saving.start(cache, _enabled.attachment, strict, _saved_entries)
 
 
 def disable() -> None:

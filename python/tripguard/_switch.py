@@ -8,6 +8,8 @@ import threading
 from collections.abc import Iterator
 
 from tripguard import _interpreter
+from tripguard._dynamo.saving import options
+from tripguard._dynamo.saving.errors import FrozenError
 from tripguard._reports import history
 from tripguard._warnings import warn_once
 
@@ -20,13 +22,10 @@ def is_wanted() -> bool:
     return _wanted.is_set()
 
 
-def _cache_folder(cache: object) -> str | None:
-    if cache is not None and not isinstance(cache, str | os.PathLike):
-        raise TypeError(f"cache must be the path of a folder, not {cache!r}")
-    path = os.environ.get("TRIPGUARD_CACHE", "") if cache is None else os.fsdecode(cache)
-    if cache is not None and not path:
-        raise ValueError("cache must be the path of a folder, and is empty")
-    return os.path.abspath(os.path.expanduser(path)) if path else None
+def _step_aside(reason: str, cache: options.Options | None) -> None:
+    if cache and cache.is_frozen:
+        raise FrozenError(f"the frozen cache cannot be used: {reason}")
+    warn_once(f"{reason}, so torch.compile keeps its stock guards.", stacklevel=3)
 
 
 def enable(
@@ -35,6 +34,8 @@ def enable(
     verify: bool = False,
     trace_changes: bool = False,
     cache: str | os.PathLike[str] | None = None,
+    read_only: bool = False,
+    frozen: bool = False,
 ) -> None:
     """Check the guards of all code that `torch.compile` compiles from now on, in every thread.
 
@@ -52,21 +53,26 @@ def enable(
             attributes and dicts that guards read, and needs Python 3.12.
         cache: A folder in which to save each compiled function with its guards, so that a later process
             starts without tracing. By default, the one that `TRIPGUARD_CACHE` names, if any. It holds code
-            that will run, so it is refused if other users can write to it.
+            that will run, so it is refused if other users can write to it, unless `TRIPGUARD_CACHE_KEY`
+            signs it. With that key it may also be a URL of fsspec's, such as `s3://bucket/prefix`.
+        read_only: Load from the cache, and add nothing to it.
+        frozen: Like `read_only`, and raise `FrozenError` as soon as anything would be traced or built.
     """
-    for name, value in (("strict", strict), ("verify", verify), ("trace_changes", trace_changes)):
+    flags = {"strict": strict, "verify": verify, "trace_changes": trace_changes}
+    for name, value in (flags | {"read_only": read_only, "frozen": frozen}).items():
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
-    folder = _cache_folder(cache)
-    _wanted.set()
-    if os.environ.get("TRIPGUARD_DISABLE", "") not in ("", "0"):
+    if options.is_set("TRIPGUARD_DISABLE"):
+        _wanted.set()
         return
+    wanted = options.Options.of(cache, read_only, frozen)
+    _wanted.set()
     if sys.modules.get("torch") is None and importlib.util.find_spec("torch") is None:
         raise ImportError(
             "tripguard.enable() needs PyTorch: install it with `pip install torch`", name="torch"
         )
     if obstacle := _interpreter.obstacle():
-        warn_once(f"{obstacle}, so torch.compile keeps its stock guards.")
+        _step_aside(obstacle, wanted)
         return
 
     import torch
@@ -75,12 +81,10 @@ def enable(
         try:
             from tripguard import _plugin
 
-            _plugin.enable(strict=strict, verify=verify, trace_changes=trace_changes, cache=folder)
+            _plugin.enable(strict=strict, verify=verify, trace_changes=trace_changes, cache=wanted)
         except (ImportError, AttributeError) as error:
-            warn_once(
-                f"Tripguard does not know PyTorch {torch.__version__} ({type(error).__name__}: {error}), "
-                "so torch.compile keeps its stock guards."
-            )
+            cause = f"{type(error).__name__}: {error}"
+            _step_aside(f"Tripguard does not know PyTorch {torch.__version__} ({cause})", wanted)
 
 
 def disable() -> None:

@@ -24,6 +24,7 @@ import torch
 from torch import nn
 from torch._C._dynamo import eval_frame as frame_hooks
 from torch._dynamo import eval_frame, guards, trace_rules
+from torch.testing._internal.distributed import fake_pg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -339,6 +340,18 @@ def the_backends_cache():
         torch.compile(torch.neg, options={"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})(X)
         config = types.SimpleNamespace(kwargs={}, num_warps=1, num_stages=1)  # only a GPU's kernels are tuned
         torch._inductor.runtime.autotune_cache.AutotuneCache("").save(config, 0)
+        wrappers = torch._inductor.codecache.CppWrapperCodeCache
+        with mock.patch.object(wrappers, "load_async"):  # building one takes many seconds
+            wrappers.load_pybinding_async([], "")
+
+
+@program
+def ranks():
+    if survey.release() >= 14:
+        torch.distributed.init_process_group("fake", rank=0, world_size=2, store=fake_pg.FakeStore())
+        mesh = torch.distributed.init_device_mesh("cpu", (2,))
+        mesh.get_coordinate(), mesh._sym_get_coordinate(0)
+        torch.distributed.destroy_process_group()
 
 
 @program

@@ -28,9 +28,10 @@ def warnings_of(run):
 
 
 def rewritten(path, **changes):
-    manifest, parts = folder.read(path)
+    cache, name = folder.Folder(path.parents[4]), "/".join(path.parts[-5:])
+    manifest, parts = cache.read(name)
     manifest |= changes.pop("manifest", {})
-    folder.Folder(path.parents[1], 2**30).write(path, folder.Archive(manifest, {**parts, **changes}))
+    cache.write(name, archives.Archive(manifest, {**parts.inline, **changes}))
 
 
 def flip_a_byte(path):
@@ -67,7 +68,7 @@ def test_a_full_disk_costs_one_warning_and_leaves_nothing(job, monkeypatch):
 
     monkeypatch.setattr(zipfile.ZipFile, "writestr", full)
     (warning,) = warnings_of(lambda: job.run(PLAIN).run(OTHER))
-    assert "No space" in warning and folder.Folder(job.folder).files() == []
+    assert "No space" in warning and not any(job.folder.rglob("*.*"))
 
 
 def test_a_read_only_folder_serves_hits(job, monkeypatch):
@@ -109,61 +110,72 @@ def test_it_is_off_unless_asked_for(job, monkeypatch):
     assert job.run(PLAIN, cache=None).saved_entries == 1
 
 
-def write(cache, name, size=1000):
-    path = cache.path_for(name * 16, "0" * 16, 0, "0" * 16)
-    cache.write(path, folder.Archive({}, {"part": name.encode() * size}))
-    return path
+def write(cache, letter, size=1000, **parts):
+    name = f"{letter * 16}/{'0' * 16}/{'0' * 16}/0000/000-{'0' * 16}.tripguard"
+    cache.write(name, archives.Archive({}, {"part": letter.encode() * size, **parts}))
+    return name
 
 
 def test_the_least_recently_used_go_first(tmp_path):
     cache = folder.Folder(tmp_path, most_bytes=4800)
-    paths = [write(cache, it) for it in "abc"]
-    for age, path in enumerate(paths):
-        os.utime(path, (age, age))
-    folder.mark_used(paths[0])
+    names = [write(cache, it) for it in "abc"]
+    for age, name in enumerate(names):
+        os.utime(tmp_path / name, (age, age))
+    cache.mark_used(names[0])
     write(cache, "d")
-    assert [it.exists() for it in paths] == [True, False, True]
+    assert [(tmp_path / it).exists() for it in names] == [True, False, True]
     with pytest.raises(OSError, match="larger than the limit"):
         write(cache, "e", 5000)
 
 
 def test_a_blob_is_stored_once_and_is_checked(tmp_path):
-    cache, blob = folder.Folder(tmp_path, 2**20), archives.Blob(b"kernel")
-    paths = [write(cache, it) for it in "ab"]
-    for path in paths:
-        cache.add_part(path, "late", blob)
-    assert [folder.read(it).parts["late"] for it in paths] == [blob] * 2
+    cache, blob = folder.Folder(tmp_path), archives.Blob(b"kernel")
+    names = [write(cache, it) for it in "ab"]
+    for name in names:
+        cache.add_parts(name, {"late": blob})
+    assert [cache.read(it).parts["late"] for it in names] == [blob] * 2
     (file,) = (tmp_path / "blobs").iterdir()
     for harm in (flip_a_byte, os.unlink):
         harm(file)
         with pytest.raises(archives.DamagedError):
-            folder.read(paths[0]).parts["late"]
+            cache.read(names[0]).parts["late"]
+        write(cache, "c", late=blob)
+        assert cache.read(names[0]).parts["late"] == blob
+
+
+def test_a_blob_goes_with_the_last_entry_that_has_it(tmp_path):
+    cache = folder.Folder(tmp_path, most_bytes=35_000)
+    common, *own = (archives.Blob(bytes([it]) * 10_000) for it in range(4))
+    for age, (letter, blob) in enumerate(zip("abc", own, strict=True)):
+        os.utime(tmp_path / write(cache, letter, 1, common=common, own=blob), (age, age))
+    assert {it.name for it in (tmp_path / "blobs").iterdir()} == {it.name for it in (common, *own[1:])}
+    assert not (tmp_path / ("a" * 16)).exists()
 
 
 def test_a_kill_in_the_middle_of_a_write(tmp_path):
     def write_and_die():
-        os.chmod = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         write(cache, "a", 9)
 
-    path = write(cache := folder.Folder(tmp_path, 2**20), "a")
+    name = write(cache := folder.Folder(tmp_path, 2**20), "a")
     (process := FORK.Process(target=write_and_die)).start()
     process.join()
-    assert process.exitcode == -signal.SIGKILL and len(cache.files()) == 2
-    assert [it.path for it in cache.entries_of("a" * 16)] == [path]
-    assert folder.read(path).parts == {"part": b"a" * 1000}
+    assert process.exitcode == -signal.SIGKILL
+    assert sorted(it.kind for it in cache.files()) == ["draft", "entry"]
+    assert cache.read(name).parts == {"part": b"a" * 1000}
     for file in cache.files():
-        os.utime(file.path, (0, 0))
+        os.utime(tmp_path / file.name, (0, 0))
     write(cache, "b")
-    assert all(it.is_finished for it in cache.files())
+    assert [it.kind for it in cache.files()] == ["entry"] * 2
 
 
 def test_eight_processes_share_it(tmp_path):
     def work():
-        for name in "abcdef" * 10:
-            write(cache, name, 20_000)
+        for letter in "abcdef" * 10:
+            write(cache, letter, 20_000)
             for file in cache.files():
                 with contextlib.suppress(FileNotFoundError):
-                    assert not file.is_finished or len(folder.read(file.path).parts["part"]) == 20_000
+                    assert file.kind == "draft" or len(cache.read(file.name).parts["part"]) == 20_000
 
     cache, processes = folder.Folder(tmp_path, 100_000), [FORK.Process(target=work) for _ in range(8)]
     for action in ("start", "join"):
@@ -183,5 +195,5 @@ def test_info_lists_entries_and_clear_removes_only_those(job, capsys):
     second.write_bytes(b"\xff")
     assert main(["cache", "info", str(job.folder)]) == 0 and "damaged" in capsys.readouterr().out
     assert main(["cache", "clear", str(job.folder)]) == 0
-    assert sorted(it for it in job.folder.rglob("*") if it != first.parent) == sorted(theirs)
+    assert sorted(it for it in job.folder.rglob("*") if it not in first.parents) == sorted(theirs)
     assert main(["cache", "info", str(theirs[0])]) == 2

@@ -19,6 +19,7 @@ def test_programs_are_right_across_restarts(job):
 
 def test_the_comparison_sees_an_entry_that_is_loaded_unchecked(job, monkeypatch):
     monkeypatch.setattr(Built, "failures", lambda *_, **__: [])
+    monkeypatch.setattr("tripguard._dynamo.saving.index.probe_of", lambda *_: [])  # it would pass them over
     assert any(list(faults(generate(seed, 30), seed)) for seed in (1, 2, 4, 5))
 
 

@@ -26,7 +26,7 @@ def test_generate_starts_without_tracing(job, arguments):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_two_ranks_start_without_tracing(job, tmp_path, backend):
+def test_two_ranks_compile_once_and_start_without_tracing(job, tmp_path, backend):
     def launch(seed):
         def rank(number):
             interface = "lo0" if sys.platform == "darwin" else "lo"
@@ -36,7 +36,7 @@ def test_two_ranks_start_without_tracing(job, tmp_path, backend):
         with concurrent.futures.ThreadPoolExecutor(2) as pool:
             return list(pool.map(rank, range(2)))
 
-    assert all(traced for traced, _ in launch(1))
+    assert sum(bool(traced) for traced, _ in launch(1)) == 1
     assert launch(2) == [[0, []]] * 2
 
 

@@ -6,6 +6,8 @@ import os
 import time
 from typing import Literal
 
+from tripguard._dynamo.saving import options
+
 _VARIABLE = "TRIPGUARD_JOB"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
@@ -19,11 +21,15 @@ class Job:
     """Where each process leaves its report."""
     began: float = dataclasses.field(default_factory=time.time)
     cache: str | None = None
-    """The folder of saved entries."""
+    """The folder or the URL of saved entries."""
+    read_only: bool = False
+    frozen: bool = False
 
     def environment(self) -> dict[str, str]:
         path = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
-        cache = {"TRIPGUARD_CACHE": os.path.abspath(os.path.expanduser(self.cache))} if self.cache else {}
+        cache = {"TRIPGUARD_CACHE": options.absolute(self.cache)} if self.cache else {}
+        cache |= {"TRIPGUARD_CACHE_READ_ONLY": "1"} if self.read_only else {}
+        cache |= {"TRIPGUARD_CACHE_FROZEN": "1"} if self.frozen else {}
         return {**os.environ, **cache, "PYTHONPATH": path, _VARIABLE: json.dumps(dataclasses.asdict(self))}
 
     @classmethod

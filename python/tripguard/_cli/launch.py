@@ -3,10 +3,11 @@
 import argparse
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from tripguard._cli import collection, program
 from tripguard._cli.job import Job
+from tripguard._dynamo.saving.options import Options
 
 _MOST_JSON_BYTES = 9_500_000
 
@@ -22,7 +23,9 @@ def register(commands: Any) -> None:
         add = parser.add_argument
         add("--no-strict", action="store_true", help="keep exactly PyTorch's guards")
         add("--trace-changes", action="store_true", help="name the line that made each change")
-        add("--cache", metavar="FOLDER", help="save compiled code there, and start from it")
+        add("--cache", metavar="FOLDER_OR_URL", help="save compiled code there, and start from it")
+        add("--read-only", action="store_true", help="add nothing to the cache")
+        add("--frozen", action="store_true", help="fail as soon as anything would be traced or built")
 
 
 def _add(commands: Any, name: str, run: Callable[[argparse.Namespace], int], summary: str) -> Any:
@@ -36,9 +39,17 @@ def _add(commands: Any, name: str, run: Callable[[argparse.Namespace], int], sum
     return parser
 
 
+def _job(task: Literal["run", "profile"], options: argparse.Namespace) -> Job:
+    try:
+        Options.of(options.cache or None, options.read_only, options.frozen)
+    except ValueError as error:
+        raise program.UsageError(str(error)) from error
+    cache = {"cache": options.cache, "read_only": options.read_only, "frozen": options.frozen}
+    return Job(task, not options.no_strict, options.trace_changes, **cache)
+
+
 def _run(options: argparse.Namespace) -> int:
-    job = Job("run", not options.no_strict, options.trace_changes, cache=options.cache)
-    return program.become(program.command(options), job)
+    return program.become(program.command(options), _job("run", options))
 
 
 def _profile(options: argparse.Namespace) -> int:
@@ -46,7 +57,7 @@ def _profile(options: argparse.Namespace) -> int:
     collection.check_paths(words, options.json, options.html)
     from tripguard._reports import merging, pages, profiles, terminal, trimming
 
-    job = Job("profile", not options.no_strict, options.trace_changes, cache=options.cache)
+    job = _job("profile", options)
     code, reports = collection.collect(words, job, profiles.assemble([], [], 0.0), merging.profiles_of)
     has_json = collection.write(
         options.json, reports, lambda it: collection.as_json(trimming.trimmed(it, _MOST_JSON_BYTES))

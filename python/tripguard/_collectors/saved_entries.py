@@ -34,6 +34,11 @@ def differences(frame: Any, built: Built[Note], failures: list[Failure]) -> list
     return list(dict.fromkeys(f"{it.source}: {it.before} -> {it.after}" for it in changes))
 
 
+def title(frame: Any) -> str:
+    function = Miss.of(frame).function
+    return f"{function.name} ({place(function.defined_at)})"
+
+
 def line(frame: Any, stack: Any) -> str:
     return place(lines.relied_on(Note([], stack, False)) or Miss.of(frame).function.defined_at)
 
@@ -48,7 +53,7 @@ def _hear(frame: Any, event: events.Event) -> None:
         observers.tell_served(miss, event.manager, managed_entry(event.manager), loading)
     elif event.kind in _TITLES and (clock := phases.current()):
         clock.cache_notes.append(note := f"{_TITLES[event.kind]}: {'; '.join(event.reasons)}")
-        history.add_cache_note(f"{miss.function.name} ({place(miss.function.defined_at)}). {note}")
+        history.add_cache_note(f"{title(frame)}. {note}")
 
 
 def install(patches: Patches) -> None:

@@ -441,6 +441,19 @@ KERNEL_TUNED = Hook(
 CPP_KERNEL_LOADED = Hook(
     "torch._inductor.async_compile:AsyncCompile", {14: "cpp_pybinding(self, argtypes, source_code)"}, "saving"
 )
+CPP_WRAPPER_LOADED = Hook(
+    "torch._inductor.codecache:CppWrapperCodeCache", {14: Name("load_pybinding_async")}, "saving"
+)
+CODE_GENERATED = Hook("torch._inductor.compile_fx", {14: "fx_codegen_and_compile(gm, ...)"}, "saving")
+ARTIFACT_RECORDED = Hook(
+    "torch.compiler._cache:CacheArtifactRecorder", {14: "record(self, content)"}, "saving"
+)
+_MESH = "torch.distributed.device_mesh:DeviceMesh"
+RANK_ASKED = (
+    Hook("torch.distributed:ProcessGroup", {14: Name("rank")}, "saving"),
+    Hook(_MESH, {14: "get_coordinate(self)"}, "saving"),
+    Hook(_MESH, {14: "_sym_get_coordinate(self, index)"}, "saving"),
+)
 
 
 # What the cache on disk calls, or does in PyTorch's place.

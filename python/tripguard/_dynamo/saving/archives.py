@@ -77,6 +77,10 @@ def signed(data: bytes, key: bytes | None) -> bytes:
     return _sealed(data[: -2 * _DIGITS], key)
 
 
+def index_name(key: bytes | None) -> str:
+    return f"index-{_signature(key, b'index').decode()[:8] if key else '0' * 8}"
+
+
 def pack(archive: Archive, key: bytes | None) -> tuple[bytes, dict[str, bytes]]:
     """The file, and its new blobs by their names. Those that the manifest lists already stay listed."""
     listed, blobs = dict(archive.manifest.get("blobs", {})), {}
@@ -119,6 +123,7 @@ def unpack(data: bytes, read_blob: Callable[[str], bytes]) -> Archive:
 
 
 def checked_blob(name: str, data: bytes | None) -> bytes:
+    name = name.removeprefix("blobs/")
     if data is None or hashlib.sha256(data).hexdigest() != name:
         raise DamagedError(f"its part {name[:16]} is {'missing' if data is None else 'damaged'}")
     return data

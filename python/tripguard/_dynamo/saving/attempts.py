@@ -17,7 +17,7 @@ from tripguard._dynamo import assumptions, operators
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.runtime.entries import managed_entry
-from tripguard._dynamo.saving import observations
+from tripguard._dynamo.saving import frozen, observations
 from tripguard._dynamo.strict.framework.trace import takes_guards
 from tripguard._dynamo.variants import budget
 
@@ -62,6 +62,8 @@ def _guard_manager(translator: Any) -> Any:
 
 def _tracing(original: Any, translator: Any) -> None:
     seen = observations.current()
+    if seen and seen.is_frozen:
+        raise frozen.Halt
     if seen is None or seen.obstacles:
         original(translator)
         return

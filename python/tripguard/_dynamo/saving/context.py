@@ -10,9 +10,10 @@ import torch
 
 from tripguard import _core
 from tripguard._dynamo.lowering.draft import Note
-from tripguard._dynamo.saving import constant_results, entries, events, trees
+from tripguard._dynamo.saving import constant_results, entries, events, optimizers, trees
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.folder import Folder
+from tripguard._dynamo.saving.index import Index
 from tripguard._dynamo.saving.reading import Reader
 from tripguard._dynamo.untraced.steps import is_empty
 from tripguard._engine.builder import Built, Failure, Place, TreeBuilder
@@ -34,6 +35,9 @@ class Wording(Protocol):
 
     def differences(self, frame: Any, built: Built[Note], failures: list[Failure]) -> list[str]:
         """Describe each failing guard in one line."""
+
+    def title(self, frame: Any) -> str:
+        """The name of the frame's function, with its file and line."""
 
     def line(self, frame: Any, stack: Any) -> str:
         """The user's innermost line in the stack, or else the first line of the frame's function."""
@@ -59,6 +63,8 @@ class DiskCache:
     folder: Folder
     wording: Wording
     resumes_directly: bool
+    is_frozen: bool
+    seconds_for_a_compile: float
     met: set[Path] = dataclasses.field(default_factory=set)
     """The files that this process has written, loaded or counted as rejected."""
 
@@ -80,6 +86,19 @@ class Context:
     @functools.cached_property
     def key(self) -> str:
         return digest(self.settings)
+
+    @functools.cached_property
+    def index(self) -> Index:
+        return Index(self.cache.folder, self.subfolder, self.key, self.frame, self.prepare)
+
+    @functools.cached_property
+    def prepare(self) -> Callable[[], object]:
+        """To be called before an entry is compared with the call."""
+        return functools.cache(functools.partial(optimizers.fill_in_state, self.frame))
+
+    @property
+    def title(self) -> str:
+        return self.cache.wording.title(self.frame)
 
     def salted_settings(self, salt: bytes) -> dict[str, str]:
         """A value that begins with `#` is a hash."""

@@ -60,11 +60,13 @@ def _cell(cell: Any) -> object:
 
 
 def _process_group(group: Any) -> object:
-    return group.name(), group.group_name, torch.distributed.get_process_group_ranks(group), group.rank()
+    """Less this process's own rank, which `ranks` looks after."""
+    return group.name(), group.group_name, torch.distributed.get_process_group_ranks(group)
 
 
 def _device_mesh(mesh: Any) -> object:
-    return mesh.device_type, mesh.mesh.tolist(), mesh.mesh_dim_names, getattr(mesh, "_dim_group_names", None)
+    groups, is_a_member = getattr(mesh, "_dim_group_names", None), mesh._is_current_rank_part_of_mesh()
+    return mesh.device_type, mesh.mesh.tolist(), mesh.mesh_dim_names, groups, is_a_member
 
 
 def _placement(placement: Any) -> object:

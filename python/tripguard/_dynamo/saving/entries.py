@@ -24,6 +24,7 @@ from tripguard._dynamo.saving import (
     bytecode,
     fx_graphs,
     graphs,
+    index,
     notes,
     requirements,
     shapes,
@@ -121,6 +122,11 @@ def dump(
         parts["requirements"] = writer.write([*checks, *requirements.of_trace(seen, writer, loaded)])
         parts["results"] = writer.write(list(seen.constant_calls.checks(writer)))
         parts["notes"] = notes.saved(built, writer.texts)
+        # What untraced code fills in on first use is absent when a new process looks.
+        if not any(it.was_empty for it in seen.assumed.untraced):
+            seen.probes[parts["guards"]] = index.probe_of(
+                built.tree, built.relation_kinds, frame, writer.texts.is_public
+            )
         if guarded:
             matched = {
                 name: it for name, it in guarded.guard_manager.id_matched_objs.items() if it() is not None

@@ -1,4 +1,4 @@
-"""The two ways in which the cache on disk leaves an entry to be traced. Each message is for the user."""
+"""The ways in which the cache on disk fails to serve a call. Each message is for the user."""
 
 from typing import Any
 
@@ -17,6 +17,12 @@ class NotSaveable(Exception):
     def __init__(self, reason: str, remedy: str = MOVE_IT_OUT, stack: Any = None) -> None:
         super().__init__(reason)
         self.remedy, self.stack = remedy, stack
+
+
+class FrozenError(RuntimeError):
+    """Under `frozen=True`, something would have been traced or built. The message says what, and why."""
+
+    __module__ = "tripguard"
 
 
 class Rejected(Exception):

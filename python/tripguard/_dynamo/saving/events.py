@@ -1,7 +1,10 @@
-"""What the cache on disk has done, for reports."""
+"""What the cache on disk has done, for reports and for the log."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
+
+log = logging.getLogger("tripguard.cache")
 
 
 class Event(NamedTuple):

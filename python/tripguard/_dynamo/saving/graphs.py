@@ -4,7 +4,6 @@ Inductor compiles a backward graph when it first runs, as on stock, since only t
 graph may overwrite its saved tensors. The record of such a graph is *late*: it is added to the entry's file.
 """
 
-import collections
 import contextlib
 import contextvars
 import copy
@@ -23,8 +22,7 @@ from tripguard._dynamo import extensions, saving
 from tripguard._dynamo.hooks import closures, manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.plans import planner, training
-from tripguard._dynamo.saving import binaries, tuning
-from tripguard._dynamo.saving.archives import Blob
+from tripguard._dynamo.saving import binaries, cargo, tuning
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.pickles import Pickled, pickled
 from tripguard._dynamo.saving.writing import READER, Call, Writer
@@ -37,8 +35,6 @@ _FOR_AOT_EAGER = {
     "force_autograd_cache": True,
     "force_non_lazy_backward_lowering": True,
 }
-# Fields of Inductor's result that are saved blank. Only logs read them, and one lists environment variables.
-_LOGGED = ("runnable_graph_str", "inductor_post_grad_graph_str")
 
 
 class NoRecord(NotSaveable):
@@ -54,7 +50,7 @@ class Recording:
     """Whether CUDA graphs are asked for, and what overrides that for the backward graph."""
     late: list[str] = dataclasses.field(default_factory=list)
     """The names that the late records will have among the parts of the entry's file."""
-    add_part: Callable[[str, bytes], object] | None = None
+    add_parts: Callable[[dict[str, bytes]], object] | None = None
     """Set once the entry has a file."""
     is_private: bool = False
     """PyTorch would have kept no record, so its cache must not get this one."""
@@ -62,8 +58,8 @@ class Recording:
     """The changes to AOTAutograd's config that last while this is the current recording."""
 
     def keep(self, name: str, data: bytes) -> None:
-        if self.add_part:
-            self.add_part(name, data)
+        if self.add_parts:
+            self.add_parts({name: data})
 
 
 _current = contextvars.ContextVar[Recording | None]("recording", default=None)
@@ -133,8 +129,8 @@ def _making_function(original: Any, spec: Any) -> Any:
         with _as_current(made):
             record = save(*args)
         with contextlib.suppress(NotSaveable, OSError):
-            if made and made.add_part and not (saved := _saved(record, made)).set_aside:
-                made.keep(name, Blob(saved.data))
+            if made and made.add_parts:
+                made.add_parts(_saved(record, made).as_parts(name))
         return record
 
     spec.bw_compiler, spec.try_save_cache_entry = compile_late, save_late
@@ -157,7 +153,7 @@ class _BackwardModule:
 
 def _is_set_aside(value: object) -> bool:
     is_a_class = isinstance(value, type) and owners.is_users(value.__module__)  # maybe a local one
-    return is_a_class or issubclass(type(value), fx.GraphModule)
+    return is_a_class or issubclass(type(value), fx.GraphModule) or binaries.is_stored_apart(value)
 
 
 def _code_of(half: Any) -> Any:
@@ -175,7 +171,7 @@ def _code_of(half: Any) -> Any:
         raise NoRecord("Inductor's cache no longer has it")
     if hasattr(code, "source_code"):
         code.prepare_for_serialization()
-        vars(code).update(dict.fromkeys(_LOGGED, ""))
+        vars(code).update(dict.fromkeys(cargo.LOGGED, ""))
     return code
 
 
@@ -218,7 +214,7 @@ def _runtime_function(reader: Any, backend: str, saved: Pickled) -> Any:
 
     record, (cudagraphs, override), built, tuned = saved.load()
     for code in _inductors(record):
-        tuning.restore(code, collections.ChainMap(reader.parts, tuned))
+        tuning.restore(code, tuned, reader.parts)
     options = {
         "cudagraphs": BoxedBool(cudagraphs),
         "cudagraphs_bwd_override": override,
@@ -231,8 +227,9 @@ def _runtime_function(reader: Any, backend: str, saved: Pickled) -> Any:
 
 def _late_function(reader: Any, name: str) -> Any:
     """None if the backward graph never ran. The caller then has the backend compile the graph again."""
-    data = reader.parts.get(name)
-    return data and _runtime_function(reader, "inductor", Pickled(data, []))
+    if name not in reader.parts:
+        return None
+    return _runtime_function(reader, "inductor", Pickled.of_parts(reader.parts, name))
 
 
 def _disabled(function: Any) -> Any:

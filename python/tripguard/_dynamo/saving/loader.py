@@ -1,5 +1,6 @@
-"""Looks for a saved entry that fits a miss, and loads it."""
+"""Looks for a saved entry that fits a miss, or waits for one that another process compiles, and loads it."""
 
+import functools
 import json
 import pickle
 import random
@@ -13,94 +14,145 @@ from torch._dynamo import convert_frame
 
 from tripguard import _core
 from tripguard._dynamo.hooks.patches import first_line
-from tripguard._dynamo.saving import archives, entries, folder, optimizers, settings, shapes, verification
+from tripguard._dynamo.saving import archives, cargo, entries, frozen, ranks, settings, shapes, verification
 from tripguard._dynamo.saving.attempts import GaveUp
 from tripguard._dynamo.saving.context import Context, used
-from tripguard._dynamo.saving.errors import Rejected
-from tripguard._dynamo.saving.events import Event
+from tripguard._dynamo.saving.errors import FrozenError, Rejected
+from tripguard._dynamo.saving.events import Event, log
+from tripguard._dynamo.saving.turns import Turn
 from tripguard._dynamo.variants import budget
 from tripguard._stats import tally
 from tripguard._warnings import warn_once
 
-
-def _warn_of(path: Path, error: BaseException) -> None:
-    warn_once(
-        f"Tripguard cannot load {path}, so it compiles the function again: {first_line(error)}.",
-        cause="an entry that cannot be loaded",
-    )
+_MOST_WAITS = 3
 
 
 class Loader:
     def __init__(self, context: Context, variant: budget.Attempt | None) -> None:
         self._context, self._variant, self._met = context, variant, context.cache.met
+        self._folder = context.cache.folder
         self._began = time.perf_counter()
+        self._tried: set[str] = set()
+        self._unloadable: tuple[str, str] | None = None
         self.rejected: dict[Path, tuple[str, ...]] = {}
         """How each entry differs that this process has not met before."""
         self.salt: bytes | None = None
         """That of the function's other entries, so that one which is compiled again replaces its file."""
         self.to_verify: tuple[Path, verification.Outline] | None = None
         """Under `verify`: the entry that fits, and its graph."""
+        self.turn: Turn | None = None
+        """If other processes with this miss are to wait for this one's compile."""
 
-    def load(self) -> Any:
+    def load(self, *, may_wait: bool) -> Any:
         """Returns Dynamo's answer to the miss, or a `GaveUp`, or None to have the frame traced."""
-        context = self._context
+        outcome = None
         try:
-            files = [it.path for it in context.cache.folder.entries_of(context.subfolder)]
+            outcome = self._search(may_wait) or (None if self.to_verify else self._look_at_others())
         except OSError as error:
-            _warn_of(context.cache.folder.path, error)
-            return None
-        # Try entries in the order of their compiles: one for fixed sizes comes first, and runs faster.
-        alike = sorted(
-            (it for it in files if it.name.startswith(context.key[:16])), key=lambda it: it.name[:20]
-        )
-        if alike:
-            optimizers.fill_in_state(context.frame)
-        rejected: dict[Path, tuple[str, ...]] = {}
-        for path in alike:
+            self._unloadable = str(self._folder), first_line(error)
+        except BaseException:
+            self.end_turn()
+            raise
+        if outcome or self.to_verify:
+            self.end_turn()
+        elif self._unloadable and not self._context.cache.is_frozen:
+            warn_once(
+                "Tripguard cannot load {}, so it compiles the function again: {}.".format(*self._unloadable),
+                cause="an entry that cannot be loaded",
+            )
+        return outcome
+
+    def end_turn(self) -> None:
+        if self.turn:
+            self.turn.end()
+        self.turn = None
+
+    def _first_that_fits(self, names: Any) -> Any:
+        for name in (it for it in names if it not in self._tried):
+            self._tried.add(name)
             try:
-                if (outcome := self._try(path)) or self.to_verify:
+                if (outcome := self._try(name)) or self.to_verify:
                     return outcome
             except Rejected as error:
-                rejected[path] = error.args
-        if files and not alike and files[0] not in self._met:
-            rejected[files[0]] = self._other_settings(files[0])
-        self.rejected = {path: it for path, it in rejected.items() if path not in self._met and it}
+                log.debug("%s: %s does not fit: %s", self._context.name, name, "; ".join(error.args))
+                if error.args and self._is_new(name):
+                    self.rejected[self._folder.path / name] = error.args
         return None
 
-    def _other_settings(self, path: Path) -> tuple[str, ...]:
+    def _is_new(self, name: str) -> bool:
+        """A frozen job's error has to say how an entry differs even if it has served an earlier call."""
+        return self._folder.path / name not in self._met or self._context.cache.is_frozen
+
+    def _search(self, may_wait: bool) -> Any:
+        """After a wait that has not helped, the index knows more, and only like calls wait for each other."""
+        context, index, waited = self._context, self._context.index, set[str]()
+        deadline = time.monotonic() + context.cache.seconds_for_a_compile
+        while True:
+            if (outcome := self._first_that_fits(index.matches())) or self.to_verify:
+                return outcome
+            name = index.turn_name()
+            if not may_wait or self._folder.is_read_only or name in waited or len(waited) == _MOST_WAITS:
+                return None
+            say = functools.partial(log.info, "%s: waiting for another process to compile it", context.name)
+            self.turn, asked = Turn(self._folder.path / name), time.perf_counter()
+            state = self.turn.take(deadline, say)
+            self._began += time.perf_counter() - asked
+            if state == "mine" and self._tried.issuperset(index.matches(is_local=True)):
+                if index.turn_name() == name:
+                    return None
+            elif state == "done":
+                self._tried.clear()  # one may have been replaced
+                waited.add(name)
+            self.end_turn()  # a load may take long, or start a collective
+            may_wait = state != "alone"
+
+    def _look_at_others(self) -> Any:
+        index = self._context.index
+        if others := index.others():
+            return self._first_that_fits(filter(self._is_new, others))
+        for name in filter(self._is_new, () if self._tried else index.others(under_any_key=True)):
+            self.rejected[self._folder.path / name] = self._other_settings(name)
+        return None
+
+    def _other_settings(self, name: str) -> tuple[str, ...]:
         try:
-            manifest, parts = folder.read(path)
+            manifest, parts = self._folder.read(name)
             now = self._context.salted_settings(bytes.fromhex(manifest["salt"]))
             return tuple(settings.differences(json.loads(zlib.decompress(parts["settings"])), now))
         except Exception:  # it was not going to be used
-            return ("it was saved by another version of Tripguard",)
+            return ("it was saved by another version of Tripguard, or under another key",)
 
-    def _try(self, path: Path) -> Any:
+    def _try(self, name: str) -> Any:
         asked, numbers = time.perf_counter(), random.getstate()
+        context = self._context
         try:
-            with convert_frame.compile_lock:
+            with (
+                convert_frame.compile_lock,
+                frozen.loading(context.title if context.cache.is_frozen else None),
+            ):
                 self._began += time.perf_counter() - asked  # that was another thread's compile
                 # Loading may run the program's functions. Like a trace, it leaves random generators alone.
                 with torch.random.fork_rng(
                     [torch.cuda.current_device()] if torch.cuda.is_available() else []
                 ):
-                    return self._load(path)
-        except FileNotFoundError:  # another process has made room
+                    return self._load(name)
+        except FileNotFoundError:  # another process has made room, or the store is down
             return None
-        except Rejected:
+        except (Rejected, FrozenError):
             raise
         except Exception as error:
-            _warn_of(path, error)
+            self._unloadable = f"{self._folder}/{name}", first_line(error)
             if isinstance(error, archives.DamagedError):
-                folder.remove(path)
-                self._met.discard(path)
+                self._folder.remove(name)
+                self._met.discard(self._folder.path / name)
             raise Rejected(f"its file could not be loaded: {first_line(error)}") from error
         finally:
             random.setstate(numbers)
 
-    def _load(self, path: Path) -> Any:
-        context, code, explains = self._context, self._context.frame.f_code, path not in self._met
-        manifest, parts = folder.read(path)
+    def _load(self, name: str) -> Any:
+        context, code, explains = self._context, self._context.frame.f_code, self._is_new(name)
+        path = self._folder.path / name
+        manifest, parts = archive = self._folder.read(name)
         if (manifest.get("key"), manifest.get("function")) != (context.key, context.name):
             raise archives.DamagedError("it holds the entry of other code")
         self.salt = salt = bytes.fromhex(manifest["salt"])
@@ -109,6 +161,8 @@ class Loader:
             return None
         if manifest["verifies"] and not _core.is_verifying():  # its bytecode fetches each input twice
             return None
+        context.prepare()
+        carried = cargo.Cargo(manifest["compiles_backward"], parts)
         with context.reader(parts, salt) as reader:
             tree, built = context.check(reader, explains=explains, may_be_empty=manifest["fills_in"])
             sizes = (
@@ -122,7 +176,11 @@ class Loader:
                 with context.reader(attempt, salt) as other:
                     context.check(other, explains=explains, may_be_empty=manifest["fills_in"])
             reader.read(parts["results"])
-            saved = None if manifest["gave_up"] else entries.read_code(reader)
+            self._folder.fetch_blobs(archive)
+            with cargo.carrying(carried), ranks.watching(reads := ranks.Reads()):
+                saved = None if manifest["gave_up"] else entries.read_code(reader)
+            if reads.rank and manifest["rank"] is None:
+                raise Rejected("the backend now relies on the rank")
             if manifest["fills_in"]:
                 context.check_guards(built)
             outcome = None
@@ -133,9 +191,13 @@ class Loader:
             else:
                 loaded = entries.load_code(reader, saved, tree, built, context.frame_state)
                 outcome = self._adopt(*loaded, manifest["ends_the_call"])
+        log.info("%s: hit, under the key %s: %s", context.name, context.key[:16], name)
         shapes.recall(code, sizes)
-        folder.mark_used(path)
+        context.index.mark_used(name)
         context.note_use(path)
+        if not self._folder.is_read_only:
+            carried.add_parts = functools.partial(self._folder.add_parts, name)
+        carried.add_new_records()
         return outcome
 
     def _adopt(self, guarded: Any, managed: Any, owner: Any, ends_the_call: bool) -> Any:

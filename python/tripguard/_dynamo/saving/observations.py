@@ -1,14 +1,16 @@
 """What a compile relied on that holds for as long as its process lives, and so has no guard."""
 
+import contextlib
 import contextvars
 import dataclasses
 import operator
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._dynamo import exc
+from torch._dynamo.utils import counters
 from torch._guards import TracingContext
 from torch.utils import _pytree as pytree
 
@@ -18,7 +20,16 @@ from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches, first_line
 from tripguard._dynamo.operators import nodes_in
 from tripguard._dynamo.runtime import feeding
-from tripguard._dynamo.saving import backend_calls, constant_results, folded, graphs, verification
+from tripguard._dynamo.saving import (
+    backend_calls,
+    cargo,
+    constant_results,
+    folded,
+    frozen,
+    graphs,
+    ranks,
+    verification,
+)
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.untraced.frames import Recorder
 
@@ -68,14 +79,23 @@ class Observations:
     """The names of the sources that have guards of stock's."""
     order: feeding.Order | None = None
     call: backend_calls.BackendCall | None = None
+    reads: ranks.Reads = dataclasses.field(default_factory=ranks.Reads)
+    carried: cargo.Cargo = dataclasses.field(default_factory=cargo.Cargo)
+    is_awaited: Callable[[], bool] = bool
+    """Whether other processes need this entry as soon as it is compiled."""
+    is_frozen: bool = False
+    probes: dict[bytes, list[Any]] = dataclasses.field(default_factory=dict)
+    """For the index, by the pickle of the guards that each is made from."""
     outer: "Observations | None" = None
 
     def __enter__(self) -> None:
         self.outer = _current.get()
         _current.set(self)
+        ranks.current.set(self.reads)
 
     def __exit__(self, *_: object) -> None:
         _current.set(self.outer)
+        ranks.current.set(self.outer.reads if self.outer else None)
 
 
 _current = contextvars.ContextVar[Observations | None]("observations", default=None)
@@ -132,18 +152,42 @@ def _resume_installed(_output: Any, name: str, code: types.CodeType, f_globals: 
         seen.resumes[name] = code, f_globals
 
 
+@contextlib.contextmanager
+def _among_ranks(seen: Observations, call: backend_calls.BackendCall, module: Any) -> Iterator[None]:
+    hits, collectives = counters["aot_autograd"]["autograd_cache_hit"], ranks.collectives_so_far()
+    ranks.note(seen.reads, [it.target for it in nodes_in(module)], ())
+    yield
+    if ranks.collectives_so_far() != collectives:  # a rank that loaded the entry would not take part
+        seen.obstacles.append(NotSaveable("the ranks compile in step", "Turn off compiler collectives"))
+    if ranks.are_many() and (seen.reads.group or not call.is_vouched_for):
+        # After a hit, nobody has seen what the backend read. And a pickled mesh keeps its maker's place.
+        is_a_hit = counters["aot_autograd"]["autograd_cache_hit"] != hits
+        seen.reads.rank |= is_a_hit or any(ranks.is_in(it) for *_, it in seen.carried.records)
+
+
 def _calling_backend(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     seen = _current.get()
     if seen and seen.addresses and _has_an_address(module, seen.addresses):
         seen.obstacles.append(NotSaveable(_COMPUTES_WITH_AN_ADDRESS))
+    if seen is None and (carried := cargo.current.get()):  # an entry is being loaded
+        with cargo.calling_the_backend(carried):
+            return original(output, module, *args, **kwargs)
+    if seen and ranks.are_many():
+        # AOTAutograd's key lacks the rank, though its trace of a DTensor may compile that in. A rank that
+        # loads this entry takes over this key.
+        key = assumptions.of(output).backend_key
+        key.texts.add(text := f"traced by rank {ranks.own()}")
+        key.of_inputs.add(text)
     if seen is None or seen.obstacles:
         return original(output, module, *args, **kwargs)
     seen.graph = verification.outline(module, seen.salt)
     seen.call = backend_calls.BackendCall(seen.backend, output, module, *args, **kwargs)
+    seen.carried = cargo.Cargo(seen.backend == "inductor" and seen.is_awaited())
     try:
-        return seen.call.run(lambda: original(output, module, *args, **kwargs))
+        with _among_ranks(seen, seen.call, module), cargo.calling_the_backend(seen.carried):
+            return seen.call.run(lambda: original(output, module, *args, **kwargs))
     except exc.BackendCompilerFailed as error:
-        if seen.backend != "aot_eager" or not seen.call.recording:
+        if not seen.carried.compiles_backward and (seen.backend != "aot_eager" or not seen.call.recording):
             raise
         # Stock compiles less, and later, and may never meet this. The backend has used up the graph.
         reason = f"the backend failed to compile its backward graph ({first_line(error)})"
@@ -173,4 +217,5 @@ def install(patches: Patches) -> None:
     patches.around(manifest.BACKEND_CALLED, _calling_backend)
     patches.before(manifest.GUARDS_BUILT, _building_guards)
     folded.install(patches)
-    graphs.install(patches)
+    for part in (graphs, cargo, ranks, frozen):
+        part.install(patches)

@@ -2,9 +2,10 @@
 
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from tripguard._dynamo.saving.archives import Blob
 from tripguard._dynamo.saving.errors import NotSaveable
 
 
@@ -16,6 +17,19 @@ class Pickled(NamedTuple):
         unpickler = _Unpickler(io.BytesIO(self.data))
         unpickler.set_aside = self.set_aside
         return unpickler.load()
+
+    def as_parts(self, name: str) -> dict[str, bytes]:
+        """For adding to an entry's file. Raises NotSaveable unless only blobs have been set aside."""
+        blobs = [it for it in self.set_aside if type(it) is Blob]
+        if len(blobs) < len(self.set_aside):
+            raise NotSaveable("its graph refers to objects of this process's")
+        names = [it.name for it in blobs]
+        return {name: Blob(pickle.dumps((self.data, names))), **dict(zip(names, blobs, strict=True))}
+
+    @classmethod
+    def of_parts(cls, parts: Mapping[str, bytes], name: str) -> "Pickled":
+        data, names = pickle.loads(parts[name])
+        return cls(data, [parts[it] for it in names])
 
 
 class _Unpickler(pickle.Unpickler):
@@ -32,7 +46,7 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: object) -> int | None:
         if not self.is_set_aside(value):
             return None
-        self.set_aside.append(value)
+        self.set_aside.append(Blob(value) if type(value) is bytes else value)
         return len(self.set_aside) - 1
 
 

@@ -3,12 +3,14 @@
 import dataclasses
 import inspect
 import sys
+import types
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from tripguard._dynamo import names
-from tripguard._dynamo.saving import descriptions, files, folded, reading
+from tripguard._dynamo.saving import descriptions, files, folded, ranks, reading
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.locations import Location
 from tripguard._dynamo.saving.observations import Observations
@@ -120,6 +122,10 @@ def _path(path: Path, parent: Call | None, writer: Writer) -> Call | None:
     return Call(_root, writer.way(location), path.is_held) if location else None
 
 
+def _is_a_users_function(value: Any) -> bool:
+    return type(value) is types.FunctionType and owners.of_namespace(value.__globals__) in owners.USERS
+
+
 def of_trace(seen: Observations, writer: Writer, globals_loaded: set[str]) -> Iterator[Call]:
     """Take these only once the tree has been written. None of them runs the program's functions."""
     yield from _of_globals(writer, globals_loaded)
@@ -129,4 +135,8 @@ def of_trace(seen: Observations, writer: Writer, globals_loaded: set[str]) -> It
     yield from folded.checks([*seen.assumed.questions.values(), *folded.limits(seen.wrapped)], writer)
     met = (it.value for it in list(writer.locations.by_address.values()))
     values = (*met, *seen.inlined.values(), *seen.wrapped.values(), *seen.ran.known.values())
+    codes = (it.__code__ for it in values if _is_a_users_function(it))
+    ranks.note(seen.reads, values, (writer.locations.code.value, *codes))
+    names_the_device = bool(seen.call and (not seen.call.is_vouched_for or not seen.call.recording))
+    yield from ranks.checks(seen.reads, names_the_device)
     yield from files.checks(values, writer, seen.began)

@@ -6,7 +6,6 @@ import json
 import pickle
 import time
 import zlib
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,11 +13,11 @@ import torch
 from tripguard import _core
 from tripguard._dynamo.hooks.patches import first_line
 from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
-from tripguard._dynamo.saving import archives, bytecode, entries
+from tripguard._dynamo.saving import archives, bytecode, entries, index, ranks
 from tripguard._dynamo.saving.attempts import GaveUp
 from tripguard._dynamo.saving.context import Context
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
-from tripguard._dynamo.saving.events import Event
+from tripguard._dynamo.saving.events import Event, log
 from tripguard._dynamo.saving.observations import Observations
 from tripguard._dynamo.strict.framework.assembly import written_code
 from tripguard._objects.fingerprints import digest
@@ -52,7 +51,7 @@ def dump_attempt(context: Context, seen: Observations, managed: ManagedEntry | N
     return _dump(context, seen, None, managed)
 
 
-def _write(context: Context, seen: Observations, parts: entries.Parts, number: int, **fields: object) -> Path:
+def _write(context: Context, seen: Observations, parts: entries.Parts, number: int, **fields: object) -> str:
     code, cache = context.frame.f_code, context.cache
     parts["attempts"] = pickle.dumps(seen.failed_attempts)
     parts["settings"] = zlib.compress(json.dumps(context.salted_settings(seen.salt)).encode(), 1)
@@ -65,14 +64,17 @@ def _write(context: Context, seen: Observations, parts: entries.Parts, number: i
         "salt": seen.salt.hex(),
         "fills_in": any(it.was_empty for it in seen.assumed.untraced),
         "graph": seen.graph,
+        "rank": ranks.own() if seen.reads.rank else None,
+        "compiles_backward": seen.carried.compiles_backward,
         **dict.fromkeys(("ends_the_call", "verifies", "gave_up"), False),
         **fields,
     }
     identity = digest([parts[it] for it in ("texts", "guards", "requirements", "results", "attempts")])
-    path = cache.folder.path_for(context.subfolder, context.key, number, identity)
-    cache.folder.write(path, archives.Archive(manifest, parts))
-    context.note_use(path)
-    return path
+    probe = [*seen.probes.get(parts["guards"], ()), *[index.RANK] * seen.reads.rank]
+    name = context.index.write(probe, number, identity, archives.Archive(manifest, parts))
+    context.note_use(cache.folder.path / name)
+    log.info("%s: saved as %s", context.name, name)
+    return name
 
 
 def save_giving_up(context: Context, seen: Observations, outcome: Any) -> None:
@@ -91,9 +93,16 @@ def _save(context: Context, seen: Observations, guarded: Any) -> None:
     new_globals = context.frame.f_globals.keys() - seen.globals_before
     seen.generated |= new_globals & bytecode.globals_loaded(guarded.code)
     parts, number = _dump(context, seen, guarded, managed), guarded.compile_id.frame_compile_id
-    path = _write(context, seen, parts, number, ends_the_call=ends_the_call, verifies=_core.is_verifying())
-    if seen.call and seen.call.recording:
-        seen.call.recording.add_part = functools.partial(context.cache.folder.add_part, path)
+    call = seen.call
+    if call and (not call.is_vouched_for or (call.recording and call.recording.late)):
+        parts |= seen.carried.take()
+    seen.carried.records.clear()
+    name = _write(context, seen, parts, number, ends_the_call=ends_the_call, verifies=_core.is_verifying())
+    add_parts = functools.partial(context.cache.folder.add_parts, name)
+    if call and call.recording and call.is_vouched_for:
+        call.recording.add_parts = add_parts
+    else:
+        seen.carried.add_parts = add_parts
 
 
 def save_entry(context: Context, seen: Observations, guarded: Any) -> None:
@@ -112,6 +121,7 @@ def save_entry(context: Context, seen: Observations, guarded: Any) -> None:
         reason = (
             f"{obstacle}, at {context.cache.wording.line(context.frame, obstacle.stack)}. {obstacle.remedy}."
         )
+        log.info("%s: not saved: %s", context.name, reason)
         context.report(Event("unsaveable", (reason,), time.perf_counter() - began))
     else:
         tally.saved_entries += 1

@@ -20,7 +20,7 @@ from torch.utils._triton import has_triton_package
 import tripguard
 from tripguard import _core
 from tripguard._dynamo import configs, extensions, inductor
-from tripguard._dynamo.saving import archives, descriptions
+from tripguard._dynamo.saving import archives, descriptions, ranks
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._objects import owners
 from tripguard._objects.fingerprints import digest
@@ -114,12 +114,9 @@ def _devices() -> Iterator[tuple[str, str]]:
         if (module := getattr(torch, kind)).is_available():
             names = [module.get_device_name(it) for it in range(module.device_count())]
             yield f"the {kind} devices", f"{names} {module.get_device_capability()}"
-            yield f"the current {kind} device", str(module.current_device())
+            if not ranks.may_change_device():
+                yield f"the current {kind} device", str(module.current_device())
             yield "Triton's version", sys.modules["triton"].__version__ if has_triton_package() else "none"
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        # Dynamo folds answers about the process group into constants.
-        yield "the rank", f"{torch.distributed.get_rank()} of {torch.distributed.get_world_size()}"
-        yield "the process group", str(torch.distributed.get_backend())
     if module := DistributedDataParallel._get_active_ddp_module():
         yield "DDP's buckets", f"{module.bucket_bytes_cap} #{digest(sorted(module.parameters_to_ignore))[:8]}"
 

@@ -217,6 +217,10 @@ class Texts:
             self.recipes[text] = _join, *(known.get(it, it) for it in parts if it)
         return True
 
+    def is_public(self, key: object) -> bool:
+        """Whether a key is a number, or a name or a literal of the code."""
+        return type(key) is int or (type(key) is str and (key in self._names or key in self._spelled_out))
+
     def is_hidden(self, text: object) -> bool:
         return text in self._hidden
 

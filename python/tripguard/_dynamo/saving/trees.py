@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch._C._dynamo.guards import dict_version
 from torch._functorch._aot_autograd import utils as aot_utils
 from torch.utils import _pytree as pytree
@@ -13,7 +14,7 @@ from torch.utils import _pytree as pytree
 from tripguard import _core
 from tripguard._dynamo import operators
 from tripguard._dynamo.lowering.draft import Note
-from tripguard._dynamo.saving import descriptions, kernels, locations, notes, reading
+from tripguard._dynamo.saving import descriptions, kernels, locations, notes, ranks, reading
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.writing import READER, Call, Writer
 from tripguard._engine import guards
@@ -80,8 +81,16 @@ class _Flattener:
         value = (location := self._writer.locations.at_nodes.get(node)) and location.value
         if value is operators.registrations:
             return [], [(step, self._registration(*step.arguments)) for step, _ in node.edges]
-        edges = [(self._step(step), self._indices[child]) for step, child in node.edges]
+        edges = [(self._step(step), self._child(step, child)) for step, child in node.edges]
         return [self._guard(it, value) for it in node.guards], edges
+
+    def _child(self, step: _core.Step, child: _core.Node) -> int:
+        """Beside each guard on a tensor of the current GPU, one pins that GPU. Loading pins its own."""
+        if step.kind == "constant" and step.arguments[0] is torch._C._accelerator_getDeviceIndex:
+            ((call, answer),) = child.edges
+            pinned = self._append([Call(_is_this_device)] * len(answer.guards), [], answer.kept)
+            return self._append(list(child.guards), [(call, pinned)], child.kept)
+        return self._indices[child]
 
     def _registration(self, operator: str) -> int:
         return self._append([Call(kernels.guard_for, operator, kernels.digest_of(operator))], [], False)
@@ -113,7 +122,25 @@ class _Flattener:
                 addresses = argument if isinstance(argument, tuple) else [argument]
                 for address in filter(None, addresses):
                     writer.address(address)  # it raises for an object that cannot be found
+        if isinstance(kind, guards.Tensor) and ranks.may_change_device() and _is_on_the_current_gpu(kind):
+            return Call(_on_this_device, guard)
         return guard
+
+
+def _is_on_the_current_gpu(kind: guards.Tensor) -> bool:
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    return bool(gpu and kind.device == torch.device(gpu.type, torch.accelerator.current_device_index()))
+
+
+def _is_this_device() -> _core.Guard:
+    return guards.Equals(torch.accelerator.current_device_index()).native()
+
+
+def _on_this_device(guard: _core.Guard) -> _core.Guard:
+    kind: Any = GuardKind.of(guard)
+    index = torch.accelerator.current_device_index()
+    moved = {"device_index": index, "device": torch.device(kind.device.type, index)}
+    return guards.Tensor(*(vars(kind) | moved).values()).native()
 
 
 def without(built: Built[Note], conditions: Sequence[object]) -> Built[Note]:

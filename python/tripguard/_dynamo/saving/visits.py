@@ -1,6 +1,7 @@
 """One miss's visit to the cache on disk: it loads an entry that fits, or saves the one that Dynamo makes."""
 
 import functools
+import logging
 import os
 import sys
 import types
@@ -18,15 +19,18 @@ from tripguard._dynamo.saving import (
     bytecode,
     constant_results,
     files,
+    frozen,
     observations,
+    ranks,
     saver,
     settings,
     verification,
 )
 from tripguard._dynamo.saving.context import MOST_REASONS, Context, DiskCache, Wording, used
 from tripguard._dynamo.saving.errors import NotSaveable
-from tripguard._dynamo.saving.events import Event
+from tripguard._dynamo.saving.events import Event, log
 from tripguard._dynamo.saving.loader import Loader
+from tripguard._dynamo.saving.mirror import Mirror
 from tripguard._dynamo.saving.observations import Observations
 from tripguard._dynamo.strict import waivers
 from tripguard._dynamo.strict.framework.assembly import written_code
@@ -103,7 +107,26 @@ class Visit:
         if self._obstacles or (variant is None and self._is_at_the_limit()):
             return None
         self._loader = Loader(self._context, variant)
-        return self._loader.load()
+        context = self._context
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("%s: the key %s is made of %s", context.name, context.key[:16], context.settings)
+        # Inside a compile, this thread may hold what the other process is waiting for.
+        return self._loader.load(may_wait=observations.current() is None)
+
+    def _why_it_missed(self) -> str:
+        if self._obstacles:
+            return f"it cannot be loaded, since {self._obstacles[0]}. {self._obstacles[0].remedy}"
+        if reasons := min(filter(None, self._loader.rejected.values()), key=len, default=None):
+            return f"its nearest saved entry does not fit: {'; '.join(reasons[:MOST_REASONS])}"
+        return f"{self._context.cache.folder} has no entry that could serve it"
+
+    def raise_if_frozen(self, error: BaseException | None) -> None:
+        """Call this last: it turns the end of a forbidden trace into the user's error."""
+        if type(error) is frozen.Halt and not error.args:
+            hint = "Fill the cache with a run that makes this call; explain() there names what it cannot save"
+            raise frozen.error(
+                self._context.title, f"would be traced: {self._why_it_missed()}. {hint}."
+            ) from None
 
     def _is_at_the_limit(self) -> bool:
         """Whether the function is at a recompile limit. Loading then leaves the miss to Dynamo."""
@@ -122,9 +145,23 @@ class Visit:
         backend, globals_before = context.settings.get("the backend", ""), set(context.frame.f_globals)
         calls = constant_results.Calls(context.constant_results)
         self._seen = Observations(backend, salt, dump_attempt, globals_before, self._obstacles, calls)
-        self._seen.__enter__()
+        seen, turn, cache = self._seen, self._loader.turn, context.cache
+        log.info("%s: miss, under the key %s: %s", context.name, context.key[:16], self._why_it_missed())
+        seen.is_frozen = cache.is_frozen and not self._loader.to_verify
+        if not cache.folder.is_read_only:
+            is_shared = ranks.are_many() or isinstance(cache.folder, Mirror)
+            seen.is_awaited = lambda: is_shared or bool(turn and turn.is_awaited())
+        if turn:
+            turn.keep(functools.partial(_is_of_use, seen.obstacles, seen.reads, ranks.collectives_so_far()))
+        seen.__enter__()
 
     def end_compile(self, outcome: Any) -> None:
+        try:
+            self._end_compile(outcome)
+        finally:
+            self._loader.end_turn()
+
+    def _end_compile(self, outcome: Any) -> None:
         context, seen, rejected = self._context, self._seen, self._loader.rejected
         seen.__exit__()
         if outcome and self._loader.to_verify:
@@ -136,9 +173,15 @@ class Visit:
                 context.cache.met.update(rejected)
                 tally.rejected_entries += len(rejected)
                 context.report(Event("rejected", min(rejected.values(), key=len)[:MOST_REASONS]))
-            saver.save_entry(context, seen, outcome.guarded_code)
-        elif outcome:
+            if not context.cache.folder.is_read_only:
+                saver.save_entry(context, seen, outcome.guarded_code)
+        elif outcome and not context.cache.folder.is_read_only:
             saver.save_giving_up(context, seen, outcome)
+
+
+def _is_of_use(obstacles: list[NotSaveable], reads: ranks.Reads, collectives: int) -> bool:
+    """Whether the waiters can still hope for this compile's entry, and are not needed for a collective."""
+    return not obstacles and not reads.rank and ranks.collectives_so_far() == collectives
 
 
 def _prepare_libraries(names: set[str]) -> None:

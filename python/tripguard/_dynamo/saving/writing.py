@@ -147,6 +147,8 @@ class Writer(pickle.Pickler):
 
     def _replacement(self, value: Any) -> Any:
         kind = type(value)
+        if kind is Blob:
+            return Call(reading.Reader.blob, READER, self.blob(value))
         if kind is int:
             is_known = value >= _SMALLEST_ADDRESS and value in self.locations.by_address
             return self.address(value) if is_known or value in self._addresses else None
