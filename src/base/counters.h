@@ -30,6 +30,7 @@ struct Counters {
   uint64_t direct_resumes = 0;
   uint64_t planned_graphs = 0;
   uint64_t planned_backwards = 0;
+  uint64_t planned_replays = 0;
   std::array<uint64_t, kCauseNames.size()> invalidations{};
   std::array<uint64_t, kAsideNames.size()> asides{};
   std::array<int64_t, kCountedNames.size()> alive{};

@@ -2,11 +2,18 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "base/ref.h"
 
 namespace tripguard {
+
+inline int64_t integer_of(PyObject* value) {
+  const int64_t number = PyLong_AsLongLong(value);
+  if (number == -1 && PyErr_Occurred() != nullptr) throw PythonError();
+  return number;
+}
 
 // The tuple owns its fields, so whoever owns it may keep borrowed pointers to them. Each reader throws if the
 // field is absent or of another type.
@@ -27,9 +34,14 @@ class Record {
     return value;
   }
   [[nodiscard]] bool flag(const char* name) const { return required(name) == Py_True; }
-  [[nodiscard]] int64_t integer(const char* name) const { return to_integer(required(name)); }
+  [[nodiscard]] int64_t integer(const char* name) const { return integer_of(required(name)); }
   [[nodiscard]] std::vector<int64_t> integers(const char* name) const {
-    return each<int64_t>(name, to_integer);
+    return each<int64_t>(name, integer_of);
+  }
+  [[nodiscard]] std::span<PyObject* const> objects(const char* name) const {
+    PyObject* items = required(name);
+    if (!PyTuple_Check(items)) raise(PyExc_TypeError, name);
+    return {PySequence_Fast_ITEMS(items), static_cast<size_t>(PyTuple_GET_SIZE(items))};
   }
   // Reads a tuple of named tuples, each into a T.
   template <typename T>
@@ -38,20 +50,12 @@ class Record {
   }
 
  private:
-  static int64_t to_integer(PyObject* value) {
-    const int64_t number = PyLong_AsLongLong(value);
-    if (number == -1 && PyErr_Occurred() != nullptr) throw PythonError();
-    return number;
-  }
-
   template <typename T, typename Read>
   std::vector<T> each(const char* name, Read read) const {
-    PyObject* items = required(name);
-    if (!PyTuple_Check(items)) raise(PyExc_TypeError, name);
+    const auto items = objects(name);
     std::vector<T> result;
-    result.reserve(static_cast<size_t>(PyTuple_GET_SIZE(items)));
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(items); ++i)
-      result.push_back(read(PyTuple_GET_ITEM(items, i)));
+    result.reserve(items.size());
+    for (PyObject* item : items) result.push_back(read(item));
     return result;
   }
 

@@ -8,8 +8,6 @@
 namespace tripguard {
 namespace {
 
-Ref get(PyObject* object, PyObject* name) { return Ref::checked(PyObject_GetAttr(object, name)); }
-
 void set(PyObject* object, PyObject* name, const Ref& value) {
   if (PyObject_SetAttr(object, name, value.get()) < 0) throw PythonError();
 }
@@ -134,7 +132,7 @@ bool Backward::is_ordinary(PyObject* gradients) const {
     return false;
   }
   if (is_true(keeps_graph_)) {  // saved tensors that were donated to the graph cannot be used twice
-    const Ref donated = get(donation_, TRIPGUARD_NAME("bw_donated_idxs"));
+    const Ref donated = attribute_of(donation_, TRIPGUARD_NAME("bw_donated_idxs"));
     if (!PyList_CheckExact(donated.get()) || PyList_GET_SIZE(donated.get()) != 0) return false;
   }
   return std::ranges::all_of(tangents_, [&](const Tangent& tangent) {
@@ -168,10 +166,10 @@ Ref Backward::call(Call call) {
 
 // The list is the only owner that we leave, so that the graph can free each input after its last use.
 Ref Backward::gather_inputs(PyObject* context, PyObject* gradients) const {
-  Ref inputs = Ref::checked(PySequence_List(get(context, TRIPGUARD_NAME("symints")).get()));
+  Ref inputs = Ref::checked(PySequence_List(attribute_of(context, TRIPGUARD_NAME("symints")).get()));
   for (PyObject* name : {TRIPGUARD_NAME("saved_tensors"), TRIPGUARD_NAME("_tensors_no_vc_check"),
                          TRIPGUARD_NAME("opaque_objects")}) {
-    extend(inputs.get(), get(context, name));
+    extend(inputs.get(), attribute_of(context, name));
   }
   int64_t index = PyList_GET_SIZE(inputs.get());
   for (const Tangent& tangent : tangents_) {

@@ -33,6 +33,18 @@ void replace_item(PyObject* list, int64_t index, Ref value) {
   if (PyList_SetItem(list, index, value.release()) < 0) throw PythonError();
 }
 
+PyObject* described(PyObject* object, PyObject* describe) {
+  const Ref attributes = Ref::checked(PyObject_GenericGetDict(object, nullptr));
+  PyObject* name = TRIPGUARD_NAME("_tripguard_plan");
+  static const cpython::RepeatedLookup lookup;
+  if (PyObject* known = lookup.find(attributes.get(), name)) return known;
+  const Ref made = Ref::checked(PyObject_CallOneArg(describe, object));
+  // Another thread may have been quicker, and be using its own.
+  PyObject* kept = PyDict_SetDefault(attributes.get(), name, made.get());
+  if (kept == nullptr) throw PythonError();
+  return kept;
+}
+
 Ref call_boxed(PyObject* graph, PyObject* inputs, PyObject* context) {
   if (context == nullptr) return Ref::checked(PyObject_CallOneArg(graph, inputs));
   const Ref manager = Ref::checked(PyObject_CallNoArgs(context));

@@ -17,6 +17,13 @@ Ref as_list(Ref result);
 PyObject* item_at(PyObject* list, int64_t index);
 void replace_item(PyObject* list, int64_t index, Ref value);
 
+inline Ref attribute_of(PyObject* object, PyObject* name) {
+  return Ref::checked(PyObject_GetAttr(object, name));
+}
+
+// The result of `describe(object)`, which is asked for once and kept in the object's `__dict__`. Borrowed.
+PyObject* described(PyObject* object, PyObject* describe);
+
 inline Ref call_method(PyObject* object, PyObject* name) {
   return Ref::checked(PyObject_CallMethodNoArgs(object, name));
 }

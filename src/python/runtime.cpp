@@ -32,6 +32,7 @@ nb::dict read_counters() {
   result["direct_resumes"] = state.counters.direct_resumes;
   result["planned_graphs"] = state.counters.planned_graphs;
   result["planned_backwards"] = state.counters.planned_backwards;
+  result["planned_replays"] = state.counters.planned_replays;
   result["invalidations"] = named(kCauseNames, state.counters.invalidations);
   result["asides"] = named(kAsideNames, state.counters.asides);
   result["alive"] = named(kCountedNames, state.counters.alive);

@@ -42,6 +42,14 @@ class TensorView {
   [[nodiscard]] int device_index() const { return static_cast<int8_t>(traits() >> 24U); }
   [[nodiscard]] const char* impl() const { return impl_; }
   [[nodiscard]] const char* storage() const { return pointer(impl_, layout().storage); }
+  [[nodiscard]] int64_t element_count() const { return storage_offset()[1]; }
+  // These two need a storage.
+  [[nodiscard]] uint64_t storage_data() const { return read_word(storage() + layout().data); }
+  // Whether asking for the data raises, warns or copies it. The caller must have proved this on probes.
+  [[nodiscard]] bool has_guarded_data() const {
+    constexpr size_t kFlagsWord = 56;  // in StorageImpl: three other flags, then those for the data
+    return (read_word(storage() + kFlagsWord) & 0x00FF'FFFF'FF00'0000U) != 0;
+  }
   // Empty for a view that takes the answer from its base.
   [[nodiscard]] std::optional<bool> requires_grad() const;
   // Borrowed. None if there is no gradient, and null if it has no Python object yet.

@@ -15,7 +15,7 @@ PACKAGE = Path(tripguard.__file__).parent
 
 
 def test_this_pytorch_matches_every_row(stock):
-    assert survey.Survey.take().problems == {}
+    assert survey.problems(survey.release(), trusting=True, late_too=True) == {}
     tripguard.enable()
     assert [it for it in features.FEATURES if _plugin.attachment().why_off(it)] == []
 

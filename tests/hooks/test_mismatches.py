@@ -219,7 +219,7 @@ def test_doctor_finds_everything_on(stock, capsys):
     said = capsys.readouterr().out
     assert torch.__version__ in said
     for feature in features.FEATURES.values():
-        assert f"{'on ' if feature.since <= survey.release() else 'n/a'}  {feature.title}" in said
+        assert f"{'on ' if feature.is_written_for(survey.release()) else 'n/a'}  {feature.title}" in said
 
 
 def test_doctor_says_what_is_off_and_why(altered, capsys):

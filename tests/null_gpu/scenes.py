@@ -332,7 +332,7 @@ def threads_graphed():
 
     @torch.no_grad()
     def work():
-        for _ in range(4):
+        for _ in range(6):
             compiled(batch())
 
     def step():

@@ -8,12 +8,15 @@ import copy
 import pytest
 import torch
 
+from tripguard._dynamo.hooks import features, survey
+
 from .compare import play, problem
 from .player import STEADY
 from .scenes import SCENES
 from .stand_in import NullGpu
 
 HAS_PLANS = torch.__version__ >= "2.13"
+HAS_TREE_PLANS = features.FEATURES["cuda_graphs"].is_written_for(survey.release())
 RESTARTED = (
     "adamw_graphed",
     "override_on",
@@ -57,6 +60,7 @@ def test_scene(records, scene):
     assert counts["fast_checks"] == counts["checks"] - replaced_weights
     if scene.endswith("_graphed"):
         assert any("replay {" in line for step in ours["steps"] for line in step["log"])
+        assert (counts["planned_replays"] > 0) == HAS_TREE_PLANS
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="the cache on disk needs PyTorch 2.14")

@@ -1,6 +1,9 @@
 """Plays the tensor programs on stock PyTorch and on Tripguard, and compares all that a user could observe.
 
 cd tests && python -m programs.tensor_player [--backend inductor] [--seed FIRST] [--programs COUNT]
+
+With `--device cuda --backend cuda_graphs` it uses `mode="reduce-overhead"`. On the null GPU, which computes
+nothing, it compares what the GPU is asked in place of values.
 """
 
 import argparse
@@ -23,11 +26,13 @@ from torch.utils.checkpoint import checkpoint
 
 import tripguard
 from integration.harness import fresh_compiler
+from null_gpu import stand_in
 
 from .tensor_programs import generate
 
 REPEATS = 7  # the plans take over after a few calls
 DEVICE = "cpu"
+ON_NULL_GPU = stand_in.is_loaded()
 NUMBERS = itertools.count()
 CALLER = contextvars.ContextVar("caller", default="nobody")
 
@@ -114,7 +119,7 @@ def describe(value, others):
         return [index for index, it in enumerate(others) if torch.is_tensor(it) and test(it)]
 
     return {
-        "values": value.detach().float().nan_to_num().tolist(),
+        "values": None if ON_NULL_GPU else value.detach().float().nan_to_num().tolist(),
         "layout": (type(value), value.dtype, value.stride(), value.storage_offset()),
         "autograd": (value.requires_grad, value.is_leaf, type(value.grad_fn).__name__, value.output_nr),
         "version": None if value.is_inference() else value._version,
@@ -181,6 +186,8 @@ def observe(function, scene, rows):
         seen.append((type(error), re.sub(r"0x\w+", "", str(error))[:120]))
     torch.use_deterministic_algorithms(False)
     look("at the end")
+    if ON_NULL_GPU:
+        seen.extend(re.sub(r" code=\w+", "", it) for it in stand_in.take_log())
     observed = seen.copy()
     for it in (seen, storages, failing):
         it.clear()
@@ -195,9 +202,13 @@ def play(program, mode, backend):
     exec(compile(program.source, f"{name}.py", "exec"), scope)
     calls = []
     with fresh_compiler(mode), torch._dynamo.config.patch(recompile_limit=64):
-        function = torch.compile(scope["target"], backend=backend, dynamic=program.dynamic or None)
+        options = {"mode": "reduce-overhead"} if backend == "cuda_graphs" else {"backend": backend}
+        function = torch.compile(scope["target"], **options, dynamic=program.dynamic or None)
         for scene, repeat in itertools.product(program.scenes, range(REPEATS)):
-            if repeat >= 2:
+            if ON_NULL_GPU and repeat <= 2:
+                gc.collect()  # whether a graph is recorded again depends on which addresses are free
+                torch.cuda.empty_cache()
+            if repeat >= 2 or ON_NULL_GPU:
                 gc.disable()  # when a tensor is freed must not depend on the collector
             observed = observe(function, scene, 4 + (program.dynamic and repeat % 2))
             gc.enable()
@@ -224,6 +235,8 @@ def main():
     parser.add_argument("--device", default=DEVICE)
     options = parser.parse_args()
     DEVICE = options.device
+    if ON_NULL_GPU:  # autograd's thread frees tensors after a pass has ended, in a race with the next call
+        torch.autograd.set_multithreading_enabled(False)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "Tripguard (failed|leaves)", tripguard.TripguardWarning)
     logging.disable(logging.CRITICAL)
@@ -235,6 +248,7 @@ def main():
             print(f"seed {seed}, dynamic={program.dynamic}: {fault}\n{program.source}", flush=True)
     counters = tripguard._core.counters()
     print(f"{counters['planned_graphs']} planned calls and {counters['planned_backwards']} backward passes")
+    print(f"{counters['planned_replays']} planned replays of CUDA graphs")
     print(f"{options.programs} programs, of which {failed} failed")
     return 1 if failed else 0
 

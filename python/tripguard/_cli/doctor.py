@@ -34,6 +34,8 @@ def _state(key: str, attachment: Any) -> str:
     feature = FEATURES[key]
     if feature.since > attachment.survey.release:
         return f"n/a  {feature.title} (it needs PyTorch 2.{feature.since})"
+    if not feature.is_written_for(attachment.survey.release):
+        return f"n/a  {feature.title} (it is not written for PyTorch 2.{attachment.survey.release})"
     if why := attachment.why_off(key):
         return f"off  {feature.title}: {why}"
     return f"on   {feature.title}{' (PyTorch guards this itself)' if attachment.is_in_stock(key) else ''}"
@@ -53,7 +55,7 @@ def _run(_options: argparse.Namespace) -> int:
         print(f"\nEverything is off: {reason}")
         return 1
 
-    off = list(filter(attachment.why_off, FEATURES))
+    off = [it for it in FEATURES if not attachment.confirm(it) and attachment.why_off(it)]
     for kind in ("protection", "report", "shortcut"):
         print(f"\n{kind.capitalize()}s")
         for key, feature in FEATURES.items():

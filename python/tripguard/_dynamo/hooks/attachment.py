@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tripguard._dynamo.hooks.features import FEATURES
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.hooks.survey import Survey
+from tripguard._stats import tally
 
 
 class Attachment:
@@ -12,6 +13,7 @@ class Attachment:
         self.survey = Survey.take()
         self._reasons = {key: "; ".join(found) for key in FEATURES if (found := self.survey.obstacles(key))}
         self._attached: list[Patches] = []
+        self._confirmed: set[str] = set()
 
     def is_in_stock(self, feature: str) -> bool:
         since = FEATURES[feature].in_stock_since
@@ -19,7 +21,7 @@ class Attachment:
 
     def applies(self, feature: str) -> bool:
         """False if this release has no need or no place for the feature."""
-        return not self.is_in_stock(feature) and FEATURES[feature].since <= self.survey.release
+        return not self.is_in_stock(feature) and FEATURES[feature].is_written_for(self.survey.release)
 
     def cause(self, feature: str) -> str | None:
         """The feature that keeps this one off, which may be this one itself. None if it is on."""
@@ -34,6 +36,15 @@ class Attachment:
     def why_off(self, feature: str) -> str | None:
         cause = self.cause(feature)
         return cause and (self._reasons[cause] if cause == feature else f"it needs {FEATURES[cause].title}")
+
+    def confirm(self, feature: str) -> bool:
+        """Compare a feature's late rows too, and say whether it is still on."""
+        if self.is_on(feature) and feature not in self._confirmed:
+            if found := self.survey.late_obstacles(feature):
+                self.turn_off(feature, "; ".join(found))
+                tally.unknown_wrappers[feature] += 1
+            self._confirmed.add(feature)
+        return self.is_on(feature)
 
     def turn_off(self, feature: str, reason: str) -> None:
         self._reasons[feature] = reason

@@ -14,6 +14,11 @@ class Feature(NamedTuple):
     """The kinds of strict guard that a rule adds, as logs and `relax` name them."""
     since: int = 0
     """For a shortcut: the first release that it is written for."""
+    skipped: tuple[int, ...] = ()
+    """The later releases that it is not written for."""
+
+    def is_written_for(self, release: int) -> bool:
+        return self.since <= release and release not in self.skipped
 
 
 def _rule(title: str, *needs: str, guards: str = "", in_stock_since: int | None = None) -> Feature:
@@ -103,6 +108,9 @@ FEATURES = {
     "resuming": Feature("shortcut", "the direct lookup after a graph break", ("engine",), since=13),
     "epilogues": Feature("shortcut", "shorter bytecode after a graph", ("feed",), since=13),
     "plans": Feature("shortcut", "the native run-time wrappers", ("disable_wrapper",), since=13),
+    "cuda_graphs": Feature(
+        "shortcut", "the native replay of CUDA graphs", ("tensor_layout",), since=11, skipped=(12, 13, 15)
+    ),
     "build_speedups": Feature("shortcut", "quicker guard building"),
     "saving": Feature("shortcut", "the cache on disk", ("engine", "variants", *RULES), since=14),
 }

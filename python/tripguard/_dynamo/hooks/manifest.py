@@ -429,6 +429,44 @@ INPUTS_ALIGNED = _reproduced(
     "torch._inductor.utils align_inputs_from_check_idxs.run", "plans", "13:fdebc28e8100"
 )
 
+
+def _in_trees(place: str, *digests: str) -> Hook:
+    """A row for the replay of CUDA graphs, with its digests on 2.11, 2.14 and 2.16."""
+    owner, name = place.split()
+    first, second, third = (Digest(name, it) for it in digests)
+    forms = {11: first, 12: None, 14: second, 15: None, 16: third}
+    return Hook(owner, forms, "cuda_graphs", patched=False, is_late=True)
+
+
+INDUCTOR_GRAPH_FINISHED = Hook(
+    "torch._inductor.output_code:CompiledFxGraph",
+    {11: Name("post_compile"), 12: None, 14: Name("post_compile"), 15: None, 16: Name("post_compile")},
+    "cuda_graphs",
+)
+CUDA_GRAPH_CALL = _in_trees(
+    "torch._inductor.compile_fx cudagraphify.run", "c56012fe75ff", "77350603fb2e", "70a5fde65737"
+)
+# All of it, since the engine also relies on which fields never change once a graph is recorded.
+TREES = _in_trees("torch._inductor.cudagraph_trees *", "e40a9b5604e2", "32c0461b367b", "1ef747f0eac8")
+TREE_FUNCTION_CHOSEN = _in_trees(
+    "torch._inductor.cudagraph_trees cudagraphify_impl.deferred_cudagraphify",
+    "680f3ab2bc3f",
+    "417a59965170",
+    "d5e197ba5b71",
+)
+TREE_INPUTS_ALIGNED = _in_trees(
+    "torch._inductor.utils align_inputs_from_check_idxs.run", "fdebc28e8100", "fdebc28e8100", "fdebc28e8100"
+)
+TREE_PARTS = (
+    _in_trees("torch._inductor.utils copy_misaligned_inputs", "ea303f53ebab", "705f5180a933", "705f5180a933"),
+    _in_trees(
+        "torch._inductor.output_code index_expanded_dims", "4dd90b4dc6be", "4dd90b4dc6be", "4dd90b4dc6be"
+    ),
+    _in_trees(
+        "torch.utils._config_module:ConfigModule __getattr__", "15cbaadcda7c", "3942db06b36f", "3942db06b36f"
+    ),
+)
+
 TRAINING_FUNCTION_MADE = Hook(f"{_AOT}:AOTDispatchAutograd", {14: "post_compile(spec)"}, "saving")
 RECORD_CONSIDERED = Hook(
     "torch._functorch._aot_autograd.graph_compile", {14: Name("_should_save_cache")}, "saving"

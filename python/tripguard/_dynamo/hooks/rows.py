@@ -19,7 +19,12 @@ _STARS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 def member(owner: Any, name: str) -> Any:
-    """An attribute, or an item if the owner is a dict. `outer.inner` is the code of a nested function."""
+    """An attribute, or an item if the owner is a dict.
+
+    `outer.inner` is the code of a nested function, and `*` is the whole of a module.
+    """
+    if name == "*":
+        return owner
     first, _, inner = name.partition(".")
     found = owner.get(name, ABSENT) if isinstance(owner, dict) else getattr(owner, first, ABSENT)
     if inner and found is not ABSENT:
@@ -46,7 +51,9 @@ def parameters(function: Any) -> list[str]:
 
 
 def source(function: Any) -> str:
-    """The text of a function or code object without comment lines and blank lines, or "" if there is none."""
+    """The text of a function, code object or module without comment lines and blank lines, or else ""."""
+    if isinstance(function, types.ModuleType):
+        return "\n".join(it.rstrip() for it in linecache.getlines(function.__file__ or "") if _is_code(it))
     # A function that `contextmanager` has made does nothing but run the one that it wraps.
     if getattr(function, "__code__", None) and function.__code__.co_filename.endswith("contextlib.py"):
         function = function.__wrapped__
@@ -145,6 +152,8 @@ class Hook:
         patched: False if we only call or reproduce what is there.
         inherited_since: The release from which the class inherits the method. Until then it must have one
             of its own, or else the work that we watch has moved elsewhere.
+        is_late: `enable()` passes over this row, since its module is slow to import and few programs need
+            it. `Attachment.confirm` compares it before the feature is first used.
     """
 
     def __init__(
@@ -155,10 +164,12 @@ class Hook:
         *,
         patched: bool = True,
         inherited_since: int | None = None,
+        is_late: bool = False,
     ) -> None:
         self.owner_path = "torch._dynamo" + owner if owner.startswith(".") else owner
         self.needed_by = tuple(needed_by.split())
         self.patched = patched
+        self.is_late = is_late
         self._inherited_since = inherited_since
         listed = forms if isinstance(forms, Mapping) else {RELEASES[0]: forms}
         self._forms = {

@@ -28,9 +28,10 @@ def ported_release(text: str) -> int | None:
     return int(found[1]) if found and int(found[1]) in RELEASES else None
 
 
-def problems(release: int, *, trusting: bool) -> dict[Hook, str]:
+def problems(release: int, *, trusting: bool, late_too: bool = False) -> dict[Hook, str]:
     """The rows in which the installed PyTorch is not like that release."""
-    found = {hook: text for hook in all_rows() if (text := hook.problem(release, trusting=trusting))}
+    rows = (it for it in all_rows() if late_too or not it.is_late)
+    found = {hook: text for hook in rows if (text := hook.problem(release, trusting=trusting))}
     return found | {hook: f"{hook.title(release)} is new" for hook in builder.unlisted_methods(release)}
 
 
@@ -58,6 +59,10 @@ class Survey:
 
     def obstacles(self, feature: str) -> list[str]:
         return list(dict.fromkeys(text for hook, text in self.problems.items() if feature in hook.needed_by))
+
+    def late_obstacles(self, feature: str) -> list[str]:
+        rows = (it for it in all_rows() if it.is_late and feature in it.needed_by)
+        return [text for it in rows if (text := it.problem(self.release, trusting=self.is_ported))]
 
 
 def guards_take_a_stack() -> bool:

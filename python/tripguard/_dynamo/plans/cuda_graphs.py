@@ -1,0 +1,38 @@
+"""Puts a plan in place of each function that PyTorch has wrapped for CUDA graph trees."""
+
+import concurrent.futures
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tripguard._dynamo.hooks import closures, manifest
+from tripguard._dynamo.hooks.attachment import Attachment
+from tripguard._dynamo.hooks.patches import Patches
+
+
+@functools.cache
+def _planner() -> Callable[[Any], Any]:
+    trees = importlib.import_module("tripguard._dynamo.plans.trees")
+    # It probes tensors, so it runs in a new thread, where the fake mode of a compile is not active.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return functools.partial(trees.plan_tree_call, pool.submit(trees.connect).result())
+
+
+def _planned(attachment: Attachment, function: Any) -> Any:
+    if not closures.runs(function, manifest.CUDA_GRAPH_CALL) or not attachment.confirm("cuda_graphs"):
+        return function
+    return _planner()(function)
+
+
+def _graph_finished(attachment: Attachment, _result: None, graph: Any, *_: object, **__: object) -> None:
+    if manifest.TREES.owner_path not in sys.modules:
+        return
+    graph.current_callable = _planned(attachment, graph.current_callable)
+    if (runner := getattr(graph, "compiled_fn_runner", None)) is not None:
+        runner.partitions = [_planned(attachment, it) for it in runner.partitions]
+
+
+def install(patches: Patches, attachment: Attachment) -> None:
+    patches.after(manifest.INDUCTOR_GRAPH_FINISHED, functools.partial(_graph_finished, attachment))
