@@ -122,7 +122,7 @@ class _Follower:
             if attempt:
                 misses.warn(attempt)
             if visit:
-                visit.raise_if_frozen(error)
+                visit.raise_if_frozen()
             return answer
 
         if attempt:

@@ -351,6 +351,9 @@ def ranks():
         torch.distributed.init_process_group("fake", rank=0, world_size=2, store=fake_pg.FakeStore())
         mesh = torch.distributed.init_device_mesh("cpu", (2,))
         mesh.get_coordinate(), mesh._sym_get_coordinate(0)
+        fake = types.SimpleNamespace(real_obj=None, wrapped_obj=None, script_class_name="")
+        torch._inductor.codecache.FxGraphCachePickler._reduce_fake_script_object(None, fake)
+        torch.distributed.tensor._utils.compute_local_shape_and_global_offset((2,), mesh, [])
         torch.distributed.destroy_process_group()
 
 

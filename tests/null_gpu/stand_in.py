@@ -51,11 +51,13 @@ class NullGpu:
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
         }
 
-    def python(self, *arguments, **options):
+    def python(self, *arguments, variables=(), **options):
         """Run Python on the null GPU. `options` are for `subprocess.run`."""
         inherited = {name: it for name, it in os.environ.items() if name not in _NOT_INHERITED}
         command = [sys.executable, *map(str, arguments)]
-        return subprocess.run(command, env=inherited | self._variables, check=False, **options)
+        return subprocess.run(
+            command, env=inherited | self._variables | dict(variables), check=False, **options
+        )
 
 
 def is_loaded():

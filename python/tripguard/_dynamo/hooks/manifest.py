@@ -486,6 +486,14 @@ CODE_GENERATED = Hook("torch._inductor.compile_fx", {14: "fx_codegen_and_compile
 ARTIFACT_RECORDED = Hook(
     "torch.compiler._cache:CacheArtifactRecorder", {14: "record(self, content)"}, "saving"
 )
+SHARD_SIZED = Hook(
+    "torch.distributed.tensor._utils",
+    {14: "_compute_local_shape_and_global_offset(global_shape, mesh_shape, my_coordinate, ...)"},
+    "saving",
+)
+OBJECT_HASHED = Hook(
+    "torch._inductor.codecache:FxGraphCachePickler", {14: "_reduce_fake_script_object(self, t)"}, "saving"
+)
 _MESH = "torch.distributed.device_mesh:DeviceMesh"
 RANK_ASKED = (
     Hook("torch.distributed:ProcessGroup", {14: Name("rank")}, "saving"),

@@ -63,7 +63,8 @@ def _guard_manager(translator: Any) -> Any:
 def _tracing(original: Any, translator: Any) -> None:
     seen = observations.current()
     if seen and seen.is_frozen:
-        raise frozen.Halt
+        seen.was_halted, translator.step = True, frozen.halt  # `run` has to clean up after it
+        original(translator)
     if seen is None or seen.obstacles:
         original(translator)
         return

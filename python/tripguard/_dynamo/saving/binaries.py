@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from tripguard._dynamo.saving.events import log
 from tripguard._objects.fingerprints import digest
 
 Built = dict[str, bytes]
-"""Each library by the digest of its source, or for one of Triton's by `_TRITONS` and its name."""
+"""Each library by the digest of its source."""
 
 _TRITONS = "Triton's "
 _SMALLEST_BLOB = 1024
@@ -39,10 +39,6 @@ def is_stored_apart(value: object) -> bool:
 
 def used_by(generated: str) -> Built:
     files = {digest(*it): file for it, file in list(_loaded.items()) if all(part in generated for part in it)}
-    if "async_compile.triton(" in generated:
-        driver = sys.modules["triton"].runtime.driver.active
-        if module := getattr(getattr(getattr(driver, "utils", None), "load_binary", None), "__self__", None):
-            files[_TRITONS + module.__name__] = module.__file__
     return {name: Blob(Path(it).read_bytes()) for name, it in files.items() if os.path.exists(it)}
 
 
@@ -56,14 +52,24 @@ def _file_of(library: bytes) -> Path:
     return path
 
 
-def _start_triton(built: Built) -> None:
-    """Triton builds a library with the C compiler when it first uses a GPU."""
+def of_triton() -> dict[str, bytes]:
+    """The library that Triton builds with the C compiler when it first uses a GPU, as a part of an entry."""
+    driver = (triton := sys.modules.get("triton")) and triton.runtime.driver._active
+    module: Any = getattr(getattr(getattr(driver, "utils", None), "load_binary", None), "__self__", None)
+    with contextlib.suppress(AttributeError, OSError):
+        return {_TRITONS + module.__name__: Blob(Path(module.__file__).read_bytes())}
+    return {}
+
+
+def start_triton(parts: Mapping[str, bytes]) -> None:
+    if not any(it.startswith(_TRITONS) for it in parts) or not torch.accelerator.is_available():
+        return
     from triton import knobs, runtime
 
     before = knobs.build.impl
-    knobs.build.impl = lambda name, *_: str(_file_of(built[_TRITONS + name]))
+    knobs.build.impl = lambda name, *_: str(_file_of(parts[_TRITONS + name]))
     try:
-        runtime.driver.active.utils  # noqa: B018
+        runtime.driver.active  # noqa: B018
     except (KeyError, ImportError) as error:
         log.info("Triton cannot use its saved library: %r", error)
         frozen.forbid(f"would have Triton's library built, since the saved one does not load ({error})")
@@ -73,8 +79,6 @@ def _start_triton(built: Built) -> None:
 
 @contextlib.contextmanager
 def offering(built: Built) -> Iterator[None]:
-    if any(it.startswith(_TRITONS) for it in built):
-        _start_triton(built)
     token = _offered.set(built)
     try:
         yield

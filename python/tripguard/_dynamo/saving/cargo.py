@@ -16,7 +16,7 @@ from torch._functorch import config as aot_config
 
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
-from tripguard._dynamo.saving import binaries, frozen, pickles, tuning
+from tripguard._dynamo.saving import binaries, frozen, pickles, ranks, tuning
 from tripguard._dynamo.saving.archives import Blob
 from tripguard._dynamo.saving.errors import NotSaveable
 
@@ -33,6 +33,8 @@ class Cargo:
     """Whether a backward graph is compiled with the forward, because other processes need both now."""
     offered: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     """The parts of the entry that is being loaded."""
+    tracer: int | None = None
+    """The rank that has compiled the graph, if that could make a difference."""
     records: list[tuple[str, str, bytes]] = dataclasses.field(default_factory=list)
     """The kind, the key and the content of each that PyTorch has written or used."""
     add_parts: Callable[[Mapping[str, bytes]], object] | None = None
@@ -57,6 +59,11 @@ class Cargo:
                 beside = binaries.used_by(code.source_code), tuning.collect(code.source_code, self.keep)
                 parts |= pickles.pickled((code, *beside), binaries.is_stored_apart).as_parts(name)
         return parts
+
+    def constants(self) -> list[object] | None:
+        """The tensors that Inductor has compiled in. None if it has kept no record to tell them by."""
+        codes = [pickle.loads(content) for kind, _, content in self.records if kind == "inductor"]
+        return [it for code in codes for it in code.constants.values()] if codes else None
 
     def add_new_records(self) -> None:
         """Those that came with the entry are left out."""
@@ -100,7 +107,12 @@ def carrying(cargo: Cargo | None) -> Iterator[None]:
 @contextlib.contextmanager
 def calling_the_backend(cargo: Cargo) -> Iterator[None]:
     at_once = {"force_non_lazy_backward_lowering": True} if cargo.compiles_backward else {}
-    with carrying(cargo), binaries.offering(cargo.unload()), aot_config.patch(at_once):
+    with (
+        carrying(cargo),
+        binaries.offering(cargo.unload()),
+        aot_config.patch(at_once),
+        ranks.tagged(cargo.tracer),
+    ):
         yield
 
 

@@ -10,7 +10,7 @@ import torch
 
 from tripguard import _core
 from tripguard._dynamo.lowering.draft import Note
-from tripguard._dynamo.saving import constant_results, entries, events, optimizers, trees
+from tripguard._dynamo.saving import binaries, constant_results, entries, events, optimizers, trees
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.folder import Folder
 from tripguard._dynamo.saving.index import Index
@@ -137,6 +137,11 @@ class Context:
         failures = built.failures(variables) if explains or may_be_empty else []
         if not may_be_empty or (failures := [it for it in failures if not _is_unfilled(built, it)]):
             raise Rejected(*self.cache.wording.differences(self.frame, built, failures[:MOST_REASONS]))
+
+    def adder(self, name: str) -> Callable[[Mapping[str, bytes]], None]:
+        """A function that adds late parts to an entry. They may have its first Triton kernel."""
+        folder = self.cache.folder
+        return lambda parts: folder.add_parts(name, {**parts, **binaries.of_triton()})
 
     def note_use(self, path: Path) -> None:
         self.cache.met.add(path)

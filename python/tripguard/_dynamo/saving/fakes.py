@@ -21,6 +21,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils._traceback import CapturedTraceback
 
+from tripguard._dynamo.saving import ranks
 from tripguard._dynamo.saving.errors import Rejected
 from tripguard._dynamo.saving.pickles import Pickled, pickled
 from tripguard._objects import owners
@@ -47,7 +48,7 @@ class _Input(NamedTuple):
 def _summary(value: Any) -> Iterator[object]:
     """What Dynamo may have compiled in of one node's result."""
     if isinstance(value, torch.Tensor):
-        yield from (value.dtype, value.device, value.dim())
+        yield from (value.dtype, ranks.place_of(value.device), value.dim())
         for size in (*value.shape, *(value.stride() if value.layout is torch.strided else ())):
             yield from _summary(size)
     elif isinstance(value, tuple | list):

@@ -3,18 +3,27 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.saving.errors import FrozenError
 
 
-class Halt(BaseException):
-    """Ends a trace or a load. Dynamo would wrap an `Exception` in one of its own, or suppress it."""
+class Halt(Exception):
+    """Ends a trace or a load. PyTorch may wrap or suppress it, so whoever raises it also notes that."""
 
 
-_loading = contextvars.ContextVar[str | None]("frozen", default=None)
+class _Ban(NamedTuple):
+    function: str
+    breaches: list[str]
+
+
+_ban = contextvars.ContextVar[_Ban | None]("frozen", default=None)
+
+
+def halt() -> None:
+    raise Halt("the cache is frozen")
 
 
 def error(function: str, what: str) -> FrozenError:
@@ -24,29 +33,31 @@ def error(function: str, what: str) -> FrozenError:
 @contextlib.contextmanager
 def loading(function: str | None) -> Iterator[None]:
     """Forbid building, in the name of this function. With None, allow it."""
-    token = _loading.set(function)
+    token = _ban.set(ban := _Ban(function, []) if function else None)
     try:
         yield
-    except Halt as halt:
-        raise error(str(function), *halt.args) from None
     finally:
-        _loading.reset(token)
+        _ban.reset(token)
+        if ban and ban.breaches:
+            raise error(ban.function, ban.breaches[0]) from None
 
 
 def function() -> str | None:
-    return _loading.get()
+    return ban.function if (ban := _ban.get()) else None
 
 
 def forbid(what: str) -> None:
-    if _loading.get():
+    if ban := _ban.get():
+        ban.breaches.append(what)
         raise Halt(what)
 
 
-def _generating(_module: Any, *_: Any, is_backward: bool = False, **__: Any) -> None:
-    if is_backward:
+def _generating(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("is_backward"):
         forbid("would have its backward graph compiled: that had not run when the cache was filled")
     forbid("would have its graph compiled again: Inductor could not cache it, or finds that it has changed")
+    return original(*args, **kwargs)
 
 
 def install(patches: Patches) -> None:
-    patches.before(manifest.CODE_GENERATED, _generating)
+    patches.around(manifest.CODE_GENERATED, _generating)

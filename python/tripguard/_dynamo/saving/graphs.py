@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import copy
 import dataclasses
+import inspect
 import pickle
 import uuid
 from collections.abc import Callable, Iterator
@@ -88,7 +89,8 @@ def _as_current(made: Recording | None) -> Iterator[None]:
 
 def _is_recordable(original: Any, *compiled: Any) -> bool:
     """A record only refers to Inductor's cache. If that lacks the graph, have it hold the code."""
-    if not original(*compiled) and (made := _current.get()):
+    is_code = all(hasattr(inspect.unwrap(it), "post_compile") for it in compiled if it)  # not if it is empty
+    if is_code and not original(*compiled) and (made := _current.get()):
         made.is_private = True
         made.patches.enter_context(aot_config.patch(bundled_autograd_cache=True))
     return bool(original(*compiled))

@@ -14,7 +14,17 @@ from torch._dynamo import convert_frame
 
 from tripguard import _core
 from tripguard._dynamo.hooks.patches import first_line
-from tripguard._dynamo.saving import archives, cargo, entries, frozen, ranks, settings, shapes, verification
+from tripguard._dynamo.saving import (
+    archives,
+    binaries,
+    cargo,
+    entries,
+    frozen,
+    ranks,
+    settings,
+    shapes,
+    verification,
+)
 from tripguard._dynamo.saving.attempts import GaveUp
 from tripguard._dynamo.saving.context import Context, used
 from tripguard._dynamo.saving.errors import FrozenError, Rejected
@@ -162,7 +172,7 @@ class Loader:
         if manifest["verifies"] and not _core.is_verifying():  # its bytecode fetches each input twice
             return None
         context.prepare()
-        carried = cargo.Cargo(manifest["compiles_backward"], parts)
+        carried = cargo.Cargo(manifest["compiles_backward"], parts, manifest["tracer"])
         with context.reader(parts, salt) as reader:
             tree, built = context.check(reader, explains=explains, may_be_empty=manifest["fills_in"])
             sizes = (
@@ -177,6 +187,7 @@ class Loader:
                     context.check(other, explains=explains, may_be_empty=manifest["fills_in"])
             reader.read(parts["results"])
             self._folder.fetch_blobs(archive)
+            binaries.start_triton(parts)
             with cargo.carrying(carried), ranks.watching(reads := ranks.Reads()):
                 saved = None if manifest["gave_up"] else entries.read_code(reader)
             if reads.rank and manifest["rank"] is None:
@@ -196,7 +207,7 @@ class Loader:
         context.index.mark_used(name)
         context.note_use(path)
         if not self._folder.is_read_only:
-            carried.add_parts = functools.partial(self._folder.add_parts, name)
+            carried.add_parts = context.adder(name)
         carried.add_new_records()
         return outcome
 

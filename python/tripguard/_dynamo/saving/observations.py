@@ -84,6 +84,8 @@ class Observations:
     is_awaited: Callable[[], bool] = bool
     """Whether other processes need this entry as soon as it is compiled."""
     is_frozen: bool = False
+    was_halted: bool = False
+    """Whether Dynamo has begun a trace that is forbidden."""
     probes: dict[bytes, list[Any]] = dataclasses.field(default_factory=dict)
     """For the index, by the pickle of the guards that each is made from."""
     outer: "Observations | None" = None
@@ -154,15 +156,29 @@ def _resume_installed(_output: Any, name: str, code: types.CodeType, f_globals: 
 
 @contextlib.contextmanager
 def _among_ranks(seen: Observations, call: backend_calls.BackendCall, module: Any) -> Iterator[None]:
-    hits, collectives = counters["aot_autograd"]["autograd_cache_hit"], ranks.collectives_so_far()
-    ranks.note(seen.reads, [it.target for it in nodes_in(module)], ())
+    def hits() -> int:
+        return int(
+            counters["aot_autograd"]["autograd_cache_hit"]
+            + counters["inductor"]["fxgraph_cache_hit"] * seen.reads.group
+        )
+
+    ranks.note(seen.reads, [*(it.target for it in nodes_in(module)), *seen.wrapped.values()], ())
+    if ranks.are_many() and (seen.reads.group or not call.is_vouched_for):
+        seen.carried.tracer = ranks.own()
+    earlier_hits, collectives = hits(), ranks.collectives_so_far()
+    if ranks.may_change_device():
+        arguments = pytree.tree_leaves([(it.args, it.kwargs) for it in nodes_in(module)])
+        held = (it for part in module.modules() for it in (*vars(part).values(), *part._buffers.values()))
+        seen.reads.device = ranks.names_a_gpu([*arguments, *held])
     yield
+    if ranks.may_change_device() and seen.backend != "eager":
+        constants = seen.carried.constants()
+        seen.reads.device |= call.is_vouched_for if constants is None else ranks.names_a_gpu(constants)
     if ranks.collectives_so_far() != collectives:  # a rank that loaded the entry would not take part
         seen.obstacles.append(NotSaveable("the ranks compile in step", "Turn off compiler collectives"))
-    if ranks.are_many() and (seen.reads.group or not call.is_vouched_for):
+    if seen.carried.tracer is not None:
         # After a hit, nobody has seen what the backend read. And a pickled mesh keeps its maker's place.
-        is_a_hit = counters["aot_autograd"]["autograd_cache_hit"] != hits
-        seen.reads.rank |= is_a_hit or any(ranks.is_in(it) for *_, it in seen.carried.records)
+        seen.reads.rank |= hits() != earlier_hits or any(ranks.is_in(it) for *_, it in seen.carried.records)
 
 
 def _calling_backend(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -172,14 +188,9 @@ def _calling_backend(original: Any, output: Any, module: Any, *args: Any, **kwar
     if seen is None and (carried := cargo.current.get()):  # an entry is being loaded
         with cargo.calling_the_backend(carried):
             return original(output, module, *args, **kwargs)
-    if seen and ranks.are_many():
-        # AOTAutograd's key lacks the rank, though its trace of a DTensor may compile that in. A rank that
-        # loads this entry takes over this key.
-        key = assumptions.of(output).backend_key
-        key.texts.add(text := f"traced by rank {ranks.own()}")
-        key.of_inputs.add(text)
     if seen is None or seen.obstacles:
-        return original(output, module, *args, **kwargs)
+        with ranks.tagged(ranks.own() if seen and ranks.are_many() else None):
+            return original(output, module, *args, **kwargs)
     seen.graph = verification.outline(module, seen.salt)
     seen.call = backend_calls.BackendCall(seen.backend, output, module, *args, **kwargs)
     seen.carried = cargo.Cargo(seen.backend == "inductor" and seen.is_awaited())

@@ -17,7 +17,9 @@ import torch.distributed as dist
 
 from tripguard._dynamo.hooks import manifest, survey
 from tripguard._dynamo.hooks.patches import Patches
+from tripguard._dynamo.saving import descriptions
 from tripguard._dynamo.saving.errors import Rejected
+from tripguard._dynamo.saving.events import log
 from tripguard._dynamo.saving.writing import Call
 
 # They pass the question on, for whoever has called them.
@@ -31,6 +33,12 @@ _ONLOOKERS = (
     *("torch._logging", "torch._dynamo.pgo", "torch._inductor.debug"),
     *("tripguard._cli", "tripguard._dynamo.saving", "tripguard._dynamo.strict"),
 )
+# These call operators, and never a mesh.
+_CALL_OPERATORS = {
+    *("torch._dynamo.utils", "torch.fx.interpreter", "torch.fx.experimental.proxy_tensor"),
+    *("torch.autograd.graph", "torch._ops", "torch._tensor", "torch.nn.functional", "torch.utils._stats"),
+}
+_TAG = " compiled by rank "
 _KEPT_BY_A_MESH = {"_coordinate_on_dim", "_rank"}
 _PACKAGES = ("torch.distributed", "torch._C._distributed_c10d", "torch._ops._c10d", "torch._ops.c10d")
 
@@ -42,6 +50,8 @@ class Reads:
     rank: bool = False
     group: bool = False
     """Anything else of the process group, such as its size."""
+    device: bool = False
+    """Whether the graph holds on to a GPU, though `compile_on_one_rank` is set."""
 
 
 current = contextvars.ContextVar[Reads | None]("ranks", default=None)
@@ -84,18 +94,74 @@ def may_change_device() -> bool:
     return survey.release() >= 16 and bool(torch.compiler.config.compile_on_one_rank)
 
 
+def is_the_current_gpu(device: Any) -> bool:
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    return bool(gpu and device == torch.device(gpu.type, torch.accelerator.current_device_index()))
+
+
+def place_of(device: torch.device) -> object:
+    """What must be the same of a tensor's device in each rank that shares an entry."""
+    return device.type if may_change_device() and is_the_current_gpu(device) else device
+
+
+def names_a_gpu(values: Iterable[object]) -> bool:
+    devices: Any = (it.device if isinstance(it, torch.Tensor) else it for it in values)
+    return any(type(it) is torch.device and it.index is not None for it in devices)
+
+
+def _asker() -> str:
+    """The module of the code that wants the rank."""
+    frame: Any = sys._getframe(2)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__"))
+
+
 def _asking(original: Any, owner: Any, *arguments: Any) -> Any:
     """Under `compile_on_one_rank` a mesh answers with a symbol, which each rank works out at run time."""
-    if not isinstance(answer := original(owner, *arguments), torch.SymInt) and (reads := current.get()):
-        reads.rank = reads.rank or not _is_for_an_onlooker()
+    answer, reads = original(owner, *arguments), current.get()
+    if reads and not reads.rank and not isinstance(answer, torch.SymInt):
+        asker = _asker()
+        # DTensor's dispatcher, in C++, asks for the whole coordinate only to see that there is one.
+        is_the_dispatcher = original.__name__ == "get_coordinate" and asker in _CALL_OPERATORS
+        if not is_the_dispatcher and not asker.startswith(_ONLOOKERS):
+            log.debug("this compile reads the rank, in %s", asker)
+            reads.rank = True
     return answer
 
 
-def _is_for_an_onlooker() -> bool:
-    frame: Any = sys._getframe(2)
-    while frame and str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS):
-        frame = frame.f_back
-    return bool(frame) and str(frame.f_globals.get("__name__")).startswith(_ONLOOKERS)
+def _sizing_a_shard(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """The size of a shard does not tell the rank if the first rank's is as large as the last one's."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    if current.get() is None or len(args) != 5:
+        return original(*args, **kwargs)
+    shape, mesh_shape, _, placements, skips_offset = args
+    is_plain = all(type(it) is int for it in shape) and all(
+        type(it) in (Shard, Replicate, Partial) for it in placements
+    )
+    if skips_offset and is_plain:
+        ends = [0] * len(mesh_shape), [it - 1 for it in mesh_shape]
+        first, last = (original(shape, mesh_shape, it, placements, True) for it in ends)
+        if first == last:
+            return first
+    return original(*args)
+
+
+def tagged(rank: int | None) -> Any:
+    """Keeps apart what each rank compiles in PyTorch's caches, since their keys lack the rank.
+
+    A rank that loads a shared entry takes the tag of the rank that has compiled it.
+    """
+    tag = {} if rank is None else {"cache_key_tag": f"{torch.compiler.config.cache_key_tag}{_TAG}{rank}"}
+    return torch.compiler.config.patch(tag)
+
+
+def _hashing_an_input(original: Any, pickler: Any, fake: Any) -> Any:
+    """PyTorch's keys have all of a mesh, with this rank's place in it. The tag stands in for that."""
+    if _TAG in torch.compiler.config.cache_key_tag and type(fake.real_obj) is dist.DeviceMesh:
+        return str, (descriptions.describe(fake.real_obj),)
+    return original(pickler, fake)
 
 
 def is_of_the_package(value: Any) -> bool:
@@ -142,15 +208,17 @@ def _same(what: str, ask: Any, expected: object) -> None:
         raise Rejected(f"{what}: {expected} -> {now}")
 
 
-def checks(reads: Reads, names_the_device: bool) -> Iterator[Call]:
+def checks(reads: Reads) -> Iterator[Call]:
     if reads.rank or reads.group:
         yield Call(_same, "the process group", _group, _group())
     if reads.rank:
         yield Call(_same, "the rank", own, own())
-    if names_the_device and may_change_device() and torch.accelerator.is_available():
+    if reads.device and torch.accelerator.is_available():
         yield Call(_same, "the current device", _device, _device())
 
 
 def install(patches: Patches) -> None:
     for hook in manifest.RANK_ASKED:
         patches.around(hook, _asking)
+    patches.around(manifest.OBJECT_HASHED, _hashing_an_input)
+    patches.around(manifest.SHARD_SIZED, _sizing_a_shard)

@@ -137,6 +137,5 @@ def of_trace(seen: Observations, writer: Writer, globals_loaded: set[str]) -> It
     values = (*met, *seen.inlined.values(), *seen.wrapped.values(), *seen.ran.known.values())
     codes = (it.__code__ for it in values if _is_a_users_function(it))
     ranks.note(seen.reads, values, (writer.locations.code.value, *codes))
-    names_the_device = bool(seen.call and (not seen.call.is_vouched_for or not seen.call.recording))
-    yield from ranks.checks(seen.reads, names_the_device)
+    yield from ranks.checks(seen.reads)
     yield from files.checks(values, writer, seen.began)

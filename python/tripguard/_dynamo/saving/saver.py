@@ -13,7 +13,7 @@ import torch
 from tripguard import _core
 from tripguard._dynamo.hooks.patches import first_line
 from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
-from tripguard._dynamo.saving import archives, bytecode, entries, index, ranks
+from tripguard._dynamo.saving import archives, binaries, bytecode, entries, index, ranks
 from tripguard._dynamo.saving.attempts import GaveUp
 from tripguard._dynamo.saving.context import Context
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
@@ -65,6 +65,7 @@ def _write(context: Context, seen: Observations, parts: entries.Parts, number: i
         "fills_in": any(it.was_empty for it in seen.assumed.untraced),
         "graph": seen.graph,
         "rank": ranks.own() if seen.reads.rank else None,
+        "tracer": seen.carried.tracer,
         "compiles_backward": seen.carried.compiles_backward,
         **dict.fromkeys(("ends_the_call", "verifies", "gave_up"), False),
         **fields,
@@ -97,8 +98,10 @@ def _save(context: Context, seen: Observations, guarded: Any) -> None:
     if call and (not call.is_vouched_for or (call.recording and call.recording.late)):
         parts |= seen.carried.take()
     seen.carried.records.clear()
+    if call and seen.backend == "inductor":
+        parts |= binaries.of_triton()
     name = _write(context, seen, parts, number, ends_the_call=ends_the_call, verifies=_core.is_verifying())
-    add_parts = functools.partial(context.cache.folder.add_parts, name)
+    add_parts = context.adder(name)
     if call and call.recording and call.is_vouched_for:
         call.recording.add_parts = add_parts
     else:

@@ -122,14 +122,13 @@ class _Flattener:
                 addresses = argument if isinstance(argument, tuple) else [argument]
                 for address in filter(None, addresses):
                     writer.address(address)  # it raises for an object that cannot be found
-        if isinstance(kind, guards.Tensor) and ranks.may_change_device() and _is_on_the_current_gpu(kind):
+        if (
+            isinstance(kind, guards.Tensor)
+            and ranks.may_change_device()
+            and ranks.is_the_current_gpu(kind.device)
+        ):
             return Call(_on_this_device, guard)
         return guard
-
-
-def _is_on_the_current_gpu(kind: guards.Tensor) -> bool:
-    gpu = torch.accelerator.current_accelerator(check_available=True)
-    return bool(gpu and kind.device == torch.device(gpu.type, torch.accelerator.current_device_index()))
 
 
 def _is_this_device() -> _core.Guard:

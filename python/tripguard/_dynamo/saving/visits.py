@@ -120,9 +120,9 @@ class Visit:
             return f"its nearest saved entry does not fit: {'; '.join(reasons[:MOST_REASONS])}"
         return f"{self._context.cache.folder} has no entry that could serve it"
 
-    def raise_if_frozen(self, error: BaseException | None) -> None:
+    def raise_if_frozen(self) -> None:
         """Call this last: it turns the end of a forbidden trace into the user's error."""
-        if type(error) is frozen.Halt and not error.args:
+        if self._seen.was_halted:
             hint = "Fill the cache with a run that makes this call; explain() there names what it cannot save"
             raise frozen.error(
                 self._context.title, f"would be traced: {self._why_it_missed()}. {hint}."
@@ -149,7 +149,7 @@ class Visit:
         log.info("%s: miss, under the key %s: %s", context.name, context.key[:16], self._why_it_missed())
         seen.is_frozen = cache.is_frozen and not self._loader.to_verify
         if not cache.folder.is_read_only:
-            is_shared = ranks.are_many() or isinstance(cache.folder, Mirror)
+            is_shared = ranks.are_many() or ranks.may_change_device() or isinstance(cache.folder, Mirror)
             seen.is_awaited = lambda: is_shared or bool(turn and turn.is_awaited())
         if turn:
             turn.keep(functools.partial(_is_of_use, seen.obstacles, seen.reads, ranks.collectives_so_far()))
