@@ -14,6 +14,7 @@ from tripguard._switch import disable, enable, no_recompiles
 from tripguard._warnings import TripguardWarning
 
 if TYPE_CHECKING:
+    from tripguard._graphs.public import StaleGraphError, graph_changes
     from tripguard._library.cache import Cache
     from tripguard._library.changes import Difference
     from tripguard._library.guards import Guards
@@ -47,6 +48,7 @@ __all__ = [
     "ShapeEnv",
     "Source",
     "Specialized",
+    "StaleGraphError",
     "Stats",
     "Symbolic",
     "TripguardWarning",
@@ -55,6 +57,7 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "graph_changes",
     "no_recompiles",
     "on_recompile",
     "pin",

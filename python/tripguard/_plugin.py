@@ -120,12 +120,35 @@ def _warning(attached: Attachment, strict: bool) -> str | None:
     return f"{start}: {'; '.join(listed)}. Run `tripguard doctor` to see what is on."
 
 
-def enable(*, strict: bool, verify: bool, trace_changes: bool = False, cache: Options | None = None) -> None:
+def _guard_graphs(attached: Attachment, trace_changes: bool) -> None:
+    from tripguard._graphs import guarding
+
+    if reason := attached.why_off("captured_graphs") or guarding.attach(traces_changes=trace_changes):
+        attached.turn_off("captured_graphs", reason)
+        warn_once(
+            f"Tripguard cannot guard CUDA graphs on PyTorch {survey.version()}: {reason}.", stacklevel=4
+        )
+
+
+def _release_graphs(*, for_good: bool) -> None:
+    if guarding := sys.modules.get("tripguard._graphs.guarding"):
+        guarding.detach(for_good=for_good)
+
+
+def enable(
+    *,
+    strict: bool,
+    verify: bool,
+    trace_changes: bool = False,
+    cache: Options | None = None,
+    cuda_graphs: bool = False,
+) -> None:
     global _enabled
     # No compile may see half of the patches.
     with convert_frame.compile_lock:
+        _release_graphs(for_good=not cuda_graphs)
         if _enabled is None or _enabled.strict != strict:
-            disable()
+            disable(keeps_graphs=True)
             _enabled = _Enabled(strict, Attachment())
             try:
                 _attach(_enabled.attachment, strict)
@@ -146,15 +169,18 @@ def enable(*, strict: bool, verify: bool, trace_changes: bool = False, cache: Op
         _core.set_verify(verify)
         _core.set_active(_enabled.attachment.is_on("engine"))
         _core.new_epoch()
+        if cuda_graphs:
+            _guard_graphs(_enabled.attachment, trace_changes)
         saving.stop()
         if cache is not None:
             saving.start(cache, _enabled.attachment, strict, _saved_entries)
 
 
-def disable() -> None:
+def disable(*, keeps_graphs: bool = False) -> None:
     global _enabled
     with convert_frame.compile_lock if _enabled else contextlib.nullcontext():
         enabled, _enabled = _enabled, None
+        _release_graphs(for_good=not keeps_graphs)
         _core.set_active(False)
         _core.set_verify(False)
         writers.set_wanted("enable", False)

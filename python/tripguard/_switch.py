@@ -36,6 +36,7 @@ def enable(
     cache: str | os.PathLike[str] | None = None,
     read_only: bool = False,
     frozen: bool = False,
+    cuda_graphs: bool | None = None,
 ) -> None:
     """Check the guards of all code that `torch.compile` compiles from now on, in every thread.
 
@@ -57,8 +58,13 @@ def enable(
             signs it. With that key it may also be a URL of fsspec's, such as `s3://bucket/prefix`.
         read_only: Load from the cache, and add nothing to it.
         frozen: Like `read_only`, and raise `FrozenError` as soon as anything would be traced or built.
+        cuda_graphs: Also guard each CUDA graph that the program captures from now on, so that a stale replay
+            raises `StaleGraphError`. By default it is off, unless `TRIPGUARD_CUDA_GRAPHS` is set to anything
+            but `0` or the empty string.
     """
-    flags = {"strict": strict, "verify": verify, "trace_changes": trace_changes}
+    if cuda_graphs is None:
+        cuda_graphs = options.is_set("TRIPGUARD_CUDA_GRAPHS")
+    flags = {"strict": strict, "verify": verify, "trace_changes": trace_changes, "cuda_graphs": cuda_graphs}
     for name, value in (flags | {"read_only": read_only, "frozen": frozen}).items():
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
@@ -81,7 +87,7 @@ def enable(
         try:
             from tripguard import _plugin
 
-            _plugin.enable(strict=strict, verify=verify, trace_changes=trace_changes, cache=wanted)
+            _plugin.enable(**flags, cache=wanted)
         except (ImportError, AttributeError) as error:
             cause = f"{type(error).__name__}: {error}"
             _step_aside(f"Tripguard does not know PyTorch {torch.__version__} ({cause})", wanted)

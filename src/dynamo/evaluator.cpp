@@ -28,6 +28,8 @@ PyObject* evaluate_without_dynamo(PyThreadState* thread, _PyInterpreterFrame* fr
 PyObject* evaluate(PyThreadState* thread, _PyInterpreterFrame* frame, int is_throwing) {
   if (FrameWatch* watch = state.frame_watch) {
     if (watch->covers(thread)) return watch->evaluate(thread, frame, is_throwing);
+  } else if (self().frame_listener != nullptr) {
+    self().frame_listener(frame);
   } else if (_PyInterpreterState_GetEvalFrameFunc(thread->interp) == evaluate) {
     return evaluate_without_dynamo(thread, frame, is_throwing);
   }
@@ -79,7 +81,8 @@ void connect(Ref set_callback, Ref get_callback) {
 
 bool put_in_place() {
   Evaluator& ours = self();
-  if (!ours.set_callback || (state.frame_watch == nullptr && !eager_calls::is_counting())) return false;
+  const bool is_wanted = state.frame_watch != nullptr || ours.frame_listener != nullptr;
+  if (!ours.set_callback || (!is_wanted && !eager_calls::is_counting())) return false;
   if (installed() != ours.dynamos) {
     ours.has_rival = installed() != _PyEval_EvalFrameDefault && installed() != evaluate;
     if (!ours.has_rival) install(evaluate);

@@ -9,6 +9,9 @@
 
 namespace tripguard {
 
+class Scope;
+class Tree;
+
 struct Evaluator {
   // Dynamo's functions for this thread's frame callback.
   Ref set_callback;
@@ -17,6 +20,9 @@ struct Evaluator {
   bool has_rival = false;  // another tool has the place that ours would take
   // Calls in progress, in all threads, inside which Dynamo may be turned off and on again.
   size_t outer_calls = 0;
+  // Set while a CUDA graph is captured: they hear of each frame that starts, and each entry that passes.
+  void (*frame_listener)(_PyInterpreterFrame* frame) noexcept = nullptr;
+  void (*entry_listener)(const Tree& tree, Scope& scope) = nullptr;
 };
 
 namespace evaluator {

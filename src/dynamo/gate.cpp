@@ -38,6 +38,9 @@ bool Gate::passes(PyObject* locals) {
   if (cache) cache->confirmed = passes;
   if (!passes) return false;
   if (cache) cache->promote(*entry_);
+  if (const auto listener = state.evaluator->entry_listener) {
+    if (const Rc<const Tree> tree = entry_->tree()) listener(*tree, scope);
+  }
   CheckpointPass::note_run(entry_->frame_code, entry_.get());
   if (host().lookup_is_plain && !host().is_profiling()) Feed::offer(*entry_, check, false);
   return true;

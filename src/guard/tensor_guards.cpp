@@ -153,6 +153,44 @@ class DataPointer : public Guard {
   PyObject* read_;
 };
 
+// The tensor lies at this place in this storage, with this dtype and layout. Its class, its flags and its
+// gradient are free to change. A tensor that cannot be read in place fails.
+class TensorPlace : public Guard {
+ public:
+  explicit TensorPlace(Arguments arguments)
+      : storage_(arguments.bits(0)), offset_(arguments.integer(1)), dtype_(arguments.bits(2)) {
+    const Arguments sizes = arguments.tuple(3);
+    const Arguments strides = arguments.tuple(4);
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      sizes_.push_back(sizes.integer(i));
+      strides_.push_back(strides.integer(i));
+    }
+  }
+
+  bool holds(PyObject* value, Scope& /*scope*/) const override {
+    const TensorView tensor(value);
+    return tensor.is_plain() && address_of(tensor.storage()) == storage_ &&
+           *tensor.storage_offset() == offset_ && tensor.dtype() == dtype_ &&
+           static_cast<size_t>(tensor.rank()) == sizes_.size() &&
+           std::equal(sizes_.begin(), sizes_.end(), tensor.sizes()) &&
+           std::equal(strides_.begin(), strides_.end(), tensor.strides());
+  }
+
+  bool observe(Seen value, Evidence& evidence) const override {
+    const TensorView tensor(value.object);
+    if (!tensor.is_plain() || tensor.rank() > TensorView::kInlineRank) return false;
+    tensor.observe_place(value, evidence);
+    return true;
+  }
+
+ private:
+  uint64_t storage_;
+  int64_t offset_;
+  uint64_t dtype_;
+  std::vector<int64_t> sizes_;
+  std::vector<int64_t> strides_;
+};
+
 // An object that lacks this attribute passes. One that has it fails, or is judged by a function.
 class Unflagged : public Guard {
  public:
@@ -207,11 +245,9 @@ class DispatchKeys : public Guard {
 };
 
 const Registration kKinds{
-    maker<TensorMatch>("tensor"),
-    maker<DataPointer>("data_pointer"),
-    maker<NoOwnAttribute>("no_own_attribute"),
-    maker<Unflagged>("unflagged"),
-    maker<DispatchKeys>("dispatch_keys"),
+    maker<TensorMatch>("tensor"),       maker<DataPointer>("data_pointer"),
+    maker<TensorPlace>("tensor_place"), maker<NoOwnAttribute>("no_own_attribute"),
+    maker<Unflagged>("unflagged"),      maker<DispatchKeys>("dispatch_keys"),
 };
 
 }  // namespace

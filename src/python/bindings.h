@@ -33,5 +33,6 @@ void bind_plans(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_reports(nb::module_& module);
 void bind_cache(nb::module_& module);
+void bind_captures(nb::module_& module);
 
 }  // namespace tripguard

@@ -25,4 +25,5 @@ NB_MODULE(_core, module) {
   bind_plans(module);
   bind_runtime(module);
   bind_reports(module);
+  bind_captures(module);
 }

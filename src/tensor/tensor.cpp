@@ -25,24 +25,39 @@ void TensorView::observe_plainness(uint32_t level, Evidence& evidence) const {
   evidence.poll(impl_ + layout().rank, level, Cause::tensor);
 }
 
+void TensorView::fix(Pattern& pattern, const void* word) const {
+  const auto index = static_cast<size_t>(static_cast<const char*>(word) - block()) / sizeof(uint64_t);
+  pattern.mask.at(index) = ~uint64_t{0};
+  pattern.value.at(index) = read_word(word);
+}
+
 void TensorView::observe_metadata(uint32_t level, unsigned fixed_sizes, unsigned fixed_strides,
                                   Evidence& evidence) const {
-  // The block ends with the keys, and reaches back past the rank.
-  const char* block = impl_ + layout().keys - ((Pattern::kWords - 1) * sizeof(uint64_t));
   Pattern pattern;
-  const auto fix = [&](const void* word) {
-    const auto index = static_cast<size_t>(static_cast<const char*>(word) - block) / sizeof(uint64_t);
-    pattern.mask.at(index) = ~uint64_t{0};
-    pattern.value.at(index) = read_word(word);
-  };
-  fix(impl_ + layout().rank);
-  fix(impl_ + layout().traits);
-  fix(impl_ + layout().keys);
+  fix(pattern, impl_ + layout().rank);
+  fix(pattern, impl_ + layout().traits);
+  fix(pattern, impl_ + layout().keys);
   for (unsigned dimension = 0; dimension < rank(); ++dimension) {
-    if (((fixed_sizes >> dimension) & 1U) != 0) fix(sizes() + dimension);
-    if (((fixed_strides >> dimension) & 1U) != 0) fix(strides() + dimension);
+    if (((fixed_sizes >> dimension) & 1U) != 0) fix(pattern, sizes() + dimension);
+    if (((fixed_strides >> dimension) & 1U) != 0) fix(pattern, strides() + dimension);
   }
-  evidence.poll(block, pattern, level);
+  evidence.poll(block(), pattern, level);
+}
+
+void TensorView::observe_place(Seen seen, Evidence& evidence) const {
+  // An anchored tensor stays a tensor, whatever is assigned to its `__class__`.
+  const uint32_t body = seen.anchored ? seen.level : evidence.typed(seen).body;
+  evidence.poll(reinterpret_cast<const char*>(object_) + layout().impl, body, Cause::tensor);
+  observe_storage(body + 1, evidence);
+  Pattern pattern;
+  fix(pattern, impl_ + layout().rank);
+  fix(pattern, impl_ + layout().traits);
+  fix(pattern, storage_offset());
+  for (unsigned dimension = 0; dimension < rank(); ++dimension) {
+    fix(pattern, sizes() + dimension);
+    fix(pattern, strides() + dimension);
+  }
+  evidence.poll(block(), pattern, body + 1);
 }
 
 void TensorView::observe_requires_grad(uint32_t level, Evidence& evidence) const {

@@ -68,6 +68,8 @@ class TensorView {
   void observe_requires_grad(uint32_t level, Evidence& evidence) const;
   void observe_storage(uint32_t level, Evidence& evidence) const;
   void observe_data(uint32_t level, Evidence& evidence) const;
+  // The storage, offset, dtype, sizes and strides, in as few facts as can be. It needs no observe().
+  void observe_place(Seen seen, Evidence& evidence) const;
   std::optional<Seen> observe_grad(uint32_t level, Evidence& evidence) const;
 
  private:
@@ -80,6 +82,11 @@ class TensorView {
     return reinterpret_cast<const int64_t*>(impl_ + offset);
   }
   [[nodiscard]] uint64_t traits() const { return read_word(impl_ + layout().traits); }
+  // The block of a Pattern ends with the keys, and reaches back past the rank.
+  [[nodiscard]] const char* block() const {
+    return impl_ + layout().keys - ((Pattern::kWords - 1) * sizeof(uint64_t));
+  }
+  void fix(Pattern& pattern, const void* word) const;
   [[nodiscard]] const char* autograd() const { return pointer(impl_, layout().autograd); }
 
   PyObject* object_;

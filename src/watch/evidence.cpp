@@ -257,7 +257,8 @@ Seen Evidence::dict_value_at(Seen dict, PyObject* index) {
 }
 
 std::optional<Seen> Evidence::instance_dict(Seen seen, bool lazily) {
-  const uint32_t body = typed(seen).body;
+  // Assigning to `__class__` keeps the layout, so an anchored object's slot stays where it is.
+  const uint32_t body = seen.anchored ? seen.level : typed(seen).body;
   // This turns inline values into a real dict, which every later store then goes through.
   PyObject** slot = _PyObject_GetDictPtr(seen.object);
   if (slot == nullptr) {

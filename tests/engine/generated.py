@@ -61,6 +61,7 @@ EXAMPLES = {
     guards.Tensor: adapter.metadata_guard,
     guards.MembersInOrder: lambda members: guards.MembersInOrder(tuple(members)),
     guards.DataPointer: tensors.pointer_guard,
+    guards.TensorPlace: lambda tensor: guards.TensorPlace(*_core.place_of(tensor)),
     guards.DispatchKeys: lambda keys: guards.DispatchKeys(_core.effective_keys(keys.raw_repr(), False)),
 }
 

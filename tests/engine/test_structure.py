@@ -21,6 +21,7 @@ LAYERS = [
     "cache",
     "dynamo",
     "plan",
+    "capture",
     "python",
 ]
 

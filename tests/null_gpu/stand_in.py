@@ -65,18 +65,23 @@ def is_loaded():
     return hasattr(ctypes.CDLL(None), "null_gpu_take_log")
 
 
+def take_text():
+    """In a process on the null GPU, what it has logged since the last call."""
+    take = ctypes.CDLL(None).null_gpu_take_log
+    take.restype = ctypes.c_char_p
+    return take().decode()
+
+
 def take_log():
-    """In a process on the null GPU, the lines that it has logged since the last call.
+    """The lines of `take_text()`.
 
     Addresses, streams and events are numbered in order of appearance, so that two processes can be compared.
     The default stream is always `stream#0`.
     """
-    take = ctypes.CDLL(None).null_gpu_take_log
-    take.restype = ctypes.c_char_p
     seen = {"@": {}, "stream#": {"0": 0}, "event#": {}}
 
     def renumbered(match):
         numbers = seen[match[1]]
         return f"{match[1]}{numbers.setdefault(match[2], len(numbers))}"
 
-    return re.sub(r"(@|stream#|event#)([0-9a-f]+)", renumbered, take().decode()).splitlines()
+    return re.sub(r"(@|stream#|event#)([0-9a-f]+)", renumbered, take_text()).splitlines()

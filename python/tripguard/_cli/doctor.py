@@ -21,7 +21,7 @@ def _enable() -> tuple[Any, str]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", tripguard.TripguardWarning)
         try:
-            tripguard.enable()
+            tripguard.enable(cuda_graphs=True)
         except (ImportError, OSError) as error:
             return None, str(error)
     plugin = sys.modules.get("tripguard._plugin")

@@ -24,13 +24,16 @@ class Job:
     """The folder or the URL of saved entries."""
     read_only: bool = False
     frozen: bool = False
+    cuda_graphs: bool = False
 
     def environment(self) -> dict[str, str]:
         path = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
         cache = {"TRIPGUARD_CACHE": options.absolute(self.cache)} if self.cache else {}
         cache |= {"TRIPGUARD_CACHE_READ_ONLY": "1"} if self.read_only else {}
         cache |= {"TRIPGUARD_CACHE_FROZEN": "1"} if self.frozen else {}
-        return {**os.environ, **cache, "PYTHONPATH": path, _VARIABLE: json.dumps(dataclasses.asdict(self))}
+        graphs = {"TRIPGUARD_CUDA_GRAPHS": "1"} if self.cuda_graphs else {}
+        job = json.dumps(dataclasses.asdict(self))
+        return {**os.environ, **cache, **graphs, "PYTHONPATH": path, _VARIABLE: job}
 
     @classmethod
     def of_this_process(cls) -> "Job":

@@ -26,6 +26,8 @@ def register(commands: Any) -> None:
         add("--cache", metavar="FOLDER_OR_URL", help="save compiled code there, and start from it")
         add("--read-only", action="store_true", help="add nothing to the cache")
         add("--frozen", action="store_true", help="fail as soon as anything would be traced or built")
+        add("--cuda-graphs", action="store_true", help="guard the CUDA graphs that the program captures")
+    audit.add_argument("--cuda-graphs", action="store_true", help="an audit always counts stale replays")
 
 
 def _add(commands: Any, name: str, run: Callable[[argparse.Namespace], int], summary: str) -> Any:
@@ -45,7 +47,7 @@ def _job(task: Literal["run", "profile"], options: argparse.Namespace) -> Job:
     except ValueError as error:
         raise program.UsageError(str(error)) from error
     cache = {"cache": options.cache, "read_only": options.read_only, "frozen": options.frozen}
-    return Job(task, not options.no_strict, options.trace_changes, **cache)
+    return Job(task, not options.no_strict, options.trace_changes, cuda_graphs=options.cuda_graphs, **cache)
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -74,10 +76,15 @@ def _audit(options: argparse.Namespace) -> int:
     from tripguard._reports import merging, terminal
 
     empty = {"calls": 0, "stale_calls": 0, "findings": [], "unaudited": {}}
-    code, reports = collection.collect(words, Job("audit", trace_changes=True), empty, merging.audits)
+    code, reports = collection.collect(
+        words, Job("audit", trace_changes=True, cuda_graphs=True), empty, merging.audits
+    )
     written = collection.write(options.json, reports, collection.as_json)
     for report in reports:
         terminal.show_audit(report)
     if not any(report["calls"] or report["unaudited"] for report in reports):
-        print("tripguard audit: Tripguard saw no compiled call, so nothing was audited", file=sys.stderr)
+        print(
+            "tripguard audit: Tripguard saw no compiled call and no replay, so nothing was audited",
+            file=sys.stderr,
+        )
     return code or int(not written or any(report["stale_calls"] for report in reports))

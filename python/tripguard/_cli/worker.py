@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import json
 import multiprocessing.util
 import os
@@ -15,9 +16,9 @@ import torch
 
 import tripguard
 from tripguard._cli.job import Job, rank_from_environment
-from tripguard._dynamo.hooks import manifest
+from tripguard._dynamo.hooks import captures, manifest
 from tripguard._dynamo.hooks.patches import Patches, target_of
-from tripguard._dynamo.hooks.rows import RELEASES
+from tripguard._dynamo.hooks.rows import RELEASES, Hook
 
 # The report is also saved early, in case the process is killed. That may take 1/20 of its time.
 _PATIENCE = 20
@@ -26,24 +27,38 @@ _lock = threading.RLock()
 _waiting: list[Job] = []
 
 
-def start_at_first_compile() -> None:
-    """Enable Tripguard later: Dynamo is only half imported now, and many processes never compile."""
+@functools.cache
+def _wait() -> None:
     _waiting.append(Job.of_this_process())
+
+
+def _start_at(place: Hook) -> None:
+    _wait()
     patches = Patches("startup")
 
     def starting(original: Any) -> Any:
-        def initialise(*arguments: Any, **keywords: Any) -> None:
+        def initialise(*arguments: Any, **keywords: Any) -> Any:
             start()
-            if target_of(manifest.CONTEXT_MADE) is initialise:
+            if target_of(place) is initialise:
                 patches.undo()
-            original(*arguments, **keywords)
+            return original(*arguments, **keywords)
 
         return initialise
 
-    if problem := manifest.CONTEXT_MADE.problem(RELEASES[-1], trusting=True):
+    if problem := place.problem(RELEASES[-1], trusting=True):
         print(f"tripguard: this program runs without Tripguard: {problem}", file=sys.stderr)
     else:
-        patches.wrap(manifest.CONTEXT_MADE, starting)
+        patches.wrap(place, starting)
+
+
+def start_at_first_compile() -> None:
+    """Enable Tripguard later: Dynamo is only half imported now, and many processes never compile."""
+    _start_at(manifest.CONTEXT_MADE)
+
+
+def start_at_first_graph() -> None:
+    """A program that captures CUDA graphs may never compile."""
+    _start_at(captures.GRAPH_MADE)
 
 
 def start() -> None:

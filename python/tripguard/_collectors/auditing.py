@@ -27,7 +27,8 @@ from tripguard._dynamo.runtime.entries import ManagedEntry
 from tripguard._dynamo.variants import budget
 from tripguard._phrases.values import summary
 from tripguard._reports.grouping import grouped
-from tripguard._reports.records import Change
+from tripguard._reports.records import Change, Line
+from tripguard._reports.wording import GRAPH
 
 _MOST_FINDINGS = 1000
 
@@ -155,6 +156,13 @@ class Auditor(Observer):
     def lost_guards(self, function: str | None, reason: str) -> None:
         self._unaudited[function or "the compiled functions"] = reason
         self._on_news()
+
+    def replayed(self, captured_at: Line | None, changes: list[Change]) -> None:
+        graph = Function(GRAPH, captured_at or Line("<unknown>", 0, ""), 0)
+        self._calls[graph] += 1
+        if changes:
+            self._stale_calls += 1
+            self._note(graph, tuple(changes), lambda: changes)
 
     def reset(self) -> None:
         self._caches.clear()

@@ -12,7 +12,7 @@ from tripguard._collectors.functions import Function, of_frame
 from tripguard._core import EagerCount
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import report_failure
-from tripguard._reports.records import Recompile
+from tripguard._reports.records import Change, Line, Recompile
 
 if TYPE_CHECKING:  # on an unknown PyTorch this import may fail, and the observers must still load
     from tripguard._collectors.breaks import Skip
@@ -76,6 +76,9 @@ class Observer:
 
     def lost_guards(self, function: str | None, reason: str) -> None:
         """This function, or every one, runs without some of its guards."""
+
+    def replayed(self, captured_at: Line | None, changes: list[Change]) -> None:
+        """For an audit: a CUDA graph that the program has captured is replayed, with these changes since."""
 
     def forked(self) -> None:
         """Called in a forked child. What was recorded before the fork is for the parent to report."""

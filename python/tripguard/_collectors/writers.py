@@ -30,6 +30,10 @@ def set_wanted(asker: str, wanted: bool) -> None:
         _core.forget_writes()
 
 
+def is_wanted() -> bool:
+    return bool(_askers)
+
+
 def _fetch(step: _core.Step, parent: object, variables: dict[str, Any]) -> Any:
     if step.kind == steps.Local.name:
         return variables.get(step.arguments[0], _NOTHING)

@@ -276,6 +276,14 @@ class DataPointer(GuardKind):
             return [Mismatch(Described(f"a tensor with data at {self.pointer:#x}"), value)]
 
 
+class TensorPlace(GuardKind):
+    storage: int
+    offset: int
+    dtype_code: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 class DispatchKeys(GuardKind):
     keys: int
 

@@ -12,13 +12,14 @@ _NAMES = {
     "sources": ["Origin", "Source"],
     "specializing": ["Specialized", "specialize"],
 }
-_HOMES = {name: home for home, names in _NAMES.items() for name in names}
+_HOMES = {name: f"{__name__}.{home}" for home, names in _NAMES.items() for name in names}
+_HOMES |= dict.fromkeys(("StaleGraphError", "graph_changes"), "tripguard._graphs.public")
 
 
 def load(name: str) -> object:
-    """The `__getattr__` of `tripguard`: imports a public name of the library on first use."""
+    """The `__getattr__` of `tripguard`: imports a public name on first use."""
     if name not in _HOMES:
         raise AttributeError(f"module 'tripguard' has no attribute {name!r}")
-    found = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    found = getattr(importlib.import_module(_HOMES[name]), name)
     vars(sys.modules["tripguard"])[name] = found
     return found

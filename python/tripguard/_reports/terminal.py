@@ -149,14 +149,20 @@ def show_profile(report: Data) -> None:
 
 def _findings(report: Data) -> Iterator[Row]:
     if report["findings"]:
-        summary = f"stock PyTorch would have run stale code on {counted(report['stale_calls'], 'call')}"
+        replays = sum(it["calls"] for it in report["findings"] if it["function"] == wording.GRAPH)
+        calls = report["stale_calls"] - replays
+        parts = [f"stock PyTorch would have run stale code on {counted(calls, 'call')}"] * bool(calls)
+        summary = ", and ".join(
+            parts + [counted(replays, "stale replay") + " of CUDA graphs"] * bool(replays)
+        )
         yield [("title", "Tripguard audit"), ("", f"{_process(report)}: "), ("before", summary)]
     for it in report["findings"]:
-        rest = f" ({wording.place(Line(**it['defined_at']))}): {counted(it['calls'], 'stale call')}"
+        call = "replay" if it["function"] == wording.GRAPH else "call"
+        rest = f" ({wording.place(Line(**it['defined_at']))}): {counted(it['calls'], f'stale {call}')}"
         if it["calls"] > 1:
-            rest += f", from call {it['first_call']:,} to call {it['last_call']:,}"
+            rest += f", from {call} {it['first_call']:,} to {call} {it['last_call']:,}"
         else:
-            rest += f", call {it['first_call']:,}"
+            rest += f", {call} {it['first_call']:,}"
         yield []
         yield [("title", it["function"]), ("", rest)]
         if it["called_at"]:

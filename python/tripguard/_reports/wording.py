@@ -24,6 +24,9 @@ IN_WRAPPER = ", in its wrapper at "
 AFTER_LINE = ", after line "
 """Part of the name of the code after a graph break."""
 
+GRAPH = "CUDA graph"
+"""In an audit, the name of the function for the replays of a graph that the program has captured."""
+
 _VERBS = {
     "compiled": "was recompiled",
     "eager": "fell back to eager mode",

@@ -1,16 +1,15 @@
 // Device memory is one range of host addresses. None is used twice, and a page costs nothing until a copy
 // writes to it.
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
 #include "null_gpu.h"
 
 enum { kPageBytes = 4096, kSegmentBytes = 2 << 20, kLargestFill = 4 << 20 };
-enum { kUnregisteredMemory = 0, kDeviceMemory = 2 };       // cudaMemoryType
-enum { kDeviceToDevice = 3 };                              // cudaMemcpyKind
-enum { kMemoryTypeAttribute = 2, kAddressAttribute = 3 };  // CUpointer_attribute
+enum { kUnregisteredMemory, kPinnedMemory, kDeviceMemory };  // cudaMemoryType
+enum { kDeviceToDevice = 3 };                                // cudaMemcpyKind
+enum { kMemoryTypeAttribute = 2, kAddressAttribute = 3 };    // CUpointer_attribute
 
 typedef struct {
   int type;
@@ -21,19 +20,24 @@ typedef struct {
 
 static char* const kFirstAddress = (char*)0x200000000000;
 static atomic_size_t used;
+static char* const kFirstPinnedAddress = (char*)0x300000000000;
+static atomic_size_t pinned;
 
 bool is_device_address(uintptr_t address) { return address - (uintptr_t)kFirstAddress < used; }
 
-Status cudaMalloc(void** address, size_t size) {
-  const size_t rounded = (size + kSegmentBytes - 1) / kSegmentBytes * kSegmentBytes;
+static Status allocate(void** address, size_t size, char* first, atomic_size_t* taken, size_t unit) {
+  const size_t rounded = (size + unit - 1) / unit * unit;
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE;
-  char* wanted = kFirstAddress + atomic_fetch_add(&used, rounded);
-  *address = mmap(wanted, rounded, PROT_READ | PROT_WRITE, flags, -1, 0);
+  *address = mmap(first + atomic_fetch_add(taken, rounded), rounded, PROT_READ | PROT_WRITE, flags, -1, 0);
   return *address == MAP_FAILED ? kOutOfMemory : kSuccess;
 }
 
+Status cudaMalloc(void** address, size_t size) {
+  return allocate(address, size, kFirstAddress, &used, kSegmentBytes);
+}
+
 Status cudaMallocHost(void** address, size_t size) {
-  return posix_memalign(address, kPageBytes, size) == 0 ? kSuccess : kOutOfMemory;
+  return allocate(address, size ? size : 1, kFirstPinnedAddress, &pinned, kPageBytes);
 }
 
 Status cudaHostAlloc(void** address, size_t size) { return cudaMallocHost(address, size); }
@@ -79,6 +83,7 @@ Status cudaMemsetAsync(void* target, int value, size_t size, Stream* stream) {
 
 Status cudaPointerGetAttributes(PointerAttributes* attributes, uintptr_t address) {
   *attributes = (PointerAttributes){.type = is_device_address(address) ? kDeviceMemory : kUnregisteredMemory};
+  if (address - (uintptr_t)kFirstPinnedAddress < pinned) attributes->type = kPinnedMemory;
   return kSuccess;
 }
 

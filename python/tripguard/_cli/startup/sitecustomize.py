@@ -1,7 +1,7 @@
 """Python runs this at start-up in each process of a job, since the command line puts it on PYTHONPATH.
 
-It imports nothing until the program imports Dynamo: the program may still set up PyTorch's environment, and a
-process that never compiles pays nothing.
+It imports nothing until the program imports Dynamo, or PyTorch if CUDA graphs are to be guarded: the
+program may still set up PyTorch's environment, and a process that never compiles pays nothing.
 """
 
 import importlib.util
@@ -10,10 +10,13 @@ import sys
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_AWAITED = "torch._dynamo.eval_frame"
+# Each module, with the function of `worker` to call once it has been imported.
+_AWAITED = {"torch._dynamo.eval_frame": "start_at_first_compile"}
+if os.environ.get("TRIPGUARD_CUDA_GRAPHS", "") not in ("", "0"):
+    _AWAITED["torch"] = "start_at_first_graph"
 
 
-def _join_job() -> None:
+def _join_job(function: str) -> None:
     # The program may have another working directory, or another sys.path, than the command line had.
     home = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
     sys.path.append(home)
@@ -22,7 +25,7 @@ def _join_job() -> None:
     except ImportError as error:
         print(f"tripguard: {sys.executable} runs without Tripguard: {error}", file=sys.stderr)
     else:
-        worker.start_at_first_compile()
+        getattr(worker, function)()
     finally:
         sys.path.reverse()
         sys.path.remove(home)
@@ -33,7 +36,7 @@ class _Finder:
     is_searching = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        if name != _AWAITED or self.is_searching:
+        if name not in _AWAITED or self.is_searching:
             return None
         self.is_searching = True
         try:
@@ -45,8 +48,8 @@ class _Finder:
 
             def execute_and_join(module: Any) -> None:
                 execute(module)
-                if module.__name__ == _AWAITED:
-                    _join_job()
+                if module.__name__ == name:
+                    _join_job(_AWAITED[name])
 
             spec.loader.exec_module = execute_and_join
         return spec

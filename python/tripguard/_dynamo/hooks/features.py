@@ -84,6 +84,7 @@ FEATURES = {
     "assembly": Feature("protection", "strict guards", ("hiding",)),
     **RULES,
     "fresh_tensors": Feature("protection", "NumPy values under inference_mode"),
+    "captured_graphs": Feature("protection", "CUDA graphs that are captured by hand", ("hiding",)),
     "misses": Feature("report", "explain() and no_recompiles()", ("hiding",)),
     "recording": Feature("report", "changes in your own names, and the profile", ("misses",)),
     "variants": _rule("a separate budget for the recompiles that strict guards cause", "recording"),

@@ -52,7 +52,7 @@ def hide_from_dynamo(patches: Patches) -> None:
     What outlives `disable()` is marked on its own code, as by `never_compile`.
     """
     home = Path(__file__).parents[2]
-    parts = ["_collectors/", "_dynamo/", "_phrases/", "_torch/", "_engine/", "_objects/"]
+    parts = ["_collectors/", "_dynamo/", "_phrases/", "_torch/", "_engine/", "_objects/", "_graphs/"]
     parts += ["_compiles.py", "_plugin.py"]
     compile_pattern = target_of(manifest.SKIPPED_PATTERN_MADE)
     patches.on_undo(compile_pattern)
