@@ -1,6 +1,7 @@
 """Turning Tripguard, and its ban on recompiles, on and off. PyTorch is imported only by `enable()`."""
 
 import contextlib
+import gc
 import importlib.util
 import os
 import sys
@@ -26,6 +27,18 @@ def _step_aside(reason: str, cache: options.Options | None) -> None:
     if cache and cache.is_frozen:
         raise FrozenError(f"the frozen cache cannot be used: {reason}")
     warn_once(f"{reason}, so torch.compile keeps its stock guards.", stacklevel=3)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing PyTorch's compiler makes many objects and no garbage. Looking for some only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def enable(
@@ -83,7 +96,7 @@ def enable(
 
     import torch
 
-    with _lock:
+    with _lock, _without_collections():
         try:
             from tripguard import _plugin
 

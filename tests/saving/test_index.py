@@ -14,6 +14,13 @@ VARIED = {
     "a size": "target = lambda x: x + 1\ncall = lambda f, n: f(torch.ones(2, n))",
     "a length": "target = lambda xs: xs[0] + len(xs)\ncall = lambda f, n: f([X] * n)",
     "a global": "target = lambda x: x + N\ncall = lambda f, n: globals().update(N=n) or f(X)",
+    "a global of another module": """
+import sys, types
+sys.modules["program"].other = sys.modules["program.other"] = types.ModuleType("program.other")
+exec("add = lambda x: x + NUMBER", vars(other))
+target = lambda x: other.add(x) * len(x.shape)
+call = lambda f, n: setattr(other, 'NUMBER', n) or f(X)
+""",
     "a cell": "N = (lambda n: lambda x: x + n)\ntarget = lambda x, g: g(x)\ncall = lambda f, n: f(X, N(n))",
     "a key of the code's": "target = lambda d: d['x'] + d['n']\ncall = lambda f, n: f({'x': X, 'n': n})",
     "a symbol that is fixed": """
@@ -61,6 +68,14 @@ def test_an_entry_with_symbolic_sizes_is_found_for_any_size(job, opened):
     source = f"{VARIED['a size']}\nDYNAMIC = True"
     play(job, source, [3])
     play(job, source, [50])
+    assert job.traced == 0
+
+
+def test_an_address_is_no_part_of_the_index(job, opened, monkeypatch):
+    source = "TABLE = {id(X): 2}\ntarget = lambda x: x * TABLE[id(x)]\ncall = lambda f, n: f(X)"
+    play(job, source, [0])
+    monkeypatch.setattr(loader.Loader, "_look_at_others", lambda _: None)
+    play(job, source, [0])
     assert job.traced == 0
 
 

@@ -125,7 +125,7 @@ def dump(
         # What untraced code fills in on first use is absent when a new process looks.
         if not any(it.was_empty for it in seen.assumed.untraced):
             seen.probes[parts["guards"]] = index.probe_of(
-                built.tree, built.relation_kinds, frame, writer.texts.is_public
+                built, frame, generated, seen.addresses, writer.texts.is_public
             )
         if guarded:
             matched = {

@@ -9,17 +9,21 @@ entry that it finds is checked in full.
 import contextlib
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from tripguard import _core
+from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.saving import archives, locations, ranks
 from tripguard._dynamo.saving.folder import Folder, kind_of
 from tripguard._dynamo.saving.mirror import Mirror
 from tripguard._engine import guards
-from tripguard._engine.kinds import GuardKind, RelationKind
+from tripguard._engine.builder import Built
+from tripguard._engine.kinds import GuardKind
 from tripguard._objects.fingerprints import digest
 
 Row = list[Any]
@@ -77,9 +81,19 @@ def _fixed_by(program: Any) -> Iterator[int]:
 
 
 def probe_of(
-    tree: _core.Tree, relations: list[RelationKind], frame: Any, is_public: Callable[[object], bool]
+    built: Built[Note],
+    frame: Any,
+    generated: Mapping[str, object],
+    addresses: set[int],
+    is_public: Callable[[object], bool],
 ) -> list[Row]:
-    """The probe for an entry's guards. It leaves out each source that has a key which is not public."""
+    """The probe for an entry's guards. It leaves out each source that has a key which is not public.
+
+    Args:
+        generated: The globals that Dynamo has added. A new process lacks them when it looks.
+        addresses: What `id()` and `hash()` have given, which differs in a new process.
+    """
+    tree, relations = built.tree, built.relation_kinds
     fixed = {
         it.operands[number]
         for kind, it in zip(relations, tree.relations, strict=True)
@@ -94,7 +108,20 @@ def probe_of(
             kind, arguments = step.kind, list(step.arguments)
             if kind == "constant" and arguments[0] is frame.f_globals:
                 kind, arguments = "globals", []
-            elif kind not in _STEPS and not (kind in _BY_KEY and is_public(arguments[0])):
+            elif (
+                kind in _BY_KEY
+                and parent is not None
+                and rows[parent][1] == "globals"
+                and arguments[0] in generated
+            ):
+                if not isinstance(module := generated[arguments[0]], types.ModuleType):
+                    continue
+                if sys.modules.get(module.__name__) is not module:
+                    continue
+                kind, arguments = "module", [module.__name__]
+            elif kind not in _STEPS and not (
+                kind in _BY_KEY and is_public(arguments[0]) and arguments[0] not in addresses
+            ):
                 continue
             kinds = list(map(GuardKind.of, child.guards))
             has_a_class = any(type(it) in (guards.Type, guards.Tensor) for it in kinds)
@@ -103,6 +130,10 @@ def probe_of(
             rows.append([parent, kind, arguments, has_a_class, aspects])
     for row, value in zip(rows, _values(rows, frame), strict=True):
         row[3] = type(value).__name__ if row[3] else None
+        if addresses and any(str(it) in repr(_plain(value)) for it in addresses):
+            row[4] = []
+        elif addresses and "keys" in row[4]:
+            row[4].remove("keys")
     return _pruned(rows)
 
 
@@ -125,6 +156,8 @@ def _values(rows: list[Row], frame: Any) -> list[object]:
         try:
             if kind in ("globals", "rank"):
                 value = frame.f_globals if kind == "globals" else ranks.own()
+            elif kind == "module":
+                value = sys.modules[arguments[0]]
             elif parent is None:
                 value = locations.from_variables(variables, _core.Step(kind, *arguments))
             elif found[parent] is not _ABSENT:
