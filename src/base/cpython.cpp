@@ -56,18 +56,46 @@ int64_t index_in(const DictKeys& keys, size_t bucket) {
   }
 }
 
-// The entries on CPython's probe sequence for this hash. The dict must not be empty.
+// Follows CPython's probe sequence for a hash. The dict must not be empty.
+class Probing {
+ public:
+  Probing(const DictKeys& keys, Py_hash_t hash)
+      : keys_(keys), perturbation_(static_cast<size_t>(hash)), bucket_(perturbation_ & mask()) {}
+  // Negative for an entry that has been deleted.
+  [[nodiscard]] int64_t index() const { return index_in(keys_, bucket_); }
+  [[nodiscard]] bool is_over() const { return index() == -1; }
+  void advance() {
+    perturbation_ >>= 5U;
+    bucket_ = ((bucket_ * 5) + perturbation_ + 1) & mask();
+  }
+
+ private:
+  [[nodiscard]] size_t mask() const { return (size_t{1} << keys_.log2_size) - 1; }
+
+  const DictKeys& keys_;
+  size_t perturbation_;
+  size_t bucket_;
+};
+
 std::vector<int64_t> probed_entries(const DictKeys& keys, Py_hash_t hash) {
-  constexpr int64_t kEmpty = -1;
-  const size_t mask = (size_t{1} << keys.log2_size) - 1;
   std::vector<int64_t> found;
-  auto perturbation = static_cast<size_t>(hash);
-  for (size_t bucket = perturbation & mask; index_in(keys, bucket) != kEmpty;) {
-    if (index_in(keys, bucket) >= 0) found.push_back(index_in(keys, bucket));
-    perturbation >>= 5U;
-    bucket = ((bucket * 5) + perturbation + 1) & mask;
+  for (Probing probing(keys, hash); !probing.is_over(); probing.advance()) {
+    if (probing.index() >= 0) found.push_back(probing.index());
   }
   return found;
+}
+
+Py_hash_t hash_of_text(PyObject* text) {
+  const Py_hash_t known = reinterpret_cast<PyASCIIObject*>(text)->hash;
+  return known != -1 ? known : PyObject_Hash(text);
+}
+
+// In a dict with only strings for keys. One that shares its keys has its values apart, and null for a key
+// that it lacks.
+PyObject* value_at(PyObject* dict, int64_t index) {
+  constexpr int64_t kValuesHeader = PY_VERSION_HEX < 0x030D0000 ? 0 : 1;
+  const auto* apart = reinterpret_cast<PyObject* const*>(reinterpret_cast<PyDictObject*>(dict)->ma_values);
+  return apart != nullptr ? apart[kValuesHeader + index] : entries_of<TextEntry>(keys_of(dict))[index].value;
 }
 
 bool finds_value(PyObject* dict, const char* key) {
@@ -122,6 +150,9 @@ items = (1, 2, 3)
 iterator = iter(items)
 next(iterator)
 def function(): pass
+sharer = Hooked()
+sharer.first, sharer.second = texts, mixed
+shared = vars(sharer)
 )";
 
 }  // namespace
@@ -143,7 +174,8 @@ void initialise() {
   if (has_only_text_keys(probe("texts")) && !has_only_text_keys(probe("mixed")) &&
       keys_of(probe("mixed")).entries == 3 && ordered->state > moves && ordered->state < moves + 4 &&
       ordered->first->next == ordered->last && iterator->index == 1 && iterator->tuple == probe("items") &&
-      finds_value(probe("texts"), "b") && finds_value(probe("mixed"), "a")) {
+      finds_value(probe("texts"), "b") && finds_value(probe("mixed"), "a") &&
+      RepeatedLookup().find(probe("shared"), TRIPGUARD_NAME("second")) == probe("mixed")) {
     return;
   }
 #endif
@@ -219,17 +251,18 @@ void restore_error(Ref error) {
 PyObject* RepeatedLookup::find(PyObject* dict, PyObject* name) const {
   if (PyDict_GET_SIZE(dict) == 0) return nullptr;
   const DictKeys& keys = keys_of(dict);
-  if (keys.kind == 0 || reinterpret_cast<PyDictObject*>(dict)->ma_values != nullptr) {
-    return PyDict_GetItem(dict, name);
-  }
+  if (keys.kind == 0) return PyDict_GetItem(dict, name);
   const auto* entries = entries_of<TextEntry>(keys);
-  if (index_ < keys.entries && entries[index_].key == name) return entries[index_].value;
-  PyObject* value = PyDict_GetItem(dict, name);
-  if (value == nullptr) return nullptr;
-  for (const int64_t index : probed_entries(keys, PyObject_Hash(name))) {
-    if (entries[index].key == name) index_ = index;
+  if (index_ < keys.entries && entries[index_].key == name) return value_at(dict, index_);
+  const Py_hash_t hash = hash_of_text(name);
+  for (Probing probing(keys, hash); !probing.is_over(); probing.advance()) {
+    const int64_t index = probing.index();
+    if (index < 0) continue;
+    if (entries[index].key == name) return value_at(dict, index_ = index);
+    if (hash_of_text(entries[index].key) == hash)
+      return PyDict_GetItem(dict, name);  // it may be an equal one
   }
-  return value;
+  return nullptr;
 }
 
 size_t frame_size(PyCodeObject* code) {

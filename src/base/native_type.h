@@ -19,6 +19,8 @@ struct Call {
   [[nodiscard]] std::span<PyObject* const> positional() const {
     return {arguments, static_cast<size_t>(PyVectorcall_NARGS(flagged_count))};
   }
+  // There must be a positional argument.
+  [[nodiscard]] Call without_first() const { return {arguments + 1, positional().size() - 1, names}; }
   Ref forward(PyObject* callable) const {
     return Ref::steal(PyObject_Vectorcall(callable, arguments, flagged_count, names));
   }

@@ -9,6 +9,11 @@ namespace tripguard {
 // `forward`. Otherwise `callable`.
 Ref skip_to_forward(PyObject* callable);
 
+// What `_call_impl` would call straight away, or null.
+Ref forward_of(PyObject* module);
+// The native wrapper that `Module.__call__` would call as this module's `_call_impl`, or null.
+Ref wrapper_of_class(PyObject* module);
+
 // In place of the `__call__` of the module that torch.compile wraps around the user's.
 class WrapperModuleCall {
  public:

@@ -134,8 +134,20 @@ Ref Wrapper::call(Call call) {
   return finish(call.forward(settings_.stock.get()));
 }
 
-Wrapper::Target Wrapper::target() {
-  Target found{skip_to_forward(settings_.function.get())};
+Ref Wrapper::twin(Call call) const {
+  if (settings_.function.get() != host().module_call.get() || call.positional().empty()) return {};
+  Ref found = wrapper_of_class(call.arguments[0]);
+  const Wrapper* inner = found ? Native<Wrapper>::from(found.get()) : nullptr;
+  return inner != nullptr && inner->settings_.callback.get() == settings_.callback.get() ? found : Ref();
+}
+
+Wrapper::Target Wrapper::target(Call call) {
+  Target found;
+  if (settings_.function.get() == host().module_call_impl.get() && !call.positional().empty()) {
+    found.callable = forward_of(call.arguments[0]);
+    found.takes_first = !found.callable;
+  }
+  if (!found.callable) found.callable = skip_to_forward(settings_.function.get());
   PyObject* function = found.callable.get();
   if (PyMethod_Check(function)) {
     found.self = PyMethod_GET_SELF(function);
@@ -176,7 +188,12 @@ std::optional<Ref> Wrapper::serve(Call call) {
   // Like PyTorch's wrapper, this restores even None: another greenlet may have set a callback meanwhile.
   const Setting compiler_off(dynamo.set_eval_frame, Py_None);
   run_deferred();
-  const Target found = target();
+  if (const Ref inner = twin(call)) {  // it sets all that this one would, but hooks run for both
+    const Hooks hooks(settings_.hooks.get());
+    if (settings_.count_hook) count_generation();
+    return call.forward(inner.get());
+  }
+  const Target found = target(call);
   const FrameCount frames(settings_.fullgraph);
   if (frames.is_nested()) {
     count(StepAside::nested);
@@ -194,7 +211,7 @@ std::optional<Ref> Wrapper::serve(Call call) {
 std::optional<Ref> Wrapper::enter(const Target& target, Call call) {
   const Hooks hooks(settings_.hooks.get());
   const DispatchState dispatch;
-  const Rc<FrameEntry> hit = target.cache ? look_up(target, call) : Rc<FrameEntry>();
+  const Rc<FrameEntry> hit = target.cache ? look_up(target, target.arguments(call)) : Rc<FrameEntry>();
   if (hit) {
     ++state.counters.direct_calls;
     if (settings_.count_hook) count_generation();
@@ -207,9 +224,10 @@ std::optional<Ref> Wrapper::enter(const Target& target, Call call) {
   if (!hit) {
     result = call_with_compiler(settings_.function.get(), call);
   } else if (hit->ends_the_call || settings_.fullgraph) {
-    result = run(hit, target, call);
+    result = run(hit, target, target.arguments(call));
   } else {
-    result = call_with_compiler(EntryFunction(hit, target.function, target.self).callable(), call);
+    result = call_with_compiler(EntryFunction(hit, target.function, target.self).callable(),
+                                target.arguments(call));
   }
   if (!result) cpython::restore_error(invoke(host().on_error, cpython::take_error().get()));
   return result;

@@ -40,10 +40,16 @@ class Wrapper {
     PyObject* function = nullptr;
     PyObject* self = nullptr;
     Rc<FrameCache> cache;
+    bool takes_first = true;  // false if the call's first argument is the module whose `forward` this is
+
+    [[nodiscard]] Call arguments(Call call) const { return takes_first ? call : call.without_first(); }
   };
 
   [[nodiscard]] static std::optional<StepAside> obstacle();
-  Target target();
+  Target target(Call call);
+  // On a module class, PyTorch compiles both `__call__` and the `_call_impl` that it calls. For the first of
+  // those wrappers this gives the second, and otherwise null.
+  [[nodiscard]] Ref twin(Call call) const;
   // Null unless a direct lookup may choose among the entries of this function's code.
   Rc<FrameCache> cache_of(PyObject* function);
   // Empty if the call must go to PyTorch's wrapper after all.

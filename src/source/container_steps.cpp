@@ -24,9 +24,13 @@ class Item : public Step {
 // `dict.__getitem__(parent, key)`, without `__missing__`.
 class DictItem : public Step {
  public:
-  explicit DictItem(Arguments arguments) : key_(arguments.object(0)) {}
+  explicit DictItem(Arguments arguments)
+      : key_(arguments.object(0)),
+        is_name_(PyUnicode_CheckExact(key_) && PyUnicode_CHECK_INTERNED(key_) != 0) {}
   Ref fetch(PyObject* parent, Scope& /*scope*/) const override {
-    return PyDict_Check(parent) ? attempt(Py_XNewRef(PyDict_GetItemWithError(parent, key_))) : Ref();
+    if (!PyDict_Check(parent)) return {};
+    if (is_name_ && cpython::has_only_text_keys(parent)) return Ref::borrow(lookup_.find(parent, key_));
+    return attempt(Py_XNewRef(PyDict_GetItemWithError(parent, key_)));
   }
   std::optional<Seen> observe(Seen parent, Evidence& evidence) const override {
     if (!PyDict_Check(parent.object)) return std::nullopt;
@@ -36,6 +40,8 @@ class DictItem : public Step {
 
  private:
   PyObject* key_;
+  bool is_name_;
+  cpython::RepeatedLookup lookup_;
 };
 
 // The key or value at an index, in the order of `dict.keys(parent)`.

@@ -9,6 +9,7 @@ import pytest
 import torch
 from dynamo_helpers import Net, Since, sample, warm
 from torch._dynamo import eval_frame
+from torch._dynamo.mutation_guard import GenerationTracker
 
 import tripguard
 
@@ -211,6 +212,64 @@ def test_a_replaced_forward_and_module_compile(enabled):
     model.compile(backend="eager")
     torch.testing.assert_close(warm(model, sample()), model.forward(sample()))
     assert since.direct_calls >= 4
+
+
+def compiled_class(**options):
+    @torch.compile(**options)
+    class Compiled(Net):
+        def forward(self, x, shift=0):
+            return Net.forward(self, x) + shift
+
+    return Compiled
+
+
+@pytest.mark.parametrize("options", [{}, {"fullgraph": True}, {"dynamic": True}])
+def test_a_compiled_class_gets_the_direct_lookup(stock, backend, options):
+    def generations_of(call):
+        before = GenerationTracker.generation
+        call()
+        return GenerationTracker.generation - before
+
+    model = compiled_class(backend="eager", **options)()
+    expected = generations_of(lambda: warm(model, sample()))
+    torch.compiler.reset()
+    tripguard.enable()
+    models = [kind() for kind in [compiled_class(backend=backend, **options)] * 2]
+    assert generations_of(lambda: warm(models[0], sample(), shift=1)) == expected
+    since = Since()
+    for model in models:
+        assert generations_of(lambda: warm(model, sample(), shift=1)) == expected  # noqa: B023
+        torch.testing.assert_close(model(x=sample(), shift=1), Net.forward(model, sample()) + 1)
+    assert (since.direct_calls, since.stepped_aside, backend.graphs) == (14, {}, 1)
+
+
+def test_a_compiled_class_follows_hooks_and_replaced_methods(enabled):
+    model = compiled_class(backend="eager")()
+    expected = warm(model, sample())
+    with model.register_forward_hook(lambda _module, _inputs, output: -output):
+        torch.testing.assert_close(warm(model, sample()), -expected)
+    torch.testing.assert_close(warm(model, sample()), expected)
+    for gain, name in enumerate(["forward", "_call_impl", "_compiled_call_impl"]):
+        setattr(model, name, lambda x, gain=gain: x * gain)
+        torch.testing.assert_close(warm(model, sample()), sample() * gain)
+    with pytest.raises(TypeError, match="self"):
+        type(model).__call__()
+
+
+def test_a_forward_that_the_class_computes_is_asked_for(enabled):
+    class Switching(Net):
+        pass
+
+    model = Switching()
+    compiled = torch.compile(model, backend="eager")
+    expected = warm(compiled, sample())
+    vars(model)["forward"] = lambda x: x + 1
+    Switching.forward = property(lambda _: lambda x: -x)
+    torch.testing.assert_close(warm(compiled, sample()), -sample())
+    del Switching.forward, model.forward
+    torch.testing.assert_close(warm(compiled, sample()), expected)
+    Switching.__getattribute__ = lambda it, name: abs if name == "forward" else Net.__getattribute__(it, name)
+    torch.testing.assert_close(warm(compiled, sample()), abs(sample()))
 
 
 def test_code_inside_knows_that_it_is_in_a_compiled_module(enabled):
