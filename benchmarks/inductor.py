@@ -4,6 +4,9 @@
 without Inductor's own checks of sizes: no guard, no wrapper, no autograd engine. What another engine takes
 beyond `bare` is its overhead. The engines take turns, so a noisy machine slows all alike. The job `minilm`
 downloads a model from Hugging Face.
+
+With `--mode reduce-overhead`, `bare` only replays the step's CUDA graphs. For `train`, `floor` is `bare` and
+a pass of autograd through one node that does nothing, which no engine can avoid.
 """
 
 import argparse
@@ -131,9 +134,48 @@ def _generated_calls_of(step: Step) -> Step:
     return replay
 
 
+def _replays_of(step: Step) -> Step | None:
+    """None if the step replays no CUDA graph, as on the CPU."""
+    graphs, original = [], torch.cuda.CUDAGraph.replay
+
+    def recording(graph: Any) -> None:
+        graphs.append(graph)
+        original(graph)
+
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", recording):
+        step()
+
+    def replay() -> None:
+        for graph in graphs:
+            graph.replay()
+
+    return replay if graphs else None
+
+
+def _idle_pass() -> Step:
+    """What autograd does for `train`, around a node whose results are ready."""
+    parameters, x, loss = tuple(_layers(8).parameters()), torch.ones(4, 16), torch.ones(())
+    gradients = (None, *map(torch.ones_like, parameters))
+
+    class Idle(torch.autograd.Function):
+        forward = staticmethod(lambda *_: loss)
+        backward = staticmethod(lambda *_: gradients)
+
+    apply = super(torch.autograd.Function, Idle).apply  # without the Python in front of it
+    return lambda: torch.autograd.grad(apply(x, *parameters), parameters)
+
+
+def _marked(step: Step) -> Step:
+    def marked() -> None:
+        torch.compiler.cudagraph_mark_step_begin()
+        step()
+
+    return marked
+
+
 class Subject:
     def __init__(self, engine: str, device: str, mode: str | None) -> None:
-        self.engine, self.device = engine, device
+        self.engine, self.device, self.mode = engine, device, mode
         self.compile = functools.partial(torch.compile, mode=mode, **select_engine(engine))
         if engine == "eager":
             self.compile = lambda function: function
@@ -144,15 +186,24 @@ class Subject:
         torch.compiler.reset()
         torch.set_grad_enabled(False)
         with torch.device(self.device):
-            self.step = JOBS[job](self.compile)
+            step = JOBS[job](self.compile)
+            self.idle_pass = _idle_pass()
+        self.step = self.whole_step = _marked(step) if self.mode else step  # it keeps its CUDA graphs alive
         for _ in range(WARM_UP_STEPS):
             self.step()
         if self.engine == "bare":
-            self.step = _generated_calls_of(self.step)
+            self.step = _replays_of(self.step) or _generated_calls_of(self.step)
 
     def round(self) -> float:
+        return self._time(self.step)
+
+    def idle_round(self) -> float:
+        with torch.enable_grad():
+            return self._time(self.idle_pass)
+
+    def _time(self, step: Step) -> float:
         """The median microseconds of a step. On a GPU that is the host's time, which is all that differs."""
-        step, graphs, times = self.step, counters["stats"]["unique_graphs"], []
+        graphs, times = counters["stats"]["unique_graphs"], []
         for _ in range(STEPS_PER_ROUND):
             start = time.perf_counter_ns()
             step()
@@ -167,12 +218,21 @@ def measure(job: str, workers: dict[str, Worker]) -> dict[str, float]:
     """Microseconds for each engine. The ratios are medians of those within a round."""
     for worker in workers.values():
         worker.ask("prepare", job)
-    rounds = [{name: it.ask("round") for name, it in workers.items()} for _ in range(ROUNDS)]
-    result = {engine: statistics.median(it[engine] for it in rounds) for engine in workers}
+    rounds = []
+    for _ in range(ROUNDS):
+        rounds.append(times := {name: it.ask("round") for name, it in workers.items()})
+        if job == "train":
+            times["floor"] = times["bare"] + workers["bare"].ask("idle_round")
+
+    def left(engine: str, base: str) -> float:
+        shares = ((it[engine] - it[base]) / (it["stock"] - it[base]) for it in rounds)
+        return float(statistics.median(shares))
+
+    result = {engine: statistics.median(it[engine] for it in rounds) for engine in rounds[0]}
     result["speedup"] = statistics.median(it["stock"] / it["tripguard"] for it in rounds)
-    if "bare" in workers:
-        left = ((it["tripguard"] - it["bare"]) / (it["stock"] - it["bare"]) for it in rounds)
-        result["overhead_left"] = statistics.median(left)
+    result["overhead_left"] = left("tripguard", "bare")
+    if job == "train":
+        result |= {"left_at_floor": left("floor", "bare"), "left_above_floor": left("tripguard", "floor")}
     return result
 
 
@@ -186,14 +246,13 @@ def main() -> None:
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
 
-    # A CUDA graph cannot be replayed outside the step that it belongs to, so with a mode there is no `bare`.
-    engines = ENGINES[1:] if options.mode else ENGINES
-    workers = {engine: Worker(Subject, engine, options.device, options.mode) for engine in engines}
+    workers = {engine: Worker(Subject, engine, options.device, options.mode) for engine in ENGINES}
     for job in options.jobs:
         result = measure(job, workers)
-        times = "   ".join(f"{engine} {result[engine]:8.1f}" for engine in engines)
-        text = f"{job:10}{times} us   {result['speedup']:.2f}x"
-        text += f", overhead left {result['overhead_left']:.0%}" if "bare" in workers else ""
+        times = "   ".join(f"{engine} {result[engine]:8.1f}" for engine in ENGINES)
+        text = f"{job:10}{times} us   {result['speedup']:.2f}x, overhead left {result['overhead_left']:.0%}"
+        if "floor" in result:
+            text += f"; floor {result['floor']:.1f} us, which leaves {result['left_at_floor']:.0%}"
         print(json.dumps({"job": job, **result}) if options.json else text, flush=True)
     for worker in workers.values():
         worker.close()
