@@ -36,8 +36,7 @@ void replace_item(PyObject* list, int64_t index, Ref value) {
 PyObject* described(PyObject* object, PyObject* describe) {
   const Ref attributes = Ref::checked(PyObject_GenericGetDict(object, nullptr));
   PyObject* name = TRIPGUARD_NAME("_tripguard_plan");
-  static const cpython::RepeatedLookup lookup;
-  if (PyObject* known = lookup.find(attributes.get(), name)) return known;
+  if (PyObject* known = cpython::RepeatedLookup().find(attributes.get(), name)) return known;
   const Ref made = Ref::checked(PyObject_CallOneArg(describe, object));
   // Another thread may have been quicker, and be using its own.
   PyObject* kept = PyDict_SetDefault(attributes.get(), name, made.get());

@@ -2,6 +2,7 @@
 #include "plan/autograd_plan.h"
 #include "plan/graph_plan.h"
 #include "plan/inductor_call.h"
+#include "plan/regrouping.h"
 #include "plan/tree_call.h"
 #include "python/bindings.h"
 
@@ -20,6 +21,7 @@ void bind_plans(nb::module_& module) {
   module.def("inductor_call", &from_description<InductorCall>);
   module.def("forward_plan", &from_description<Forward>);
   module.def("backward_plan", &from_description<Backward>);
+  module.def("regrouping", &from_description<Regrouping>);
   module.def("trees", &from_description<Trees>);
   module.def("tree_call", &from_description<TreeCall>);
   module.def("tree_function", &from_description<TreeFunction>);

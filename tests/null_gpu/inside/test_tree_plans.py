@@ -230,3 +230,12 @@ def test_other_source_leaves_the_trees_to_pytorch(product, monkeypatch):
         product()
     assert replays_in(product) == (1, 0)
     assert "has other source" in _plugin.attachment().why_off("cuda_graphs")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs the plans for the run-time wrappers")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inputs_reach_the_partition_natively(weight, dynamic):
+    compiled = with_cuda_graphs(lambda x: x @ weight, dynamic=dynamic)
+    with mock.patch.object(tripguard._core, "regrouping", wraps=tripguard._core.regrouping) as regrouping:
+        settled(lambda: compiled(empty(4, 8)))
+    assert regrouping.call_count == 1

@@ -23,6 +23,14 @@ class InductorCall(NamedTuple):
     thread_metrics: Any
 
 
+class Regrouping(NamedTuple):
+    input_count: int
+    passed: tuple[int, ...]
+    """The inputs that the first partition takes, in its order."""
+    kept: tuple[int, ...]
+    """Those that the function goes on to use, or to keep alive."""
+
+
 class DynamicDimensions(NamedTuple):
     position: int
     dimensions: set[int]

@@ -10,6 +10,7 @@ from tripguard import _core
 from tripguard._dynamo.hooks import closures, manifest
 from tripguard._dynamo.hooks.patches import target_of
 from tripguard._dynamo.plans.descriptions import Function, InductorCall
+from tripguard._dynamo.plans.partitions import with_short_opening
 from tripguard._dynamo.plans.size_checks import Layout, without_proven_checks
 
 
@@ -21,6 +22,8 @@ def is_wrapper(function: Any) -> bool:
 def _lean(call: Any, source: str, layouts: Mapping[int, Layout | None]) -> Function:
     if closures.runs(call, manifest.INPUTS_ALIGNED):
         return closures.replacing(call, "model", _lean(closures.variables(call)["model"], source, layouts))
+    if (shorter := with_short_opening(call, source)) is not call:  # the partitions make their own checks
+        return shorter  # type: ignore[no-any-return]
     return without_proven_checks(call, source, layouts) if layouts else call  # type: ignore[no-any-return]
 
 

@@ -1,13 +1,11 @@
-"""Copies a function that Inductor generated, without the size checks that the guards already imply.
-
-The copy lives only in the plan. Nothing is written to Inductor's caches, which stock processes share.
-"""
+"""Copies a function that Inductor generated, without the size checks that the guards already imply."""
 
 import ast
 import re
-import types
 from collections.abc import Mapping
 from typing import Any
+
+from tripguard._dynamo.plans import generated
 
 Layout = tuple[tuple[int | None, ...], tuple[int | None, ...]]
 """Sizes and strides."""
@@ -41,26 +39,12 @@ def _unless_proven(line: str, layouts: Mapping[str, Layout | None]) -> str:
 
 def without_proven_checks(call: Any, source: str, layouts: Mapping[int, Layout | None]) -> Any:
     """`source` is the text of the module that defines `call`. `layouts` is keyed by input position."""
-    function = getattr(call, "__func__", call)
-    if not isinstance(function, types.FunctionType) or function.__closure__:
-        return call
-    code = function.__code__
-    first, last = code.co_firstlineno, max(line or 0 for *_, line in code.co_lines())
-    lines = source.split("\n")[first - 1 : last]
-    if len(lines) < 2 or not lines[0].lstrip().startswith("def call("):
-        return call
+    lines = generated.lines_of(call, source)
     if not (unpacking := next(filter(None, map(_UNPACKING.fullmatch, lines)), None)):
         return call
     by_name = {name: layouts.get(index) for index, name in enumerate(re.findall(r"\w+", unpacking[1]))}
     kept = [_unless_proven(line, by_name) for line in lines]
     if kept == lines:
         return call
-
-    # The copy has the same line numbers, for tracebacks.
-    opening = "if True:" if lines[0].startswith(" ") else ""
-    module = compile("\n" * (first - 2) + "\n".join([opening, *kept]), code.co_filename, "exec")
-    lean = next(it for it in module.co_consts if isinstance(it, types.CodeType))
-    if lean.co_varnames != code.co_varnames:  # the source is not that of this function
-        return call
-    copy = types.FunctionType(lean.replace(co_qualname=code.co_qualname), function.__globals__)
-    return copy if function is call else types.MethodType(copy, call.__self__)
+    lean = generated.code_of(call, kept)
+    return generated.with_code(call, lean) if generated.has_same_variables(call, lean) else call

@@ -31,7 +31,7 @@ class Trees(NamedTuple):
     rerecord_limit: ConfigEntry
     logs_mismatches: Callable[[], bool]
     step_box: type
-    generation_tracker: type
+    generation_tracker: object
     idle: object
     executing: object
     """Values of the manager's `path_state`."""
