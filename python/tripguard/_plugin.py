@@ -89,7 +89,7 @@ def _attach(attached: Attachment, strict: bool) -> None:
     attach("resuming", ("_dynamo.runtime.resuming",))
     attach("epilogues", ("_dynamo.runtime.epilogues",))
     attach("plans", ("_dynamo.plans.planner",))
-    attach("cuda_graphs", ("_dynamo.plans.cuda_graphs", attached))
+    attach("graph_trees", ("_dynamo.plans.graph_trees", attached))
     attach("build_speedups", ("_dynamo.lowering.build_speedups",))
     observers.attach(attached)
     tally.unknown_wrappers.update(it for it in _WRAPPERS if attached.cause(it) == it)

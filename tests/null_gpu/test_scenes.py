@@ -16,7 +16,7 @@ from .scenes import SCENES
 from .stand_in import NullGpu
 
 HAS_PLANS = torch.__version__ >= "2.13"
-HAS_TREE_PLANS = features.FEATURES["cuda_graphs"].is_written_for(survey.release())
+HAS_TREE_PLANS = features.FEATURES["graph_trees"].is_written_for(survey.release())
 RESTARTED = (
     "adamw_graphed",
     "override_on",

@@ -2,7 +2,7 @@
 
 cd tests && python -m programs.tensor_player [--backend inductor] [--seed FIRST] [--programs COUNT]
 
-With `--device cuda --backend cuda_graphs` it uses `mode="reduce-overhead"`. On the null GPU, which computes
+With `--device cuda --backend reduce-overhead` it uses that mode of Inductor. On the null GPU, which computes
 nothing, it compares what the GPU is asked in place of values.
 """
 
@@ -202,7 +202,7 @@ def play(program, mode, backend):
     exec(compile(program.source, f"{name}.py", "exec"), scope)
     calls = []
     with fresh_compiler(mode), torch._dynamo.config.patch(recompile_limit=64):
-        options = {"mode": "reduce-overhead"} if backend == "cuda_graphs" else {"backend": backend}
+        options = {"mode": backend} if backend == "reduce-overhead" else {"backend": backend}
         function = torch.compile(scope["target"], **options, dynamic=program.dynamic or None)
         for scene, repeat in itertools.product(program.scenes, range(REPEATS)):
             if ON_NULL_GPU and repeat <= 2:

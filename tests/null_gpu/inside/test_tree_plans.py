@@ -24,7 +24,7 @@ from ..scenes import empty, with_cuda_graphs
 from ..stand_in import take_log
 
 pytestmark = pytest.mark.skipif(
-    not features.FEATURES["cuda_graphs"].is_written_for(survey.release()), reason="PyTorch replays them here"
+    not features.FEATURES["graph_trees"].is_written_for(survey.release()), reason="PyTorch replays them here"
 )
 
 
@@ -229,7 +229,7 @@ def test_other_source_leaves_the_trees_to_pytorch(product, monkeypatch):
     for _ in range(5):
         product()
     assert replays_in(product) == (1, 0)
-    assert "has other source" in _plugin.attachment().why_off("cuda_graphs")
+    assert "has other source" in _plugin.attachment().why_off("graph_trees")
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="needs the plans for the run-time wrappers")

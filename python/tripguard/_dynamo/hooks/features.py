@@ -109,8 +109,12 @@ FEATURES = {
     "resuming": Feature("shortcut", "the direct lookup after a graph break", ("engine",), since=13),
     "epilogues": Feature("shortcut", "shorter bytecode after a graph", ("feed",), since=13),
     "plans": Feature("shortcut", "the native run-time wrappers", ("disable_wrapper",), since=13),
-    "cuda_graphs": Feature(
-        "shortcut", "the native replay of CUDA graphs", ("tensor_layout",), since=11, skipped=(12, 13, 15)
+    "graph_trees": Feature(
+        "shortcut",
+        "the native replay under reduce-overhead",
+        ("tensor_layout",),
+        since=11,
+        skipped=(12, 13, 15),
     ),
     "build_speedups": Feature("shortcut", "quicker guard building"),
     "saving": Feature("shortcut", "the cache on disk", ("engine", "variants", *RULES), since=14),

@@ -435,13 +435,13 @@ def _in_trees(place: str, *digests: str) -> Hook:
     owner, name = place.split()
     first, second, third = (Digest(name, it) for it in digests)
     forms = {11: first, 12: None, 14: second, 15: None, 16: third}
-    return Hook(owner, forms, "cuda_graphs", patched=False, is_late=True)
+    return Hook(owner, forms, "graph_trees", patched=False, is_late=True)
 
 
 INDUCTOR_GRAPH_FINISHED = Hook(
     "torch._inductor.output_code:CompiledFxGraph",
     {11: Name("post_compile"), 12: None, 14: Name("post_compile"), 15: None, 16: Name("post_compile")},
-    "cuda_graphs",
+    "graph_trees",
 )
 CUDA_GRAPH_CALL = _in_trees(
     "torch._inductor.compile_fx cudagraphify.run", "c56012fe75ff", "77350603fb2e", "70a5fde65737"

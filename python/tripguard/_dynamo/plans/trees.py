@@ -120,7 +120,7 @@ def _unless_it_fails(describe: Function, subject: object) -> object:
     try:
         return describe(subject)
     except Exception as error:
-        report_failure("cuda_graphs", error)
+        report_failure("graph_trees", error)
         return None
 
 

@@ -21,7 +21,7 @@ def _planner() -> Callable[[Any], Any]:
 
 
 def _planned(attachment: Attachment, function: Any) -> Any:
-    if not closures.runs(function, manifest.CUDA_GRAPH_CALL) or not attachment.confirm("cuda_graphs"):
+    if not closures.runs(function, manifest.CUDA_GRAPH_CALL) or not attachment.confirm("graph_trees"):
         return function
     return _planner()(function)
 
