@@ -14,13 +14,14 @@ from torch._dynamo import config, convert_frame
 from torch.utils import _python_dispatch
 
 from tripguard import _core
-from tripguard._collectors import misses, warmth
+from tripguard._collectors import misses, saved_entries, warmth
 from tripguard._dynamo import saving
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.lowering import recording
 from tripguard._dynamo.lowering.draft import Draft
+from tripguard._dynamo.recompiles import history
 from tripguard._dynamo.runtime import entries, feeding
 from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
 from tripguard._dynamo.variants import budget
@@ -100,17 +101,31 @@ class _Follower:
             misses.warn(attempt)
             if runs_eagerly:
                 return misses.pass_over(frame, backend)
+        variant = attempt if attempt and attempt.group else None
+        miss = None if saved_entries.is_auditing() else self.begin_miss(frame, frame_state, backend)
         visit = saving.visit and saving.visit(frame, frame_state, callback, backend)
-        if visit and (loaded := visit.load(attempt if attempt and attempt.group else None)):
+        with history.serving(miss):
+            loaded = visit and visit.load(variant)
+        if loaded:
+            if miss:
+                miss.end(loaded, is_variant=bool(variant))
             if hasattr(loaded, "failure"):  # an earlier process has seen Dynamo give up on this frame
                 entries.leave_to_stock_lookup(code)
                 return misses.given_up(frame, frame_state, backend, loaded.outcome(code), loaded.failure)
             return warmth.as_first_call(loaded)
-        report = misses.begin(frame, frame_state, backend, _is_passed_over())
+        report, clock = misses.begin(frame, frame_state, backend, _is_passed_over())
 
         def after(outcome: Any, error: BaseException | None) -> Any:
+            try:
+                return finish(outcome, error)
+            finally:
+                clock.stop()  # in case `finish` has raised, as under `verify`
+                history.current.set(outer)
+
+        def finish(outcome: Any, error: BaseException | None) -> Any:
             if attempt:
                 outcome = budget.end(attempt, outcome, error)
+            generalised = miss.end(outcome, is_variant=bool(variant)) if miss else []
             if visit:
                 visit.end_compile(outcome)
             manager = outcome and outcome.guarded_code and outcome.guarded_code.guard_manager
@@ -118,18 +133,25 @@ class _Follower:
                 managed.backend = backend
             if outcome and _marks_the_code(outcome):
                 entries.leave_to_stock_lookup(code)
-            answer = report(outcome, bool(attempt and attempt.runs_eagerly))
+            is_eager, is_shared = bool(attempt and attempt.runs_eagerly), bool(miss and miss.is_shared)
+            answer = report(outcome, is_eager, is_shared, generalised)
             if attempt:
                 misses.warn(attempt)
             if visit:
                 visit.raise_if_frozen()
             return answer
 
+        outer = history.current.get()
+        history.current.set(miss)
         if attempt:
             budget.begin(attempt)
         if visit:
             visit.begin_compile()
         return after
+
+    def begin_miss(self, frame: Any, frame_state: dict[str, Any], backend: object) -> history.Miss | None:
+        is_on = self.is_strict and self.attachment.is_on("recompiles")
+        return history.begin(frame, frame_state, backend) if is_on else None
 
     def building_guards(
         self, original: Any, owner: Any, f_code: Any, output_graph: Any, *arguments: Any, **keywords: Any

@@ -82,6 +82,8 @@ def _attach(attached: Attachment, strict: bool) -> None:
     attach("graph_breaks", ("_collectors.breaks",))
     attach("eager_calls", ("_dynamo.runtime.eager_frames",))
     attach("dropped_guards", ("_collectors.dropped_guards", strict))
+    if strict:  # before the variants, which take their own entries out of the counts that it sees
+        attach("recompiles", ("_dynamo.recompiles.limits",), ("_dynamo.recompiles.traces",))
     attach("variants", ("_dynamo.variants.budget",), ("_dynamo.variants.traces",))
     attach("engine", ("_dynamo.runtime.calls", attached), ("_dynamo.runtime.lookup_patches",))
     attach("checkpoints", ("_dynamo.runtime.checkpoints",))

@@ -17,6 +17,8 @@ class Tally:
     rejected_entries: int = 0
     unsaveable_entries: int = 0
     recompiles: int = 0
+    shared_graphs: int = 0
+    generalised_sources: int = 0
     compile_seconds: float = 0.0
     eager_calls: int = 0
     eager_counts: set[Any] = dataclasses.field(default_factory=set)
@@ -72,6 +74,10 @@ class Stats:
     """Calls that ran eagerly, past a limit on recompiles or in a frame that Dynamo could not compile."""
     compile_seconds: float = 0.0
     """Time spent on compiling and on loading compiled code, backward graphs included."""
+    shared_graphs: int = 0
+    """Entries that took the code of an equal graph, with no call of the backend."""
+    generalised_sources: int = 0
+    """Values that kept changing, and whose entries have stopped guarding them."""
 
 
 Stats.__module__ = "tripguard"
@@ -96,4 +102,6 @@ def stats() -> Stats:
         recompiles=tally.recompiles,
         eager_calls=tally.all_eager_calls(),
         compile_seconds=tally.compile_seconds,
+        shared_graphs=tally.shared_graphs,
+        generalised_sources=tally.generalised_sources,
     )

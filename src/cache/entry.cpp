@@ -60,10 +60,11 @@ bool Entry::passes(Check& check, Prefilter& prefilter) {
   if (!tree_) return false;
   if (!verdict) {
     remember(*tree, check.failure());
-  } else if (passes_left_ > 0) {
-    --passes_left_;
+    return false;
   }
-  return verdict;
+  if (passes_left_ > 0) --passes_left_;
+  has_passed = true;
+  return true;
 }
 
 // Another thread, or a property, may change the model between two evaluations. A wrong witness stays wrong,

@@ -25,6 +25,7 @@ class Entry : public RefCounted {
   Ref oracle;  // called with the locals under `verify`: it must be true wherever the entry passes
   Cache* cache = nullptr;
   Rc<Meter> meter;
+  bool has_passed = false;
 
  private:
   static constexpr uint8_t kPassesUntilForgotten = 8;

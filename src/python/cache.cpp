@@ -38,6 +38,7 @@ void bind_entry(nb::module_& module) {
              for (Ref& value : check.raw_outputs()) values.append(to_python(std::move(value)));
              return values;
            })
+      .def_prop_ro("has_passed", [](const Held& self) { return self->has_passed; })
       .def("retire", [](const Held& self) { self->retire(); })
       .def("set_oracle", [](const Held& self, const nb::callable& oracle) { self->oracle = to_ref(oracle); })
       .def_prop_ro(

@@ -81,7 +81,7 @@ def test_a_hook_that_is_gone_costs_one_protection(altered):
     altered.delattr(SuperVariable, "_resolved_getattr_and_source")
     with one_warning("super()", "_resolved_getattr_and_source is gone"):
         tripguard.enable()
-    assert off() - {"saving"} == {"inheritance"}  # an entry on disk must have every protection
+    assert off() - {"saving", "recompiles"} == {"inheritance"}  # those two need every protection
     assert sees_a_hook()
 
 

@@ -266,7 +266,7 @@ def test_an_entry_on_stock_guards_is_explained_too():
 
 def test_the_recompile_limit_is_an_outcome():
     with torch._dynamo.config.patch(recompile_limit=1):
-        compiled(lambda x, word: x * len(word), X, "a")(X, "b")
+        compiled(lambda x, word: x * len(word), X, "a")(X, "bb")
     assert tripguard.explain()[-1].outcome == "eager"
 
 

@@ -272,7 +272,7 @@ def test_waiting_for_another_threads_compile_is_no_compile_time(grown, monkeypat
 @pytest.mark.parametrize("calls", ["0a 0b 0c 0c 0c 1a 1a 1b 0c", "0a 1b 1c 1d 1a 1a 0e 1e 1e 1d 0f 1a 0f"])
 def test_a_region_may_hit_the_entries_outside_all_regions(grown, calls):
     def function(x, name):
-        return x * len(name) * torch.compiler.is_compiling()
+        return x * ord(name) * torch.compiler.is_compiling()
 
     steps, eager_calls = [eager(function, isolate_recompiles=it) for it in (False, True)], 0
     with torch._dynamo.config.patch(recompile_limit=2):

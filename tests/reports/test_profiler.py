@@ -29,7 +29,7 @@ class Net(nn.Module):
     def forward(self, x):
         for layer in self.layers:
             x = layer(x)
-        return x * len(self.options[AWKWARD])
+        return x * ord(self.options[AWKWARD])
 
 
 def exercise():

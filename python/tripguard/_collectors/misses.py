@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._dynamo import eval_frame
@@ -74,11 +74,11 @@ def _run_eagerly(frame: Any, skip: Skip, backend: object = None) -> list[object]
 
 def begin(
     frame: Any, frame_state: dict[str, Any], backend: object, is_passed_over: bool
-) -> Callable[[Any, bool], Any]:
+) -> tuple[Callable[..., Any], Clock]:
     """Dynamo is about to compile. Raises RecompileError where recompiles are banned.
 
-    The result gives the miss's answer. It takes Dynamo's outcome (None after an error), and whether the new
-    entry just runs the original code.
+    The function gives the miss's answer. It takes Dynamo's outcome (None after an error), whether the new
+    entry just runs the original code, whether it shares its graph, and the sources that it has generalised.
     """
     miss = Miss.of(frame, backend)
     if not is_passed_over:
@@ -88,7 +88,7 @@ def begin(
             history.refuse_if_banned(miss.recompile)
         elif history.bans_eager_calls() and warmth.is_late(frame):
             history.refuse_if_banned(recompiles.refusal(miss, _NEW_FRAME), only_eager_bans=True)
-    return functools.partial(_end, frame, frame_state, miss, Clock())
+    return functools.partial(_end, frame, frame_state, miss, clock := Clock()), clock
 
 
 def given_up(
@@ -128,7 +128,14 @@ def _why_eager(miss: Miss, clock: Clock, outcome: Any, runs_eagerly: bool) -> Sk
 
 
 def _end(
-    frame: Any, frame_state: dict[str, Any], miss: Miss, clock: Clock, outcome: Any, runs_eagerly: bool
+    frame: Any,
+    frame_state: dict[str, Any],
+    miss: Miss,
+    clock: Clock,
+    outcome: Any,
+    runs_eagerly: bool,
+    is_shared: bool = False,
+    generalised: Sequence[str] = (),
 ) -> Any:
     clock.stop()
     manager = outcome and outcome.guarded_code and outcome.guarded_code.guard_manager
@@ -140,6 +147,8 @@ def _end(
     if miss.recompile is not None:
         result = "failed" if outcome is None else "eager" if skip else "compiled"
         miss.recompile = dataclasses.replace(miss.recompile, outcome=result, seconds=clock.seconds)
+        if result == "compiled" and (is_shared or generalised):
+            miss.recompile = recompiles.remedied(miss.recompile, is_shared, generalised)
         tally.recompiles += result == "compiled"
         history.add(miss.recompile)
     tell_served(miss, manager, managed, clock)

@@ -103,6 +103,7 @@ class Profiler(Observer):
         account.recompiles += miss.recompile is not None
         outcome = "eager" if miss.skip else "compiled" if manager else "failed"
         first: Any = {"outcome": outcome, "called_at": None, "changes": [], "omitted": 0}
+        first |= {"shared": False, "generalised": ()}
         told = dataclasses.asdict(miss.recompile) if miss.recompile else first
         account.abandoned_recompiles += miss.recompile is not None and told["outcome"] != "compiled"
         row = self._when(clock) | {name: told[name] for name in first}

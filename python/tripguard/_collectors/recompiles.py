@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch._C._dynamo import eval_frame as frame_hooks
@@ -141,6 +141,13 @@ def refusal(miss: Miss, change: Change) -> Recompile:
     with contextlib.suppress(Exception):  # the ban must hold even if the explanation fails
         record = explain(miss) or record
     return dataclasses.replace(record, changes=(*record.changes, *grouped([change])[0]))
+
+
+def remedied(record: Recompile, is_shared: bool, generalised: Sequence[str]) -> Recompile:
+    """The record of a recompile whose cost Tripguard has removed, and which so needs no advice."""
+    changes = tuple(dataclasses.replace(it, advice="") for it in record.changes)
+    names = tuple(map(condition, generalised))
+    return dataclasses.replace(record, changes=changes, shared=is_shared, generalised=names)
 
 
 def explain(miss: Miss) -> Recompile | None:

@@ -3,12 +3,15 @@
 import contextvars
 import functools
 import importlib
+import types
 from typing import Any
 
 import torch
 from torch._dynamo.backends import debugging
 from torch._dynamo.backends import inductor as inductor_backend
 from torch.utils._config_module import _UNSET_SENTINEL
+
+from tripguard._objects import owners
 
 # PyTorch's configs, and of each the settings that do not change the code. Those say where files go, what is
 # logged, and how often or where PyTorch compiles. Any other setting counts, also one of a later release.
@@ -37,6 +40,18 @@ def backend_name(backend: Any) -> str | None:
     if function in (debugging.eager, debugging.aot_eager) and not getattr(backend, "kwargs", None):
         return str(function.__name__)
     return "inductor" if function is inductor_backend.inductor else None
+
+
+def is_custom_pass(value: Any) -> bool:
+    """Whether a setting's value is code of the user's."""
+    return not isinstance(value, type) and owners.is_users(
+        (value if callable(value) else type(value)).__module__
+    )
+
+
+def uuid_of(custom_pass: Any) -> object:
+    """What Inductor's own cache knows a pass by. None if it has nothing."""
+    return None if type(custom_pass) is types.FunctionType else getattr(custom_pass, "uuid", lambda: None)()
 
 
 def value_of(entry: Any) -> object:

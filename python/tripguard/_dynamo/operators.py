@@ -7,6 +7,22 @@ import torch
 
 KINDS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
 
+# The higher-order operators that hold nothing but graphs. Others keep objects in tables of this process's.
+OF_GRAPHS = {
+    "cond",
+    "while_loop",
+    "scan",
+    "associative_scan",
+    "map_impl",
+    "flex_attention",
+    "invoke_subgraph",
+}
+OF_GRAPHS |= {"autograd_function_apply", "tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap"}
+OF_GRAPHS |= {"wrap_with_autocast", "wrap_with_set_grad_enabled", "hints_wrapper", "out_dtype"}
+# Notes on Dynamo's nodes and graphs. The first three follow from the inputs, and only logs read the others.
+LOGGED_NOTES = {"example_value", "val", "grapharg", "stack_trace", "nn_module_stack", "source_fn_stack"}
+LOGGED_NOTES |= {"creation_timestamp", "from_node", "dynamo_flat_name_to_original_fqn", "backend_id"}
+
 registrations: dict[str, Any] = {"__name__": "registrations"}
 """How often each operator's kernels have changed since a trace first used it. Reports show `__name__`."""
 

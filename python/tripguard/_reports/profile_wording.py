@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tripguard._reports import profiles
 from tripguard._reports.records import Data, Line
-from tripguard._reports.wording import PHASES, Row, counted, duration, place, quoted
+from tripguard._reports.wording import PHASES, Row, counted, duration, place, quoted, remedies_applied
 
 NOTHING_TO_CHANGE = (
     "Nothing is worth changing: no avoidable recompile, graph break, eager call or slow guard."
@@ -37,6 +37,11 @@ def findings(function: Data) -> Iterator[Row]:
         later = sum(it["seconds"] for it in function["backward_compiles"])
         backward = f" ({duration(later)} of it for backward graphs)" if later else ""
         yield [("", f" Compiling: {text}"), ("note", backward)]
+    # A report from an earlier release lacks these two fields.
+    if shared := sum(it.get("shared", False) for it in function["compiles"]):
+        yield [("", f" {counted(shared, 'recompile')} took the code of an equal graph")]
+    if names := [name for it in function["compiles"] for name in it.get("generalised", ())]:
+        yield from remedies_applied(False, names)
     if loads := function["loads"]:
         entries, seconds = counted(len(loads), "entry", "entries"), sum(it["seconds"] for it in loads)
         yield [("", f" {entries} loaded from Tripguard's cache, in {duration(seconds)}")]

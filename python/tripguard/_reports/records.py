@@ -53,6 +53,10 @@ class Recompile:
     outcome: str = "failed"
     """`compiled`; `eager` if Dynamo gave up; `refused` by `no_recompiles()`; or `failed` with an error."""
     seconds: float = 0.0
+    shared: bool = False
+    """The new entry took the code of an equal graph, so the backend was not called."""
+    generalised: tuple[str, ...] = ()
+    """The values that kept changing, and that entries have stopped guarding from this one on."""
 
 
 def change_from(data: Data) -> Change:

@@ -71,9 +71,17 @@ def _line_to_change(row: Data, change: Data) -> Data | None:
     )
 
 
+def _not_remedied(rows: list[Data]) -> list[Data]:
+    """Leave out the recompiles that shared a graph, and those whose causes have since been generalised."""
+    solved = {_cause(change) for row in rows if row.get("generalised") for change in row["changes"]}
+    return [it for it in rows if not it.get("shared") and not solved.issuperset(map(_cause, it["changes"]))]
+
+
 def _blamed(function: Data) -> Iterator[tuple[Data, Data]]:
     """Each recompile with its main cause: a changed setting if any, or else the most frequent change."""
     rows = [it for it in function["compiles"] if it["changes"]]
+    if not (function["why_eager"] and function["why_eager"]["cause"] == "limit"):
+        rows = _not_remedied(rows)
     often = collections.Counter(_cause(change) for row in rows for change in row["changes"])
 
     def weight(change: Data) -> tuple[bool, int, bool]:

@@ -1,5 +1,6 @@
 """The lines of a report, each a list of spans with a role. Plain text, terminals and pages all show these."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -105,8 +106,23 @@ def changes(listed: Iterable[Change], omitted: int = 0, *, advise: bool = True) 
         yield [("note", f"  and {counted(omitted, 'more change')}")]
 
 
-def _recompile(record: Recompile) -> Iterator[Row]:
-    rest = f" ({place(record.defined_at)}) {_VERBS[record.outcome]}"
+def remedies_applied(is_shared: bool, generalised: Sequence[str]) -> Iterator[Row]:
+    if is_shared:
+        yield [("note", "  Its graph equals one that was compiled before, so the two share their code.")]
+    if generalised:
+        names = ", ".join(generalised[:3]) + (
+            f" and {len(generalised) - 3} more" if len(generalised) > 3 else ""
+        )
+        yield [
+            ("note", "  From now on it is not recompiled for each value of "),
+            ("source", names),
+            ("note", "."),
+        ]
+
+
+def _recompile(record: Recompile, later: Sequence[Recompile]) -> Iterator[Row]:
+    """`later` has this record and those after it."""
+    rest = f" ({place(record.defined_at)}) {'was traced again' if record.shared else _VERBS[record.outcome]}"
     if record.outcome == "compiled":
         rest += f" in {duration(record.seconds)}"
     if record.called_at:
@@ -114,7 +130,11 @@ def _recompile(record: Recompile) -> Iterator[Row]:
     if record.entries > 1:
         rest += f"; against the nearest of {record.entries} entries"
     yield [("title", record.function), ("", rest)]
-    yield from changes(record.changes, record.omitted)
+    ended = (it for it in later if it.generalised and it.defined_at == record.defined_at)
+    solved = {change.source for it in ended for change in it.changes}
+    listed = (dataclasses.replace(it, advice="") if it.source in solved else it for it in record.changes)
+    yield from changes(listed, record.omitted)
+    yield from remedies_applied(record.shared, record.generalised)
 
 
 def explanation(report: Sequence[Recompile], earlier: int, cache_notes: Sequence[str]) -> Iterator[Row]:
@@ -125,7 +145,7 @@ def explanation(report: Sequence[Recompile], earlier: int, cache_notes: Sequence
     for index, record in enumerate(report):
         if index:
             yield []
-        yield from _recompile(record)
+        yield from _recompile(record, report[index:])
     if cache_notes:
         yield from ([], [("title", "The cache on disk")])
         yield from ([("", f"  {it}")] for it in cache_notes)

@@ -117,5 +117,8 @@ FEATURES = {
         skipped=(12, 13, 15),
     ),
     "build_speedups": Feature("shortcut", "quicker guard building"),
+    "recompiles": Feature(
+        "shortcut", "sharing graphs and generalising values", ("variants", *RULES), since=14
+    ),
     "saving": Feature("shortcut", "the cache on disk", ("engine", "variants", *RULES), since=14),
 }

@@ -204,7 +204,8 @@ VALUE_REACHED = Hook(_VARIABLE_BUILDER, "__call__(self, value)", "identity stora
 VALUE_WRAPPED = Hook(
     _VARIABLE_BUILDER,
     "_wrap(self, value)",
-    "functions operators stored_constants absent_keys module_hooks surroundings untraced_code saving",
+    "functions operators stored_constants absent_keys module_hooks surroundings untraced_code saving "
+    "recompiles",
 )
 FLOAT_WRAPPED = Hook(_VARIABLE_BUILDER, "wrap_symfloat(self, value)", "values")
 NODE_MADE = Hook(
@@ -283,14 +284,31 @@ ENTRY_INVALIDATED = Hook(_GUARDS, "invalidate(self, obj_str)", "recording")
 CODE_RESET = tuple(Hook(it, Name("reset_code"), "recording") for it in ("torch._dynamo", ".eval_frame"))
 RESET = Hook("torch._dynamo", "reset()", "engine")
 CACHES_RESET = Hook("torch._dynamo", "reset_code_caches()", "misses engine")
-LIMIT_TESTED = Hook(".convert_frame", "exceeds_recompile_limit(cache_size, compile_id)", "variants")
+LIMIT_TESTED = Hook(
+    ".convert_frame", "exceeds_recompile_limit(cache_size, compile_id)", "variants recompiles"
+)
 ENTRY_COUNTED = Hook(
     ".cache_size", "_has_same_id_matched_objs(frame, cache_entry)", "variants", patched=False
 )
 SHAPES_SEEN = Hook(".pgo", "get_code_state()", "variants")
 FRAME_TRACED = Hook(
-    ".symbolic_convert:InstructionTranslator", "run(self)", "variants epilogues saving", inherited_since=10
+    ".symbolic_convert:InstructionTranslator",
+    "run(self)",
+    "variants epilogues saving recompiles",
+    inherited_since=10,
 )
+
+# Fewer recompiles.
+FRAME_COMPILED = Hook(".convert_frame", {14: "_compile(code, ...)"}, "recompiles")
+FRAME_ATTEMPTED = Hook(".convert_frame", {14: "compile_frame(code, ...)"}, "recompiles")
+TRANSLATOR_MADE = Hook(_TRANSLATOR, {14: Name("__init__")}, "recompiles")
+BACKEND_RUN = Hook(
+    ".output_graph:OutputGraph", {14: "_call_user_compiler(self, gm, example_inputs)"}, "recompiles"
+)
+SIZES_CHOSEN = Hook(
+    ".variables.builder", {14: "_automatic_dynamic(e, tx, source, static_shapes, ...)"}, "recompiles"
+)
+VALUE_EMITTED = Hook(".codegen:PyCodegen", {14: "__call__(self, value, allow_cache)"}, "recompiles")
 
 # What else has a say in PyTorch's lookup.
 COLLECTIVES_SET = Hook(_FRAME_HOOKS, Name("set_guard_complete_hook"), "engine")

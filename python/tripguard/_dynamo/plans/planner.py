@@ -113,7 +113,12 @@ def _plan(graph: Any, notes: Notes) -> Function | None:
         wrapper = wrapper.compiled_fn
     if not closures.runs(wrapper, manifest.RUNTIME_WRAPPER):
         return None
-    return _core.graph_plan(_graph_plan(graph, parts["params_buffers_flat"], wrapper, notes))
+    # Entries that share a graph share its plan, as long as they guard all that the plan relies on.
+    own_inputs = parts["params_buffers_flat"]
+    layouts = notes["layouts"], [notes["layouts_by_address"].get(id(it)) for it in own_inputs]
+    if "_tripguard_planned" not in vars(graph):
+        graph._tripguard_planned = layouts, _core.graph_plan(_graph_plan(graph, own_inputs, wrapper, notes))
+    return graph._tripguard_planned[1] if graph._tripguard_planned[0] == layouts else None
 
 
 def make_plan(graph: Function, notes: Notes) -> Function:

@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import inspect
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -149,7 +150,7 @@ def _like(stock: Function, native: Function) -> Any:
 def plan_function(apply: Any, layouts: Mapping[int, Layout | None]) -> Function | None:
     """Give the class native methods, and return a boxed `apply`. None if no plan covers it."""
     function = apply.__self__
-    settings = closures.variables(function._backward_impl)
+    settings = closures.variables(inspect.unwrap(function._backward_impl))
     if not _is_covered(function, settings):
         return None
     without_autocast = torch._C._DisableAutocast if settings["disable_amp"] else None

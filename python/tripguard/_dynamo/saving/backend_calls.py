@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 from tripguard._dynamo import assumptions, extensions, names, operators
 from tripguard._dynamo.hooks.patches import first_line
-from tripguard._dynamo.saving import fakes, fx_graphs, graphs, kernels, settings
+from tripguard._dynamo.saving import fakes, fx_graphs, graphs, kernels, settings, shared_graphs
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.pickles import Pickled, pickled
 from tripguard._dynamo.saving.writing import READER, Call, Writer
@@ -30,18 +30,6 @@ from tripguard._dynamo.untraced import facts
 from tripguard._objects import fingerprints, owners
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
-# The higher-order operators that hold nothing but graphs. Others keep objects in tables of this process's.
-_OF_GRAPHS = {
-    "cond",
-    "while_loop",
-    "scan",
-    "associative_scan",
-    "map_impl",
-    "flex_attention",
-    "invoke_subgraph",
-}
-_OF_GRAPHS |= {"autograd_function_apply", "tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap"}
-_OF_GRAPHS |= {"wrap_with_autocast", "wrap_with_set_grad_enabled", "hints_wrapper", "out_dtype"}
 
 
 def _is_known(used: Any) -> bool:
@@ -49,7 +37,7 @@ def _is_known(used: Any) -> bool:
     if issubclass(type(used), operators.KINDS):
         return extensions.is_pytorchs(operators.name_of(used))
     if issubclass(type(used), torch._ops.HigherOrderOperator):
-        return used.name() in _OF_GRAPHS
+        return used.name() in operators.OF_GRAPHS
     return (
         type(used) is not types.BuiltinFunctionType
         or not used.__module__
@@ -112,6 +100,7 @@ class BackendCall:
         self._result = self._unwrapped = NotImplemented
         self._roots: set[int] = set()
         self.has_attention = False
+        self._apart: Writer | None = None
         self._output, self._module = output, module
         self._graph = fx_graphs.snapshot(module, is_for_a_backend=True)
         self._overrides_apply = not torch._C._is_torch_function_all_disabled()
@@ -131,6 +120,11 @@ class BackendCall:
         with graphs.recording(self.recording):
             self._result = call()
         self._unwrapped = eval_frame.innermost_fn(self._result)  # Dynamo wraps this in a `disable` of its own
+        self.stored = shared_graphs.stored_graph(self.recording)
+        self.is_vouched_for &= self.recording is None or self.stored.recording is not None
+        self.recording = self.stored.recording
+        if isinstance(owner := getattr(self._result, "__self__", None), torch.fx.GraphModule):
+            self._module = owner  # that of an equal graph, if the code is shared
         self._shape_guards = [it.expr for it in env.guards[count:]]
         self._noted = sorted(record.backend_key.of_inputs), record.scratch.tensor_lookups
         self._assumed = {settings.hashed(text) for text, _ in _assumed_by(self._output)}
@@ -164,13 +158,18 @@ class BackendCall:
             return graphs.special(self.recording, writer, value)
         if not self.is_vouched_for:
             return Call(_compiled, READER, self._saved())
-        result = graphs.special(self.recording, writer, value) or fx_graphs.special(writer, value)
+        is_inside = writer is self._apart
+        self._apart = apart = writer if is_inside else writer.apart(self.stored.name.encode())
+        result = graphs.special(self.recording, apart, value) or fx_graphs.special(apart, value)
         if result is None:
             raise graphs.NoRecord("the backend's result is of an unknown kind")
-        if not (late := self.recording and self.recording.late):
+        if is_inside:
             return result
+        code = shared_graphs.written(self.stored, apart, result)
+        if not (late := self.recording and self.recording.late):
+            return Call(shared_graphs.load, READER, *code)
         return Call(
-            _either, READER, late, result, None if isinstance(self._fakes, NotSaveable) else self._saved()
+            _either, READER, late, code, None if isinstance(self._fakes, NotSaveable) else self._saved()
         )
 
     def _saved(self) -> _Saved:
@@ -188,9 +187,9 @@ def settle_attention() -> None:
             torch._fused_sdp_choice(*[torch.empty(1, 1, 8, 8, device="cuda", dtype=torch.half)] * 3)
 
 
-def _either(reader: Any, late: list[str], result: Any, saved: _Saved | None) -> Any:
+def _either(reader: Any, late: list[str], code: tuple[Any, ...], saved: _Saved | None) -> Any:
     if all(it in reader.parts for it in late):
-        return result
+        return shared_graphs.load(reader, *code)
     if saved is None:
         raise Rejected("its backward graph has never run")
     return _compiled(reader, saved)

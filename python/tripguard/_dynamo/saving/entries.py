@@ -28,6 +28,7 @@ from tripguard._dynamo.saving import (
     notes,
     requirements,
     shapes,
+    shared_graphs,
     trees,
 )
 from tripguard._dynamo.saving.errors import NotSaveable
@@ -135,6 +136,7 @@ def dump(
                 Code(bytecode.saved(guarded.code, frame.f_code), seen.order, matched)
             )
             parts["shapes"] = shapes.saved(frame.f_code, seen.guarded, writer.texts)
+            parts["changes"] = shared_graphs.changes_so_far(writer.texts)
     return parts | writer.blobs
 
 

@@ -10,13 +10,10 @@ import torch
 from torch import fx
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 
+from tripguard._dynamo.operators import LOGGED_NOTES
 from tripguard._dynamo.saving import descriptions, reading
 from tripguard._dynamo.saving.writing import Call, Writer
 
-# The notes on Dynamo's nodes and graphs that are not saved. Loading works out the first three again, and only
-# logs read the others.
-_NOT_SAVED = {"example_value", "val", "grapharg", "stack_trace", "nn_module_stack", "source_fn_stack"}
-_NOT_SAVED |= {"creation_timestamp", "from_node", "dynamo_flat_name_to_original_fqn", "backend_id"}
 _SET_BY_DYNAMO = ("__name__", "torchdynamo_force_dynamic")
 
 
@@ -67,7 +64,7 @@ def snapshot(module: fx.GraphModule, *, is_for_a_backend: bool) -> Snapshot:
     places = {node: _NodeAt(index) for index, node in enumerate(module.graph.nodes)}
 
     def notes(meta: dict[str, Any]) -> dict[str, Any]:
-        return {name: it for name, it in meta.items() if name not in _NOT_SAVED} if is_for_a_backend else {}
+        return {name: it for name, it in meta.items() if name not in LOGGED_NOTES} if is_for_a_backend else {}
 
     def row(node: fx.Node) -> tuple[object, ...]:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), places.get)

@@ -228,9 +228,6 @@ def _runtime_function(reader: Any, backend: str, saved: Pickled) -> Any:
 
 
 def _late_function(reader: Any, name: str) -> Any:
-    """None if the backward graph never ran. The caller then has the backend compile the graph again."""
-    if name not in reader.parts:
-        return None
     return _runtime_function(reader, "inductor", Pickled.of_parts(reader.parts, name))
 
 

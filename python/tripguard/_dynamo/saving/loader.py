@@ -14,6 +14,7 @@ from torch._dynamo import convert_frame
 
 from tripguard import _core
 from tripguard._dynamo.hooks.patches import first_line
+from tripguard._dynamo.recompiles import history
 from tripguard._dynamo.saving import (
     archives,
     binaries,
@@ -23,6 +24,7 @@ from tripguard._dynamo.saving import (
     ranks,
     settings,
     shapes,
+    shared_graphs,
     verification,
 )
 from tripguard._dynamo.saving.attempts import GaveUp
@@ -185,7 +187,13 @@ class Loader:
             for attempt in pickle.loads(parts["attempts"]):
                 with context.reader(attempt, salt) as other:
                     context.check(other, explains=explains, may_be_empty=manifest["fills_in"])
+            if manifest["at_the_limit"]:  # a trace would come to nothing, so Dynamo may as well give up now
+                if (miss := history.current.get()) and miss.is_past_limit and not miss.may_compile:
+                    miss.gives_up = True
+                return None
             reader.read(parts["results"])
+            if "changes" in parts:
+                shared_graphs.recall_changes(parts["changes"], reader.texts)
             self._folder.fetch_blobs(archive)
             binaries.start_triton(parts)
             with cargo.carrying(carried), ranks.watching(reads := ranks.Reads()):

@@ -46,6 +46,9 @@ class Reader:
         """The objects that guards know only by address, each with its title."""
         self.cleanups: list[Callable[[], object]] = []
         """Each removes one of the globals that have been added."""
+        self._start()
+
+    def _start(self) -> None:
         self._stream = io.BytesIO()
         self._unpickler: Any = _Unpickler(self._stream)
         self._unpickler.reader = weakref.proxy(self)
@@ -56,6 +59,16 @@ class Reader:
         while self._stream.tell() < len(part):  # calls of `tie`
             self._unpickler.load()
         return found
+
+    def read_apart(self, data: bytes, salt: bytes) -> Any:
+        """Read what a `Writer.apart` has written."""
+        outer = self._stream, self._unpickler, self.salt, self.bound
+        self.salt, self.bound = salt, {}
+        self._start()
+        try:
+            return self.read(data)
+        finally:
+            self._stream, self._unpickler, self.salt, self.bound = outer
 
     def blob(self, name: str) -> bytes:
         """Raises DamagedError, which makes the entry a miss."""

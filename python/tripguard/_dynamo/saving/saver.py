@@ -12,6 +12,7 @@ import torch
 
 from tripguard import _core
 from tripguard._dynamo.hooks.patches import first_line
+from tripguard._dynamo.recompiles import history
 from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
 from tripguard._dynamo.saving import archives, binaries, bytecode, entries, index, ranks
 from tripguard._dynamo.saving.attempts import GaveUp
@@ -67,7 +68,7 @@ def _write(context: Context, seen: Observations, parts: entries.Parts, number: i
         "rank": ranks.own() if seen.reads.rank else None,
         "tracer": seen.carried.tracer,
         "compiles_backward": seen.carried.compiles_backward,
-        **dict.fromkeys(("ends_the_call", "verifies", "gave_up"), False),
+        **dict.fromkeys(("ends_the_call", "verifies", "gave_up", "at_the_limit"), False),
         **fields,
     }
     identity = digest([parts[it] for it in ("texts", "guards", "requirements", "results", "attempts")])
@@ -81,7 +82,9 @@ def _write(context: Context, seen: Observations, parts: entries.Parts, number: i
 def save_giving_up(context: Context, seen: Observations, outcome: Any) -> None:
     if outcome.apply_to_code and seen.last_attempt:
         with contextlib.suppress(OSError):  # saving an entry will warn of it
-            _write(context, seen, seen.last_attempt, 0, gave_up=GaveUp.of(outcome, seen.failure))
+            at_the_limit = bool((miss := history.current.get()) and miss.gives_up)
+            gave_up = GaveUp.of(outcome, seen.failure)
+            _write(context, seen, seen.last_attempt, 0, gave_up=gave_up, at_the_limit=at_the_limit)
 
 
 def _save(context: Context, seen: Observations, guarded: Any) -> None:
@@ -94,18 +97,24 @@ def _save(context: Context, seen: Observations, guarded: Any) -> None:
     new_globals = context.frame.f_globals.keys() - seen.globals_before
     seen.generated |= new_globals & bytecode.globals_loaded(guarded.code)
     parts, number = _dump(context, seen, guarded, managed), guarded.compile_id.frame_compile_id
-    call = seen.call
+    call, own_parts = seen.call, frozenset({*parts, "attempts", "settings"})
+    if call:
+        seen.reads.rank |= call.stored.reads_the_rank
+        parts |= call.stored.parts_so_far()
     if call and (not call.is_vouched_for or (call.recording and call.recording.late)):
         parts |= seen.carried.take()
     seen.carried.records.clear()
     if call and seen.backend == "inductor":
         parts |= binaries.of_triton()
     name = _write(context, seen, parts, number, ends_the_call=ends_the_call, verifies=_core.is_verifying())
-    add_parts = context.adder(name)
-    if call and call.recording and call.is_vouched_for:
-        call.recording.add_parts = add_parts
-    else:
-        seen.carried.add_parts = add_parts
+    if call is None:
+        return
+    if not (stored := call.stored).adders:
+        stored.first, stored.own_parts = (context.cache.folder, name), own_parts
+        stored.reads_the_rank = seen.reads.rank
+        keeper = call.recording if call.recording and call.is_vouched_for else seen.carried
+        keeper.add_parts = stored.add_parts
+    stored.adders.append(context.adder(name))
 
 
 def save_entry(context: Context, seen: Observations, guarded: Any) -> None:

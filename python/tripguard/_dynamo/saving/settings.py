@@ -7,7 +7,6 @@ import os
 import platform
 import re
 import sys
-import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,6 @@ from tripguard import _core
 from tripguard._dynamo import configs, extensions, inductor
 from tripguard._dynamo.saving import archives, descriptions, ranks
 from tripguard._dynamo.saving.errors import NotSaveable
-from tripguard._objects import owners
 from tripguard._objects.fingerprints import digest
 
 _PLAIN = (bool, int, float, type(None))
@@ -52,12 +50,9 @@ def _pass_names(name: str, value: Any) -> object:
     """Replace each custom pass by its `uuid()`, as Inductor does. One that has none raises NotSaveable."""
     if type(value) in (list, tuple):
         return [_pass_names(name, it) for it in value]
-    kind = type(value)
-    if isinstance(value, type) or not owners.is_users(
-        value.__module__ if callable(value) else kind.__module__
-    ):
+    if not configs.is_custom_pass(value):
         return value
-    if (uuid := None if kind is types.FunctionType else getattr(value, "uuid", lambda: None)()) is None:
+    if (uuid := configs.uuid_of(value)) is None:
         raise NotSaveable(
             f"{name} holds code of your own that has no uuid()", "Give it one, as Inductor's own cache asks"
         )

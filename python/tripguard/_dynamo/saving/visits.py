@@ -13,6 +13,7 @@ from torch._dynamo import cache_size, compiled_autograd, config, convert_frame, 
 from torch._functorch import config as aot_config
 
 from tripguard._dynamo.hooks.patches import Patches, failed_features
+from tripguard._dynamo.recompiles import history, limits
 from tripguard._dynamo.runtime.entries import current_region, on_reset, region_of
 from tripguard._dynamo.saving import (
     attempts,
@@ -132,12 +133,16 @@ class Visit:
         """Whether the function is at a recompile limit. Loading then leaves the miss to Dynamo."""
         frame, state = self._context.frame, self._context.frame_state
         listed = frame_hooks._debug_get_cache_entry_list(frame.f_code)
-        variants = getattr(state.get("_tripguard"), "compile_ids", ())
+        variants = budget.variant_ids(state)
         originals = [it for it in listed if it.compile_id not in variants]
         here = (it for it in originals if region_of(it) == current_region())
         alike = sum(cache_size._has_same_id_matched_objs(frame, it) for it in here)
         so_far = convert_frame.FRAME_COMPILE_COUNTER.get(state.get("_id"), 0) - len(variants)
-        return bool(alike >= self._limit or so_far >= config.accumulated_recompile_limit)
+        miss = history.current.get()
+        if so_far - limits.free_entries(miss) >= config.accumulated_recompile_limit:
+            return True
+        is_past_stocks = alike >= self._limit or so_far >= config.accumulated_recompile_limit
+        return is_past_stocks and not (miss and limits.goes_past(miss, self._limit))
 
     def begin_compile(self) -> None:
         context, salt = self._context, self._loader.salt or os.urandom(_SALT_BYTES)

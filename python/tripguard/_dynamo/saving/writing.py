@@ -117,6 +117,12 @@ class Writer(pickle.Pickler):
             raise NotSaveable(f"a part of it cannot be pickled ({error!s:.200})") from error
         return self._stream.getvalue()
 
+    def apart(self, salt: bytes) -> "Writer":
+        """A writer for a blob of this entry's, which shares no object with the entry's other parts."""
+        known = self._generated, self.texts, salt, self._addresses, self._wrapped, self._specials
+        (other := Writer(self.locations, *known)).blobs = self.blobs
+        return other
+
     def blob(self, data: bytes) -> str:
         """Store this once for all entries that have it. `Reader.blob` takes the name, which is its digest."""
         name = (blob := Blob(data)).name

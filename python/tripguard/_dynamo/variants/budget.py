@@ -108,6 +108,11 @@ def current_variant() -> Attempt | None:
     return attempt if (attempt := _attempt.get()) and attempt.group else None
 
 
+def variant_ids(frame_state: dict[str, Any]) -> set[Any]:
+    """The compile ids of a function's variants."""
+    return getattr(frame_state.get("_tripguard"), "compile_ids", set())
+
+
 def _entries_among(code: types.CodeType, compile_ids: set[Any]) -> list[Any]:
     """The code's cache entries that have these ids, including dead ones, since Dynamo counts those."""
     return [it for it in frame_hooks._debug_get_cache_entry_list(code) if it.compile_id in compile_ids]

@@ -33,7 +33,7 @@ def install(patches: Patches, makers: dict[str, GuardMaker]) -> None:
 
 
 def _compiled(compiled: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-    assumptions.of(output).scratch.runs_live = (
+    assumptions.of(output).scratch.runs_live |= (
         compiled is module or getattr(compiled, "__self__", 0) is module
     )
 

@@ -8,7 +8,7 @@ and guards what it has read.
 import contextlib
 import dataclasses
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -60,6 +60,26 @@ class _Watch:
     module: Any = None
     is_live: bool = True
     """Whether the compiled code may call the graph's functions themselves."""
+    taken_on: list[str] = dataclasses.field(default_factory=list)
+    """The reads of earlier compiles whose code this one uses, as `_written` gave them."""
+
+    def written(self) -> list[str] | None:
+        """All that the graph's untraced code has read. None if no later compile could check it."""
+        return None if (reads := _written(self)) == _NEVER else [reads, *self.taken_on]
+
+    def take_on(self, texts: Sequence[str], also_holds: Callable[[], object] = lambda: True) -> bool:
+        """Whether untraced code would read the same now. If so, those reads become this compile's."""
+        with torch._C.DisableTorchFunction():
+            found = [cache_checks.checked(it, self.graph) for it in texts]
+        if not all(it and _in_force(self, *it[1][:2]) == it[1][2] for it in found) or not also_holds():
+            return False
+        for facts, (operator_names, function_names, _) in filter(None, found):
+            self.graph.operators.update(operator_names)
+            self.graph.functions.update(function_names)
+            _note(assumed(), facts, self.graph)
+        self.taken_on += texts
+        self.is_live = False
+        return True
 
 
 def install(patches: Patches) -> None:
@@ -263,18 +283,9 @@ def _record_fits(original: Any, guards: str, numbers: Any) -> bool:
     watch = _reads_to_keep()
     if not reads or not isinstance(watch, _Watch):
         return bool(original(guards, numbers))
-    with torch._C.DisableTorchFunction():
-        found = cache_checks.checked(reads, watch.graph)
-    if found is None:
-        return False
-    facts, (operator_names, function_names, settings) = found
-    if _in_force(watch, operator_names, function_names) != settings or not original(guards, numbers):
-        return False
-    watch.graph.operators.update(operator_names)
-    watch.graph.functions.update(function_names)
-    watch.is_live, assumed().backend_key.awaits_record[-1:] = False, [False]
-    _note(assumed(), facts, watch.graph)
-    return True
+    if fits := watch.take_on([reads], lambda: original(guards, numbers)):
+        assumed().backend_key.awaits_record[-1:] = [False]
+    return fits
 
 
 def _cache_record(original: Any, key: str, record: Any, *args: Any, **kwargs: Any) -> None:

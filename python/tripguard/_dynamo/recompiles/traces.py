@@ -1,0 +1,128 @@
+"""Follows Dynamo's attempts to trace a frame: generalises values, backs off, and looks for an equal graph."""
+
+import functools
+from typing import Any
+
+from torch._dynamo import exc, symbolic_convert
+
+from tripguard._dynamo.hooks import manifest
+from tripguard._dynamo.hooks.patches import PASS, Patches, report_failure
+from tripguard._dynamo.recompiles import containers, numbers, sharing, strings
+from tripguard._dynamo.recompiles.history import Attempt, Miss, current, tracing
+from tripguard._dynamo.runtime import entries
+from tripguard._dynamo.strict.framework.trace import takes_guards
+
+
+def _wrap(_original: Any, maker: Any, value: Any) -> Any:
+    kind = type(value)
+    if kind is not int and kind is not str and id(kind) not in containers.KINDS:
+        return PASS
+    if not (miss := tracing(maker.tx)) or not takes_guards(maker.source):
+        return PASS
+    if kind is str:
+        if not maker.allow_lazy_constant:
+            miss.met[maker.source.name] = hash(value)
+            miss.attempt.read_strings.add(maker.source.name)
+        return PASS
+    return numbers.wrap_int(miss, maker, value) if kind is int else containers.wrap(miss, maker, value)
+
+
+def _trace_frame(original: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
+    miss = current.get()
+    while miss and code is miss.frame.f_code:
+        try:
+            return original(code, *args, **kwargs)
+        except exc.SkipFrame:
+            raise
+        except Exception:
+            # Blame the sources that have yet to prove themselves, or else all.
+            chosen = miss.attempt.chosen.keys() - miss.history.refused
+            if not chosen:
+                raise
+            miss.history.refused |= chosen - miss.history.generalised or chosen
+            symbolic_convert.TensorifyState.clear()
+    return original(code, *args, **kwargs)
+
+
+def _attempting(original: Any, translator: Any) -> None:
+    if (miss := current.get()) is None or translator.f_code is not miss.frame.f_code:
+        original(translator)
+        return
+    miss.attempt, miss.graph, miss.is_shared = Attempt(translator), None, False
+    miss.generalised = []
+    original(translator)
+    _settle(miss, translator, may_back_off=miss.graph is None)
+    miss.history.breaks.add(_break_of(translator))
+
+
+def _break_of(translator: Any) -> int | None:
+    reason = translator.output.compile_subgraph_reason
+    return translator.current_instruction.offset if reason and reason.graph_break else None
+
+
+def _settle(miss: Miss, translator: Any, *, may_back_off: bool) -> None:
+    """Find out which sources the trace has left general. Start again if some only get in its way."""
+    attempt, history = miss.attempt, miss.history
+    if attempt.is_spoiled:
+        miss.back_off([])
+    miss.generalised = [name for name, has_worked in attempt.chosen.items() if has_worked()]
+    new = attempt.chosen.keys() - history.generalised
+    failed = new - set(miss.generalised)
+    if history.breaks and _break_of(translator) not in (None, *history.breaks):
+        failed = new
+    if failed and may_back_off:
+        miss.back_off(sorted(failed))
+    history.refused |= failed
+
+
+def _call_backend(original: Any, output: Any, module: Any, inputs: list[Any]) -> Any:
+    miss = current.get()
+    if miss is None or output.root_tx.f_code is not miss.frame.f_code or miss.graph:
+        return original(output, module, inputs)
+    if miss.attempt.chosen:
+        numbers.check_graph(miss, output, module)
+        _settle(miss, output.root_tx, may_back_off=True)
+    lookup = None
+    try:
+        lookup = sharing.Lookup(output, module, inputs, miss.backend)
+        miss.graph = lookup.find()
+    except Exception as error:
+        report_failure("recompiles", error)
+    miss.is_shared = miss.graph is not None
+    if miss.graph is None:
+        if not miss.may_call_the_backend():
+            raise exc.SkipFrame("its graph is a new one, and it has reached the recompile limit")
+        call = functools.partial(original, output, module, inputs)
+        miss.graph = lookup.compile(call) if lookup else sharing.Graph(call())
+    return miss.graph.code
+
+
+def _translator_made(_result: None, translator: Any, *_: Any, **__: Any) -> None:
+    if (miss := current.get()) and miss.generalises:
+        translator.dispatch_table = _dispatch_table(translator.__class__)
+
+
+@functools.cache
+def _dispatch_table(cls: Any) -> list[Any]:
+    """Dynamo's handlers of instructions. Ours go first, and return whether they have done the work."""
+    table = list(cls.dispatch_table)
+
+    def chained(ours: Any, stock: Any, translator: Any, instruction: Any) -> None:
+        if not ((miss := tracing(translator)) and ours(miss, translator, instruction, stock)):
+            stock(translator, instruction)
+
+    for opcode, handler in (*strings.HANDLERS.items(), *containers.HANDLERS.items()):
+        table[opcode] = functools.partial(chained, handler, table[opcode])
+    return table
+
+
+def install(patches: Patches) -> None:
+    patches.around(manifest.FRAME_ATTEMPTED, _trace_frame)
+    patches.around(manifest.FRAME_TRACED, _attempting)
+    patches.around(manifest.BACKEND_RUN, _call_backend)
+    patches.after(manifest.TRANSLATOR_MADE, _translator_made)
+    patches.instead(manifest.VALUE_WRAPPED, _wrap)
+    numbers.install(patches)
+    entries.on_reset.append(sharing.forget)
+    patches.on_undo(entries.on_reset.clear)
+    patches.on_undo(sharing.forget)
