@@ -226,6 +226,7 @@ class Recording:
         self, pool: Sequence[tuple[int, int]], /
     ) -> list[tuple[int, int, int, int, bool, bool, bool, str]]:
         """As `memory_of`, then whether it is on the host, is new and is alive, and what first used it."""
+    def has_passed_over(self, tensor: object, /) -> bool: ...
     def modules(self) -> list[tuple[Any, int]]: ...
 
 @final

@@ -26,6 +26,19 @@ const char* storage_of(const char* tensor) {
   return *reinterpret_cast<const char* const*>(tensor + layout().storage);
 }
 
+Capture::Extent extent_of(const char* tensor) {
+  const uint64_t traits = read_word(tensor + layout().traits);
+  if ((traits & layout().custom_traits) != 0) return {static_cast<uint16_t>(traits), 0, INT64_MAX};
+  const auto* rank = reinterpret_cast<const int64_t*>(tensor + layout().rank);
+  const bool is_inline = *rank <= TensorView::kInlineRank;
+  const int64_t* sizes = is_inline ? rank + 1 : *reinterpret_cast<const int64_t* const*>(rank + 1);
+  const int64_t* strides = sizes + std::max(*rank, TensorView::kInlineRank);
+  const auto begin = static_cast<int64_t>(read_word(tensor + layout().storage_offset));
+  int64_t end = begin + 1;
+  for (int64_t i = 0; i < *rank; ++i) end += (sizes[i] - 1) * strides[i];
+  return {static_cast<uint16_t>(traits), begin, end};
+}
+
 bool is_allocation(std::string_view name) { return name.starts_with("aten::empty"); }
 
 bool has_text(PyObject* arguments, PyObject* text) {
@@ -142,9 +155,22 @@ void Capture::note_tensor(const char* impl, std::string_view user, bool counts_h
     known = latest_[storage] = &memories.back();
     if (first == nullptr) first = known;
   }
-  if (known->user != nullptr || user.empty()) return;
+  if (user.empty()) return;
+  const Extent extent = extent_of(impl);
+  if (known->used.empty() || known->used.back() != extent) known->used.push_back(extent);
+  if (known->user != nullptr) return;
   const auto found = shared().users.find(user);
   known->user = &*(found != shared().users.end() ? found : shared().users.emplace(user).first);
+}
+
+bool Capture::has_passed_over(PyObject* tensor) const {
+  const TensorView view(tensor);
+  const auto known = view ? latest_.find(view.storage()) : latest_.end();
+  if (known == latest_.end()) return false;
+  const Extent own = extent_of(view.impl());
+  return std::ranges::all_of(known->second->used, [&](const Extent& it) {
+    return it.dtype == own.dtype && (it.end <= own.begin || own.end <= it.begin);
+  });
 }
 
 bool Capture::on_start(const void* call, std::string_view name, std::span<const operators::Value> arguments) {

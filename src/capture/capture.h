@@ -30,6 +30,13 @@ class Capture : NonMovable {
   };
   static void configure(Rules rules);
 
+  // From the first element of a tensor to past its last, in elements of its dtype.
+  struct Extent {
+    uint16_t dtype;
+    int64_t begin;
+    int64_t end;
+    bool operator==(const Extent&) const = default;
+  };
   struct Memory {
     WeakStorage storage;
     uint64_t data;
@@ -38,6 +45,7 @@ class Capture : NonMovable {
     bool is_on_host;
     bool is_new;                        // an operator made it during the capture
     const std::string* user = nullptr;  // the first operator or kernel that used it
+    std::vector<Extent> used;
   };
   struct Module {
     Ref reference;  // weak
@@ -53,7 +61,10 @@ class Capture : NonMovable {
   // For a kernel that does not go through PyTorch's dispatcher. `values` may be of any type.
   static void note_launch(std::string_view name, std::span<PyObject* const> values);
 
-  // These may be read once it has stopped.
+  // These may be used once it has stopped.
+  // Whether the tensor lies in a part of its storage that was not used, as in one flat buffer for all
+  // weights.
+  [[nodiscard]] bool has_passed_over(PyObject* tensor) const;
   std::deque<Memory> memories;
   std::unordered_map<PyObject*, Module> modules;
   bool sees_frames = false;  // false if another tool has the place of our frame evaluator

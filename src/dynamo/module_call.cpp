@@ -1,6 +1,7 @@
 #include "dynamo/module_call.h"
 
 #include "base/cpython.h"
+#include "dynamo/evaluator.h"
 #include "dynamo/feed.h"
 #include "dynamo/host.h"
 
@@ -104,6 +105,8 @@ Ref skip_to_forward(PyObject* callable) {
 
 Ref WrapperModuleCall::call(Call call) {
   const Host& dynamo = host();
+  // The capture of a CUDA graph knows by its frames that a module has run.
+  if (state.evaluator->frame_listener != nullptr) return call.forward(original_.get());
   const auto arguments = call.positional();
   const bool is_plain = !arguments.empty() && Py_IS_TYPE(arguments[0], as_type(wrapper_class_.get())) &&
                         _PyType_Lookup(as_type(dynamo.module_class.get()), TRIPGUARD_NAME("__call__")) ==

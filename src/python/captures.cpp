@@ -82,6 +82,8 @@ void bind_recording(nb::module_& module) {
       .def("stop", &Capture::stop)
       .def_ro("sees_frames", &Capture::sees_frames)
       .def("used_outside", &used_outside)
+      .def("has_passed_over",
+           [](const Capture& self, nb::handle it) { return self.has_passed_over(it.ptr()); })
       .def("modules", [](const Capture& self) {
         nb::list rows;
         for (const auto& [address, it] : self.modules) {

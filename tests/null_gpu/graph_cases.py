@@ -301,6 +301,38 @@ def stale_hook_in_a_model_that_inductor_compiled(w):
     return lambda: model(w.x), lambda: w.model.tail[0].register_forward_hook(hook)
 
 
+def _flatten(model):
+    """Put all weights into one buffer."""
+    parameters = list(model.parameters())
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(parameters), parameters)
+
+
+@case
+def stale_weight_in_a_flat_buffer_that_is_used_without_a_call(w):
+    _flatten(w.model)
+    return w.step, lambda: setattr(w.model.borrowed.bias, "data", new(8))
+
+
+@case
+def harmless_unused_weights_in_a_flat_buffer(w):
+    _flatten(w.model)
+    return w.step, lambda: [
+        setattr(it, "data", it.clone()) for it in (w.model.spare, w.model.borrowed.weight)
+    ]
+
+
+@case
+def stale_hook_on_the_wrapper_of_a_compiled_model(w):
+    model = torch.compile(w.model, backend="eager")
+    return lambda: [model(w.x) for _ in range(3)], lambda: model.register_forward_hook(hook)
+
+
+@case
+def stale_mode_of_a_model_that_is_compiled_in_place(w):
+    w.model.compile(backend="eager")
+    return w.step, w.model.tail[1].train
+
+
 def _training(w):
     optimizer = torch.optim.Adam(w.model.parameters(), capturable=True)
 

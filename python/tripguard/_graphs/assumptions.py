@@ -143,8 +143,8 @@ def _joined(change: Change, lost: Change | None) -> Change:
 _shared: weakref.WeakValueDictionary[object, Modules] = weakref.WeakValueDictionary()
 
 
-def _modules(met: list[tuple[nn.Module, int]], used: list[Memory]) -> Modules:
-    survey = modules.Survey(met, {it.key[0]: it.key[1] for it in used})
+def _modules(met: list[tuple[nn.Module, int]], used: list[Memory], recording: _core.Recording) -> Modules:
+    survey = modules.Survey(met, {it.key[0]: it.key[1] for it in used}, recording)
     known = _shared.get(key := survey.key())
     if known is None or not known.holds():
         _shared.pop(key, None)
@@ -202,7 +202,7 @@ def of_capture(
         met += [(it, modules.READ) for it in firsts if issubclass(type(it), nn.Module)]
         if isinstance(graphed, nn.Module):
             met.append((graphed, modules.CALLED_OUTSIDE))
-        assumed = _modules(met, used)
+        assumed = _modules(met, used, recording)
         _name(assumed, used, stack)
         storages = _core.Storages(sorted(it.key for it in used if it.is_checked))
         return Assumptions(line, used, storages, assumed, _follow(assumed, used) if traces else None)

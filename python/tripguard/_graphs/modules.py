@@ -81,9 +81,11 @@ def _inner_tensors(tensor: Any, inside: tuple[str, ...] = ()) -> Iterator[tuple[
 class Survey:
     """The modules that a capture has met, and all below them. It keeps them alive, so it must not be kept."""
 
-    def __init__(self, met: Iterable[tuple[nn.Module, int]], used: dict[int, int]) -> None:
+    def __init__(
+        self, met: Iterable[tuple[nn.Module, int]], used: dict[int, int], recording: _core.Recording
+    ) -> None:
         """`met` has each module with its bits, and `used` the address of each storage's memory."""
-        self._used = used
+        self._used, self._is_unused = used, recording.has_passed_over
         self._uses: dict[int, int] = {}
         self._modules: dict[int, nn.Module] = {}
         for module, use in met:
@@ -109,7 +111,7 @@ class Survey:
     def _note_tensors(self, key: int, kind: str, tensors: object) -> None:
         for name, tensor in tensors.items() if isinstance(tensors, dict) else ():
             for inside, it in (((), tensor),) if type(tensor) in _PLAIN else _inner_tensors(tensor):
-                if (storage := _core.storage_of(it)) in self._used:
+                if (storage := _core.storage_of(it)) in self._used and not self._is_unused(it):
                     self._held[key, kind, name, inside, storage] = it
 
     def key(self) -> object:
@@ -132,7 +134,7 @@ class Survey:
                 )
         ran = [key for key in self._modules if self._uses.get(key, 0) & RAN]
         self._refer, self._made = refer, dict[int, Assumed | None]()
-        self._claimed = {slot.place[0] for key in ran for slot in self._slots.get(key, ())}
+        self._claimed = {slot.place[:2] for key in ran for slot in self._slots.get(key, ())}
         self._active, self._adopted = set(ran), set[int]()
         for key in ran:
             for child in self._children[key].values():
@@ -151,7 +153,7 @@ class Survey:
         module, uses = self._modules[key], self._uses.get(key, 0)
         slots, children = self._slots.get(key, []), {}
         if slots and not uses & RAN:
-            slots = [it for it in slots if it.place[0] not in self._claimed]
+            slots = [it for it in slots if it.place[:2] not in self._claimed]
         for name, child in self._children[key].items():
             is_its_own = child is not None and (key in self._active or id(child) not in self._adopted)
             if is_its_own and (assumed := self._assume(id(child))):

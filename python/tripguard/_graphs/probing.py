@@ -9,7 +9,7 @@ import torch
 
 from tripguard import _core
 from tripguard._dynamo.hooks import captures, survey
-from tripguard._dynamo.hooks.patches import target_of
+from tripguard._dynamo.hooks.patches import first_line, target_of
 from tripguard._graphs import modules
 from tripguard._graphs.memories import BORROWED, OWNED
 from tripguard._torch import layout
@@ -99,4 +99,5 @@ def obstacle() -> str | None:
     """Why graphs cannot be guarded on this PyTorch, or None."""
     # Probe in a new thread, where no fake mode, default device or inference mode is active.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(_obstacle).result()
+        probe = pool.submit(_obstacle)
+    return first_line(error) if (error := probe.exception()) else probe.result()
