@@ -11,7 +11,7 @@ from tripguard import _core
 from tripguard._dynamo.hooks import captures, survey
 from tripguard._dynamo.hooks.patches import first_line, target_of
 from tripguard._graphs import modules
-from tripguard._graphs.memories import BORROWED, OWNED
+from tripguard._graphs.memories import OWNED
 from tripguard._torch import layout
 
 # These read only their arguments' metadata, or leave all else to operators that are seen in their turn.
@@ -27,23 +27,22 @@ _IDLE_OPERATORS = """
 """
 
 
-def _weak_count(tensor: torch.Tensor) -> int:
-    return ctypes.c_uint32.from_address(tensor.untyped_storage()._cdata + 12).value
-
-
 def _knows_storages() -> bool:
-    own, lent = torch.empty(3), torch.frombuffer(bytearray(8), dtype=torch.uint8)
-    storage, before = own.untyped_storage(), _weak_count(own)
-    weak = storage._weak_ref()
-    is_counted_there = _weak_count(own) == before + 1
+    """The offsets are those in `src/capture/storages.h`."""
+    tensor = torch.empty(3)
+    storage = tensor.untyped_storage()
+    weak_count = ctypes.c_uint32.from_address(storage._cdata + 12)
+    context = ctypes.c_uint64.from_address(storage._cdata + 32).value
+    before, weak = weak_count.value, storage._weak_ref()
+    is_counted_there = weak_count.value == before + 1
     torch.UntypedStorage._free_weak_ref(weak)
-    bare = torch._C._construct_storage_from_data_pointer(own.data_ptr(), own.device, 12)
-    found = [_core.memory_of(it) or (0,) * 4 for it in (own, lent, torch.empty(0).set_(bare))]
+    lent = _core.memory_of(torch.frombuffer(bytearray(8), dtype=torch.uint8))
     return (
         is_counted_there
-        and found[0] == (storage._cdata, own.data_ptr(), 12, OWNED)
-        and found[1][3] != OWNED
-        and found[2][3] == BORROWED
+        and context == tensor.data_ptr()
+        and _core.memory_of(tensor) == (storage._cdata, tensor.data_ptr(), 12, OWNED)
+        and lent is not None
+        and lent[3] != OWNED
     )
 
 
