@@ -90,7 +90,7 @@ const char* connect() {
   need(connection.count_arguments, "_ZNK2at14RecordFunction10num_inputsEv");
   find(connection.current_stream, "aoti_torch_get_current_cuda_stream");
   // In the order in which PyTorch's own calls are bound: a preloaded runtime comes first.
-  for (void* library : {static_cast<void*>(RTLD_DEFAULT), state.torch.handle}) {
+  for (void* library : {RTLD_DEFAULT, state.torch.handle}) {
     if (find(connection.capture_info, "cudaStreamGetCaptureInfo", library)) break;
   }
   return missing;

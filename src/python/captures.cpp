@@ -93,7 +93,7 @@ void bind_recording(nb::module_& module) {
         return rows;
       });
   module.def("connect_captures",
-             [](nb::type_object module_class, std::vector<std::string> idle_operators,
+             [](const nb::type_object& module_class, std::vector<std::string> idle_operators,
                 std::unordered_map<std::string, uint8_t> methods, nb::handle custom_kernel) {
                Capture::configure({as_type(module_class.ptr()), std::move(idle_operators), std::move(methods),
                                    custom_kernel.ptr()});
