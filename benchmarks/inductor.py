@@ -197,9 +197,14 @@ class Subject:
     def round(self) -> float:
         return self._time(self.step)
 
-    def idle_round(self) -> float:
-        with torch.enable_grad():
-            return self._time(self.idle_pass)
+    def floor_round(self) -> float:
+        def step() -> None:
+            self.step()
+            torch._C._set_grad_enabled(True)
+            self.idle_pass()
+            torch._C._set_grad_enabled(False)
+
+        return self._time(step)
 
     def _time(self, step: Step) -> float:
         """The median microseconds of a step. On a GPU that is the host's time, which is all that differs."""
@@ -222,7 +227,7 @@ def measure(job: str, workers: dict[str, Worker]) -> dict[str, float]:
     for _ in range(ROUNDS):
         rounds.append(times := {name: it.ask("round") for name, it in workers.items()})
         if job == "train":
-            times["floor"] = times["bare"] + workers["bare"].ask("idle_round")
+            times["floor"] = workers["bare"].ask("floor_round")
 
     def left(engine: str, base: str) -> float:
         shares = ((it[engine] - it[base]) / (it["stock"] - it[base]) for it in rounds)
