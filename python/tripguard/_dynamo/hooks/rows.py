@@ -35,17 +35,24 @@ def member(owner: Any, name: str) -> Any:
     return found
 
 
+def _documented_parameters(function: Any) -> list[str]:
+    """pybind11 has the signature in the first line of the docstring."""
+    names = re.findall(r"(\w+): ", (function.__doc__ or "").partition("\n")[0])
+    return ["_" if re.fullmatch(r"arg\d+", name) else name for name in names]
+
+
 def parameters(function: Any) -> list[str]:
     """The names of a function's parameters. One that pybind11 leaves unnamed is `_`."""
     is_plain = type(function) is types.FunctionType and not vars(function)
     if is_plain and not function.__code__.co_flags & _STARS:
         code = function.__code__  # the usual case, for which `inspect` is slow
         return list(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    if isinstance(function, types.BuiltinFunctionType) and not getattr(function, "__text_signature__", None):
+        return _documented_parameters(function)
     try:
         listed = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # pybind11 has the signature in the first line of the docstring
-        names = re.findall(r"(\w+): ", (function.__doc__ or "").partition("\n")[0])
-        return [re.sub(r"^arg\d+$", "_", name) for name in names]
+    except (TypeError, ValueError):
+        return _documented_parameters(function)
     stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
     return [stars.get(it.kind, "") + it.name for it in listed]  # type: ignore[call-overload]
 
