@@ -163,9 +163,11 @@ class Player:
         if getattr(self.kept.get(action.slot), "requires_grad", False):
             for weight in self.weights:
                 weight.grad = None
-            self.kept.pop(action.slot).sum().backward()
-            # Autograd's thread frees some of a pass after it has ended. It is done once it has run another.
-            torch.autograd.grad(self.leaf.view(1), self.leaf, self.gradient)
+            try:
+                self.kept.pop(action.slot).sum().backward()
+            finally:
+                # Autograd's thread frees some of a pass after its end. It is done once it has run another.
+                torch.autograd.grad(self.leaf.view(1), self.leaf, self.gradient)
         return self.hooks_run
 
     def mark(self, _):
