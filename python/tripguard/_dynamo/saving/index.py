@@ -249,9 +249,10 @@ class Index:
         probe = json.dumps(rows)
         branch = f"{self._top}/{digest(probe)[:16]}"
         name = f"{_answer(branch, rows, self._frame)}/{min(number, 999):03}-{identity[:16]}.tripguard"
+        # The entry goes first. A process that saw only the probe would wait for another turn than this one.
+        self._folder.write(name, archive)
         if not self._folder.has(index := file_name(branch, self._folder.key)):
             self._folder.write(index, archives.Archive({}, {"probe": probe.encode()}))
-        self._folder.write(name, archive)
         self.mark_used(name)
         return name
 
