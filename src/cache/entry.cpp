@@ -117,6 +117,7 @@ Cache::~Cache() {
 void Cache::add(const Rc<Entry>& entry) {
   if (entry->cache != nullptr) raise(PyExc_ValueError, "the entry is in a cache already");
   entry->cache = this;
+  entry->failed_guards_.clear();  // they would rule it out for good, and it would never get a key
   entries_.insert(entries_.begin(), entry);
   keys_.insert(keys_.begin(), EntryKey{});
 }
@@ -161,9 +162,13 @@ Rc<Entry> Cache::search(Check& check, const Entry* end) {
   Prefilter prefilter(check.scope());
   Rc<Entry> first = entries_.front();
   if (first->passes(check, prefilter)) return first;
-  const auto keyed =
-      std::ranges::find_if(keys_, [](const EntryKey& key) { return key.discriminant.read != nullptr; });
-  if (keyed != keys_.end() && !state.switches.verify) prefilter.read(*keyed);
+  // Entries may differ in two values, such as a layer's index and a size.
+  for (size_t reads = 0; reads < Prefilter::kMostReads && !state.switches.verify; ++reads) {
+    const auto unread =
+        std::ranges::find_if(keys_, [&](const EntryKey& key) { return prefilter.lacks(key); });
+    if (unread == keys_.end()) break;
+    prefilter.read(*unread);
+  }
   // Guards can run Python, which can reorder the cache.
   const auto snapshot = Pool<EntryList>::lease();
   for (size_t i = 0; i < entries_.size() && entries_[i].get() != end; ++i) {

@@ -28,6 +28,8 @@ class Entry : public RefCounted {
   bool has_passed = false;
 
  private:
+  friend Cache;
+
   static constexpr uint8_t kPassesUntilForgotten = 8;
   static constexpr size_t kMostFailedGuards = 3;
 

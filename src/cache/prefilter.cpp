@@ -37,10 +37,11 @@ bool Prefilter::rules_out(const FailedGuard& failed) {
   return !value_ || (guard && !guard->holds(value_.get(), scope_));
 }
 
-void Prefilter::read(const EntryKey& key) {
-  const auto reader = key.discriminant.read;
+void Prefilter::read(EntryKey key) {
   follow(key.route);
-  if (const auto number = value_ ? reader(value_.get()) : std::nullopt) read_ = {route_, {reader, *number}};
+  const auto number = value_ ? key.discriminant.read(value_.get()) : std::nullopt;
+  key.discriminant.number = number.value_or(0);
+  readings_.at(reads_++) = {std::move(key), number.has_value()};
 }
 
 }  // namespace tripguard

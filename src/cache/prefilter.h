@@ -3,6 +3,7 @@
 // few values.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "guard/tree.h"
@@ -42,21 +43,40 @@ class Prefilter {
   explicit Prefilter(Scope& scope) : scope_(scope) {}
   bool rules_out(const FailedGuard& failed);
 
+  static constexpr size_t kMostReads = 2;
+
   // Computes this call's number, in the way that `key` was computed. Python may run.
-  void read(const EntryKey& key);
-  // Runs no Python. False unless `key` is computed in the same way as the one that was last read.
+  void read(EntryKey key);
+  // Whether `key` has a number, and this call's has not been computed in that way.
+  [[nodiscard]] bool lacks(const EntryKey& key) const {
+    return key.discriminant.read != nullptr && reading_for(key) == nullptr;
+  }
+  // Runs no Python. False unless `key` is computed in the same way as one that was read.
   [[nodiscard]] bool rules_out(const EntryKey& key) const {
-    return key.route == read_.route && key.discriminant.read == read_.discriminant.read &&
-           key.discriminant.number != read_.discriminant.number;
+    const Reading* reading = reading_for(key);
+    return reading != nullptr && reading->has_number &&
+           reading->key.discriminant.number != key.discriminant.number;
   }
 
  private:
+  struct Reading {
+    EntryKey key;
+    bool has_number = false;
+  };
+
   void follow(const Rc<const Route>& route);
+  [[nodiscard]] const Reading* reading_for(const EntryKey& key) const {
+    for (const Reading& it : readings_) {
+      if (it.key.route == key.route && it.key.discriminant.read == key.discriminant.read) return &it;
+    }
+    return nullptr;
+  }
 
   Scope& scope_;
   Rc<const Route> route_;
   Ref value_;
-  EntryKey read_;
+  std::array<Reading, kMostReads> readings_;
+  size_t reads_ = 0;
 };
 
 }  // namespace tripguard

@@ -313,6 +313,16 @@ def test_entries_share_a_plan(tally, monkeypatch):
     assert len(made) == 1 and tripguard._core.counters()["planned_graphs"] - before >= 3 * len(blocks)
 
 
+def test_a_hit_tries_two_entries_however_many_there_are(tally):
+    tripguard.enable()
+    blocks, slots = layers(10)
+    steps = [torch.compile(it, backend="eager") for it in blocks]
+    for _ in range(4):
+        before = tripguard._core.counters()["entries_tried"]
+        [step(X, slots) for step in steps]
+    assert len(steps) <= tripguard._core.counters()["entries_tried"] - before <= 2 * len(steps)
+
+
 def test_the_code_is_freed_with_its_last_entry(tally):
     from tripguard._dynamo.recompiles import sharing
 
