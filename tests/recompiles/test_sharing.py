@@ -286,6 +286,36 @@ def test_one_entry_may_retain_its_graph_after_another_has_donated_its_buffers(pl
     assert play(job, "inductor").compiles == 1
 
 
+@pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_ddp(play, is_whole):
+    """Whole models are split into buckets. Layers are compiled inside an eager model."""
+
+    class Stack(nn.ModuleList):
+        def forward(self, turn, x):
+            for layer in self if f"{turn:>2}" else ():
+                x = layer(x, slots)
+            return x
+
+    def job(compile):
+        blocks = layers(3 if is_whole else 10)[0]
+        for block in blocks if is_whole else ():
+            block.body = nn.Sequential(nn.Linear(4, 40_000), nn.Linear(40_000, 4))
+        model = Stack(blocks if is_whole else map(compile, blocks))
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+        model = compile(model) if is_whole else model
+        for turn in "aabbab":
+            model(turn, X).sum().backward()
+            yield [it.proj.weight.grad for it in blocks]
+
+    slots = layers(10)[1]
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        tally = play(job)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert tally.shared_graphs >= (1 if is_whole else 8) and not tally.eager_calls
+
+
 def test_threads(tally):
     blocks, slots = layers(12)
     results = {}
