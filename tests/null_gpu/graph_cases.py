@@ -301,6 +301,34 @@ def stale_hook_in_a_model_that_inductor_compiled(w):
     return lambda: model(w.x), lambda: w.model.tail[0].register_forward_hook(hook)
 
 
+def _sum_of(w, container, members):
+    w.model.terms = container
+    return lambda: [w.x + it for it in members(w.model.terms)]
+
+
+@case
+def stale_parameter_appended(w):
+    return _sum_of(w, nn.ParameterList([new()]), iter), lambda: w.model.terms.append(new())
+
+
+@case
+def stale_parameter_appended_in_compiled_code(w):
+    step, change = stale_parameter_appended(w)
+    return torch.compile(step, backend="eager"), change
+
+
+@case
+def stale_parameter_added_to_a_dict(w):
+    step = _sum_of(w, nn.ParameterDict({"a": new()}), nn.ParameterDict.values)
+    return step, lambda: w.model.terms.update({"b": new()})
+
+
+@case
+def harmless_parameter_added_beside_the_one_that_is_looked_up(w):
+    step = _sum_of(w, nn.ParameterDict({"a": new()}), lambda it: [it["a"]])
+    return step, lambda: w.model.terms.update({"b": new()})
+
+
 def _flatten(model):
     """Put all weights into one buffer."""
     parameters = list(model.parameters())

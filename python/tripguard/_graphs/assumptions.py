@@ -146,7 +146,8 @@ _shared: weakref.WeakValueDictionary[object, Modules] = weakref.WeakValueDiction
 def _modules(met: list[tuple[nn.Module, int]], used: list[Memory], recording: _core.Recording) -> Modules:
     survey = modules.Survey(met, {it.key[0]: it.key[1] for it in used}, recording)
     known = _shared.get(key := survey.key())
-    if known is None or not known.holds():
+    # The key has modules by address, and a new one may have got that of one that was freed.
+    if known is None or known.deaths or not known.holds():
         _shared.pop(key, None)
         known = _shared[key] = Modules(survey)
     return known

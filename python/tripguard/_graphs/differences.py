@@ -105,8 +105,10 @@ def of_global_hooks(before: Any, since: int | None) -> Iterator[Difference]:
 
 
 def of_module(assumed: Assumed, path: str, dotted: str, since: int | None) -> Iterator[Difference]:
-    """`since` is the journal's time at the capture. A module that has been freed has no differences."""
+    """`since` is the journal's time at the capture. Of a freed module, only those below it can differ."""
     if (module := assumed.module()) is None:
+        for name, child in assumed.children.items():
+            yield from of_module(child, names.attribute(path, name), f"{dotted}{name}.", since)
         return
     fields = vars(module)
 
@@ -130,13 +132,12 @@ def of_module(assumed: Assumed, path: str, dotted: str, since: int | None) -> It
         yield Difference(differs("training", str(assumed.training), str(fields.get("training")), "training"))
     if assumed.hooks is not None:
         yield from _hooks(path, fields, MODULE_HOOKS, assumed.hooks, since)
-    children = modules.registry(module, "_modules")
-    if assumed.members is not None and tuple(children) != assumed.members:
-        line = _writer(since, (children,), (fields, "_modules"))
-        now = f"{len(children)} submodules" + ", reordered or renamed" * (
-            len(children) == len(assumed.members)
-        )
-        yield Difference(_change(path, f"{len(assumed.members)} submodules", now, "module", line))
+    members = modules.registry(module, assumed.members_in)
+    if assumed.members is not None and tuple(members) != assumed.members:
+        line = _writer(since, (members,), (fields, assumed.members_in))
+        what = "submodules" if assumed.members_in == "_modules" else "parameters"
+        now = f"{len(members)} {what}" + ", reordered or renamed" * (len(members) == len(assumed.members))
+        yield Difference(_change(path, f"{len(assumed.members)} {what}", now, "module", line))
     for name, child in assumed.children.items():
         value = current(module, name)
         if value is not None and value is child.module():

@@ -37,10 +37,11 @@ class _Capture:
 class _State:
     patches: Patches = dataclasses.field(default_factory=lambda: Patches("captured_graphs"))
     traces_changes: bool = False
-    under_way: weakref.WeakKeyDictionary[Any, _Capture] = dataclasses.field(
-        default_factory=weakref.WeakKeyDictionary
+    # Both go by a graph's `id`, since a subclass may define equality and have no hash.
+    under_way: dict[int, _Capture] = dataclasses.field(default_factory=dict)
+    graphs: weakref.WeakValueDictionary[int, Any] = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary
     )
-    guarded: weakref.WeakSet[Any] = dataclasses.field(default_factory=weakref.WeakSet)
 
 
 _state = _State()
@@ -52,7 +53,7 @@ def _traces_changes() -> bool:
 
 def _forget(graph: Any) -> None:
     vars(graph).pop(ATTRIBUTE, None)
-    if capture := _state.under_way.pop(graph, None):
+    if capture := _state.under_way.get(id(graph)):
         capture.stop()
 
 
@@ -71,8 +72,10 @@ def _begin(graph: Any) -> None:
     watching.enter_context(launches.watching())
     recording = _core.Recording(False, memories.lists_pools())
     watching.callback(recording.stop)
+    watching.callback(_state.under_way.pop, id(graph))
+    _state.graphs[id(graph)] = graph
     # A capture that is never ended stops with its graph.
-    _state.under_way[graph] = _Capture(recording, line, graphed, weakref.finalize(graph, watching.close))
+    _state.under_way[id(graph)] = _Capture(recording, line, graphed, weakref.finalize(graph, watching.close))
     if not recording.sees_frames:
         warn_once(
             "Another tool evaluates Python's frames, so Tripguard cannot see which modules run in a CUDA "
@@ -93,7 +96,6 @@ def _finish(graph: Any, capture: _Capture) -> None:
         )
     else:
         vars(graph)[ATTRIBUTE] = assumed
-        _state.guarded.add(graph)
 
 
 def _message(changes: dict[Change, str], line: Line | None) -> str:
@@ -132,7 +134,7 @@ def _beginning(original: Function) -> Function:
 
 def _ending(original: Function) -> Function:
     def capture_end(graph: Any, /) -> None:
-        if capture := _state.under_way.pop(graph, None):
+        if capture := _state.under_way.get(id(graph)):
             capture.stop()
         original(graph)
         if capture:
@@ -182,5 +184,5 @@ def detach(*, for_good: bool) -> None:
     """Unless it is `for_good`, graphs stay guarded once `attach` has been called again."""
     _state.patches.undo()
     if for_good:
-        for graph in [*_state.guarded, *_state.under_way]:
+        for graph in list(_state.graphs.values()):
             _forget(graph)

@@ -57,7 +57,8 @@ class Assumed:
     unset: tuple[tuple[str, str], ...] = ()
     """What was None, each with its registry, or with "" for a plain attribute."""
     members: tuple[str, ...] | None = None
-    """The names of all its children, if it went through them."""
+    """All the names in the registry `members_in`, if it went through them."""
+    members_in: str = "_modules"
 
 
 def registry(module: object, name: str) -> dict[str, Any]:
@@ -163,6 +164,8 @@ class Survey:
         made = self._made[key] = Assumed(self._refer(module), slots, children)
         if self._children[key] and _goes_through_all(module, uses, children):
             made.members = tuple(self._children[key])
+        elif _goes_through_parameters(module, uses, slots):
+            made.members, made.members_in = tuple(module._parameters), "_parameters"
         if uses & RAN:
             _add_state(made, module.__dict__, uses)
         return made
@@ -172,6 +175,12 @@ def _goes_through_all(module: nn.Module, uses: int, used: Container[str]) -> boo
     if uses & ITERATED or (uses & RAN and isinstance(module, nn.Sequential)):
         return True
     return isinstance(module, nn.ModuleList) and all(it in used for it in module._modules)
+
+
+def _goes_through_parameters(module: nn.Module, uses: int, slots: list[Slot]) -> bool:
+    if uses & ITERATED:
+        return isinstance(module, nn.ParameterList | nn.ParameterDict)
+    return isinstance(module, nn.ParameterList) and module._parameters.keys() <= {it.name for it in slots}
 
 
 def _add_state(assumed: Assumed, fields: dict[str, Any], uses: int) -> None:

@@ -70,12 +70,18 @@ def _attributes(path: str, value: object) -> Iterator[Named]:
             type(it) not in _LEAVES and type(name) is str and (type(it) is not collections.OrderedDict or it)
         ):
             yield attribute(path, name), it
-    for name in getattr(type(value), "__slots__", ()) if not fields else ():
-        if type(slot := getattr(type(value), name, None)) is types.MemberDescriptorType:
+    slotted = (vars(it) for it in type(value).__mro__ if "__slots__" in vars(it))
+    for name, slot in (it for namespace in slotted for it in list(namespace.items())):
+        if type(slot) is types.MemberDescriptorType:
             try:
                 yield attribute(path, name), slot.__get__(value)
             except AttributeError:
                 continue
+
+
+def _key(key: Any) -> str:
+    parts = key if type(key) is tuple else (key,)
+    return repr(key) if all(type(it) in _LEAVES for it in parts) else "..."
 
 
 def _parts(path: str, value: Any) -> Iterable[Named]:
@@ -86,7 +92,7 @@ def _parts(path: str, value: Any) -> Iterable[Named]:
         )
     if issubclass(kind, dict):
         items = list(itertools.islice(dict.items(value), _MOST_ITEMS))
-        return ((f"{path}[{repr(key) if type(key) in _LEAVES else '...'}]", it) for key, it in items)
+        return ((f"{path}[{_key(key)}]", it) for key, it in items)
     for base in (list, tuple, collections.deque):
         if issubclass(kind, base):
             members = list(itertools.islice(base.__iter__(value), _MOST_ITEMS))

@@ -57,7 +57,8 @@ class _Builder:
         edges = registries.pop("", [])  # tensors that have become plain attributes
         edges += [(item(name), _core.Node([], it, False)) for name, it in registries.items()]
         if assumed.members is not None:
-            edges.append((item("_modules"), _node([guards.DictKeys(assumed.members, None).native()])))
+            keys = guards.DictKeys(assumed.members, None).native()
+            edges.append((item(assumed.members_in), _node([keys])))
         if assumed.training is not None:
             edges.append((item("training"), self.same(assumed.training)))
         if assumed.hooks is not None:

@@ -156,6 +156,60 @@ def test_a_change_is_still_seen_after_a_harmless_one():
     assert summary(graph) == [("world.model.tail[2].weight", "replaced")]
 
 
+@pytest.mark.parametrize("wrap", [nn.Sequential, lambda it: torch.compile(it, backend="eager")])
+def test_a_model_stays_guarded_once_its_wrapper_has_gone(wrap):
+    model, x = net(), new()
+    wrappers = [wrap(model)]
+    graph, gone = captured(lambda: wrappers[0](x)), weakref.ref(wrappers[0])
+    wrappers.clear()
+    gc.collect()
+    assert gone() is None and not any(raises(graph) for _ in range(4))
+    model.tail[1].train()
+    assert [kind for _, kind in summary(graph)] == ["training"]
+
+
+def test_a_wrapper_at_the_address_of_a_freed_one_is_guarded_itself():
+    model, x = net(), new()
+    wrapper = nn.Sequential(model)
+    first, address = captured(lambda: wrapper(x)), id(wrapper)
+    wrapper = None
+    others = [nn.Sequential.__new__(nn.Sequential) for _ in range(20_000)]
+    if (wrapper := next((it for it in others if id(it) == address), None)) is None:
+        pytest.skip("no module has got the address")
+    wrapper.__init__(model)
+    assert not raises(first)
+    second = captured(lambda: wrapper(x))
+    wrapper.append(nn.ReLU())
+    assert raises(second) and not raises(first)
+
+
+def test_a_subclass_of_the_graph_that_has_no_hash():
+    class Graph(torch.cuda.CUDAGraph):
+        def __eq__(self, other):
+            return True
+
+    x, graph = new(), Graph()
+    with torch.cuda.graph(graph):
+        x + 1
+    assert not raises(graph)
+    del x
+    assert raises(graph)
+
+
+def test_names_lead_through_inherited_slots_and_keys_that_are_tuples():
+    class Base:
+        __slots__ = ("inputs",)
+
+    class Runner(Base):
+        __slots__ = ("size",)
+
+    runner = Runner()
+    runner.inputs = {(4, "decode"): new()}
+    graph = captured(lambda: runner.inputs[4, "decode"] + 1)
+    runner.inputs.clear()
+    assert summary(graph) == [("runner.inputs[(4, 'decode')]", "freed")]
+
+
 def test_a_graph_may_be_captured_again():
     graph = captured((world := World()).step)
     world.drop_table()
