@@ -87,13 +87,16 @@ class Modules:
             if (place := _core.place_of(tensor)) and (memory := _core.memory_of(tensor)):
                 self._kept.append(_core.Storages([memory[:3]]))  # so that no other storage gets its address
                 slots.append(slot._replace(registry=registry, place=place))
-        unset = tuple(
-            it
-            for it in assumed.unset
-            if it[1] in (modules.registry(module, it[0]) if it[0] else vars(module))
+        homes = {"": vars(module)} | {it: modules.registry(module, it) for it in names.REGISTRIES}
+        unset = tuple((home, name) for home, name in assumed.unset if name in homes[home])
+        strayed = tuple(
+            (home, name, name in entries)
+            for old_home, name in assumed.unset
+            if name not in homes[old_home]
+            for home, entries in homes.items()
         )
         kept = {name: below[0] for name, below in children.items()}
-        return [dataclasses.replace(assumed, slots=slots, children=kept, unset=unset)]
+        return [dataclasses.replace(assumed, slots=slots, children=kept, unset=unset, strayed=strayed)]
 
 
 @dataclasses.dataclass(eq=False, slots=True)

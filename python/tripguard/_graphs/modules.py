@@ -56,6 +56,8 @@ class Assumed:
     """The keys of each dict of hooks."""
     unset: tuple[tuple[str, str], ...] = ()
     """What was None, each with its registry, or with "" for a plain attribute."""
+    strayed: tuple[tuple[str, str, bool], ...] = ()
+    """For a None that has left its place: each place where it could be set again, and whether it is there."""
     members: tuple[str, ...] | None = None
     """All the names in the registry `members_in`, if it went through them."""
     members_in: str = "_modules"

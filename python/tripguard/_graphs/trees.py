@@ -54,7 +54,16 @@ class _Builder:
                 registries.setdefault(registry, []).append((item(name), self.same(None)))
             else:  # a module that is given a parameter or a submodule takes the name out of its `__dict__`
                 required.append(self._has(name))
-        edges = registries.pop("", [])  # tensors that have become plain attributes
+        for registry, name, is_there in assumed.strayed:
+            if is_there:
+                registries.setdefault(registry, []).append((item(name), self.same(None)))
+        edges = registries.pop("", [])  # what has become a plain attribute
+        for registry, name, is_there in assumed.strayed:
+            lacks = guards.DictHas(False, name).native()
+            if registry and not is_there:
+                edges.append((item(registry), _node([lacks])))
+            elif not is_there:
+                required.append(lacks)
         edges += [(item(name), _core.Node([], it, False)) for name, it in registries.items()]
         if assumed.members is not None:
             keys = guards.DictKeys(assumed.members, None).native()

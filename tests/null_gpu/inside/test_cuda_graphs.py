@@ -210,6 +210,19 @@ def test_names_lead_through_inherited_slots_and_keys_that_are_tuples():
     assert summary(graph) == [("runner.inputs[(4, 'decode')]", "freed")]
 
 
+@pytest.mark.parametrize("take_off", [lambda it, name: setattr(it, name, None), delattr])
+def test_an_adapter_or_a_bias_is_seen_each_time_that_it_is_put_on(take_off):
+    world = World()
+    graph = captured(world.step)
+    parts = [(world.model, "adapter", nn.ReLU()), (world.model.tail[2], "bias", nn.Parameter(new(8)))]
+    for module, name, part in parts * 2:
+        setattr(module, name, part)
+        assert raises(graph)
+        take_off(module, name)
+        assert not any(raises(graph) for _ in range(4))
+        assert graph._tripguard_assumptions.modules.holds()
+
+
 def test_a_graph_may_be_captured_again():
     graph = captured((world := World()).step)
     world.drop_table()
