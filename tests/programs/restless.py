@@ -63,6 +63,8 @@ STATEMENTS = [
     "x = x * ((self.steps - 9) % N)",
     "x = x + (turns - 30) // N / 16",
     "x = x * self.rate",
+    "x = x * (1 / (self.steps - 14) if self.steps != 14 else 0.5**N)",
+    "self.notes += [turns]",
     "x = x.sin() if self.steps % N == 0 else x.cos()",
     "x = x + 1 if turns > 20 + N else x",
     "x = x + slots[self.steps % 16]",

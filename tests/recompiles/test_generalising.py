@@ -1,6 +1,7 @@
 """A value that keeps changing stops being guarded, at the point where stock would give up."""
 
 import collections
+import math
 import types
 
 import pytest
@@ -79,6 +80,63 @@ def test_ints_that_a_kernel_could_not_hold(play):
     assert tally.generalised_sources == 0
 
 
+PARTIAL = {
+    "%": lambda it: 100 % it,
+    "/": lambda it: 1 / it,
+    "an unused result": lambda it: [1 / it, 2][1],
+    "a root": lambda it: math.sqrt(it),
+    "a power": lambda it: it**-1,
+    "a shift": lambda it: 1 << it,
+}
+
+
+@pytest.mark.parametrize("operation", PARTIAL)
+def test_arithmetic_still_raises(play, operation):
+    compute = PARTIAL[operation]
+
+    def body(model, x):
+        try:
+            return x * compute(12 - model.steps)
+        except (ZeroDivisionError, ValueError):
+            return x - 1
+
+    play(counting(body, calls=14))
+
+
+def test_the_usual_schedules_stay_symbolic(play):
+    def body(it, x):
+        return x * min(it.steps**-0.5, it.steps / 20) * math.cos(it.steps / 9) / math.sqrt(it.steps)
+
+    tally = play(counting(body))
+    assert not tally.eager_calls and tally.entries <= 10
+
+
+def test_a_computation_that_reuses_its_parts_ends(play):
+    def body(it, x):
+        mixed = it.steps
+        for _ in range(24):
+            mixed = (mixed * mixed + mixed) % 1000003
+        return x.sin(), mixed
+
+    play(counting(body, calls=10))
+
+
+@pytest.mark.parametrize(("is_read", "options"), [(True, {}), (False, {}), (False, {"dynamic": False})])
+def test_a_float_that_the_code_updates(play, is_read, options):
+    def job(compile):
+        def decay(held, x):
+            held.rate *= 0.9
+            return x * held.rate if is_read else x.sin()
+
+        step, held = compile(decay), nn.Module()
+        held.rate = 1.0
+        for _ in range(CALLS):
+            yield step(held, X), held.rate
+
+    tally = play(job, **options)
+    assert (tally.generalised_sources, tally.eager_calls) == (1, 0) and tally.entries <= 9
+
+
 def test_ints_beyond_64_bits_stay_exact_outside_the_graph(play):
     assert not play(counting(lambda it, x: (x.sin(), it.steps * 3 // 2), steps=2**70)).eager_calls
 
@@ -112,7 +170,7 @@ def test_a_source_that_specialises_is_tried_once(play, monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, {"fullgraph": True}])
 def test_a_trace_that_fails_with_a_symbol_backs_off(play, options):
-    tally = play(counting(lambda it, x: (x.sin(), it.steps.to_bytes(2, "big")), calls=12), **options)
+    tally = play(counting(lambda it, x: (x.sin(), it.steps.bit_length()), calls=12), **options)
     assert (tally.compiles, tally.eager_calls) == (1, 0)
 
 
@@ -160,6 +218,7 @@ QUESTIONS = {
     "startswith": lambda it: it.startswith(("he", "pi")),
     "endswith": lambda it: it.endswith("th"),
     "truth": lambda it: 1 if it else 0,
+    "optional": lambda it: it is not None and it != "health",
     "not": lambda it: not it,
 }
 
@@ -201,9 +260,11 @@ def log_to(container, key, value):
         container[key] = value
     else:
         container.append(value)
+        container.extend((value, 1))
+        container += [2]
 
 
-@pytest.mark.parametrize("make", [list, dict, lambda: collections.deque(maxlen=20)])
+@pytest.mark.parametrize("make", [list, dict, collections.OrderedDict, lambda: collections.deque(maxlen=20)])
 def test_a_container_that_is_only_written_to(play, make):
     class Logging(nn.Module):
         def forward(self, x, key):

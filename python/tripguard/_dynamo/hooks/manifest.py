@@ -209,7 +209,9 @@ VALUE_WRAPPED = Hook(
 )
 FLOAT_WRAPPED = Hook(_VARIABLE_BUILDER, "wrap_symfloat(self, value)", "values")
 NODE_MADE = Hook(
-    ".output_graph:SubgraphTracer", "create_proxy(self, kind, target, ...)", "tensor_methods identity"
+    ".output_graph:SubgraphTracer",
+    "create_proxy(self, kind, target, ...)",
+    "tensor_methods identity recompiles",
 )
 NODE_RUN = Hook(".utils", "run_node(tracer, node, args, kwargs, nnmodule)", "untraced_code audit")
 GRAPH_FINISHED = Hook(".output_graph:OutputGraph", "compile_subgraph(self, ...)", "identity whole_dicts")

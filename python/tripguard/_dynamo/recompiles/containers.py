@@ -19,6 +19,7 @@ from torch._dynamo.variables import (
     TupleVariable,
     VariableTracker,
 )
+from torch._dynamo.variables.dicts import OrderedDictVariable
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._dynamo.variables.lists import DequeVariable
 
@@ -29,7 +30,9 @@ from tripguard._dynamo.recompiles.strings import by_opcode, is_unread, load_meth
 from tripguard._dynamo.runtime.trampolines import never_compile
 
 _VARIABLES: dict[Any, Any] = {list: ListVariable, collections.deque: DequeVariable, dict: ConstDictVariable}
+_VARIABLES[collections.OrderedDict] = OrderedDictVariable
 KINDS = frozenset(map(id, _VARIABLES))
+_DICTS = (dict, collections.OrderedDict)
 _CONTENTS = ("items", "original_items", "maxlen")
 _KEYS = (str, int)
 _MOST_BACK_OFFS = 3
@@ -58,7 +61,11 @@ def _read(variable: Any) -> Any:
 
 @functools.cache
 def _stand_in_class(base: Any) -> type:
-    members = {it: property(_read) for it in _CONTENTS} | {"is_python_constant": lambda _: False}
+    members: dict[str, Any] = {it: property(_read) for it in _CONTENTS}
+    # Dynamo asks this of many values, and must hear that it is no constant. Its message has a `repr`.
+    members |= {
+        it: getattr(VariableTracker, it) for it in ("as_python_constant", "is_python_constant", "__repr__")
+    }
     return type(base)(base.__name__, (base,), members)  # type: ignore[no-any-return]
 
 
@@ -71,10 +78,12 @@ class _Container:
 
 def wrap(miss: Miss, maker: Any, value: Any) -> Any:
     source, kind = maker.source, type(value)
-    last_key = next(reversed(value), None) if kind is dict else None
+    if kind is collections.OrderedDict and vars(value):  # an attribute could hide a method
+        return PASS
+    last_key = next(reversed(value), None) if kind in _DICTS else None
     if not miss.keeps_changing(source.name, hash((len(value), type(last_key) in _KEYS and last_key))):
         return PASS
-    variable = _VARIABLES[kind](kind() if kind is dict else [], source=source)
+    variable = _VARIABLES[kind]({} if kind in _DICTS else [], source=source)
     variable.__class__ = _stand_in_class(_VARIABLES[kind])
     maker.install_guards(GuardBuilder.TYPE_MATCH)
     miss.attempt.written[id(variable)] = _Container(variable, value)
@@ -101,23 +110,38 @@ def _write(miss: Miss, tx: Any, container: _Container, *write: Any) -> Any:
     return ConstantVariable.create(None)
 
 
+def _append(miss: Miss, tx: Any, container: _Container, item: Any, /) -> Any:
+    return _write(miss, tx, container, item)
+
+
+def _extend(miss: Miss, tx: Any, container: _Container, items: Any, /) -> Any:
+    if type(items := items.realize()) not in (ListVariable, TupleVariable):
+        _read(container.variable)
+    for item in items.items:
+        _write(miss, tx, container, item)
+    return ConstantVariable.create(None)
+
+
+def _get(_miss: Miss, tx: Any, container: _Container, key: Any, default: Any = None, /) -> Any:
+    options = _item(tx, container, key), default, ConstantVariable.create(None)
+    return next(it for it in options if it is not None)
+
+
+_SEQUENCES = (list, collections.deque)
+_METHODS: dict[str, Any] = {
+    "append": (_append, _SEQUENCES),
+    "extend": (_extend, _SEQUENCES),
+    "get": (_get, _DICTS),
+}
+
+
 def _load_attribute(miss: Miss, tx: Any, instruction: Any, stock: Any) -> bool:
-    kinds = {"append": (list, collections.deque), "get": (dict,)}.get(instruction.argval)
+    method, kinds = _METHODS.get(instruction.argval, (None, ()))
     if not kinds or (container := _container(miss, tx.stack[-1], *kinds)) is None:
         return False
-
-    def append(*args: Any, **kwargs: Any) -> Any:
-        is_plain = len(args) == 1 and not kwargs
-        return _write(miss, tx, container, *args) if is_plain else _read(container.variable)
-
-    def get(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) not in (1, 2):
-            _read(container.variable)
-        found = _item(tx, container, args[0])
-        return (*args[1:], ConstantVariable.create(None))[0] if found is None else found
-
-    like, call = (ConstDictVariable({}), get) if dict in kinds else (ListVariable([]), append)
-    load_method(tx, instruction, stock, like, call)
+    like = ConstDictVariable({}) if dict in kinds else ListVariable([])
+    # Wrong arguments make the trace fail, and so start again as on stock.
+    load_method(tx, instruction, stock, like, functools.partial(method, miss, tx, container))
     return True
 
 
@@ -142,7 +166,7 @@ def _item(tx: Any, container: _Container, key: Any) -> Any:
 
 
 def _store(miss: Miss, tx: Any, _instruction: Any, _stock: Any) -> bool:
-    if (container := _container(miss, tx.stack[-2], dict)) is None:
+    if (container := _container(miss, tx.stack[-2], *_DICTS)) is None:
         return False
     value, _, key = tx.popn(3)
     if is_unread(key, *_KEYS) and miss.keeps_changing(key.source.name, hash(key.peek_value())):
@@ -158,9 +182,12 @@ def _store(miss: Miss, tx: Any, _instruction: Any, _stock: Any) -> bool:
     return True
 
 
-def _subscript(miss: Miss, tx: Any, instruction: Any, _stock: Any) -> bool:
+def _operate(miss: Miss, tx: Any, instruction: Any, _stock: Any) -> bool:
+    if instruction.arg == _ADD_IN_PLACE and (container := _container(miss, tx.stack[-2], *_SEQUENCES)):
+        _extend(miss, tx, container, tx.pop())
+        return True
     is_subscript = instruction.opname == "BINARY_SUBSCR" or instruction.arg == _SUBSCRIPT
-    if not is_subscript or (container := _container(miss, tx.stack[-2], dict)) is None:
+    if not is_subscript or (container := _container(miss, tx.stack[-2], *_DICTS)) is None:
         return False
     found = _item(tx, container, tx.popn(2)[1])
     tx.push(_read(container.variable) if found is None else found)
@@ -168,19 +195,20 @@ def _subscript(miss: Miss, tx: Any, instruction: Any, _stock: Any) -> bool:
 
 
 def _contains(miss: Miss, tx: Any, instruction: Any, _stock: Any) -> bool:
-    if (container := _container(miss, tx.stack[-1], dict)) is None:
+    if (container := _container(miss, tx.stack[-1], *_DICTS)) is None:
         return False
     is_there = _item(tx, container, tx.popn(2)[0]) is not None
     tx.push(ConstantVariable.create(is_there != instruction.argval))
     return True
 
 
-_SUBSCRIPT = 26  # from CPython 3.14, `a[b]` is a BINARY_OP with this argument
+# The arguments of BINARY_OP for `a += b` and, from CPython 3.14, for `a[b]`.
+_ADD_IN_PLACE, _SUBSCRIPT = 13, 26
 HANDLERS = by_opcode(
     {
         "LOAD_ATTR LOAD_METHOD": _load_attribute,
         "STORE_SUBSCR": _store,
-        "BINARY_SUBSCR BINARY_OP": _subscript,
+        "BINARY_SUBSCR BINARY_OP": _operate,
         "CONTAINS_OP": _contains,
     }
 )

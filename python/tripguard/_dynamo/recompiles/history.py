@@ -25,6 +25,11 @@ _KEEPS_CHANGING = 3
 """A source with fewer values may be a switch, which is worth a kernel for each."""
 
 
+def is_open(number: Any) -> bool:
+    """Whether the trace has left this number symbolic."""
+    return type(number) in (torch.SymInt, torch.SymFloat) and bool(number.node.expr.free_symbols)
+
+
 @dataclasses.dataclass
 class History:
     """This lies in Dynamo's state for the function's code, and goes with its entries."""
@@ -56,7 +61,7 @@ class Attempt:
     chosen: dict[str, Any] = dataclasses.field(default_factory=dict)
     """By name, each source that is being generalised, with a function that says whether that has worked."""
     symbols: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    """The graph inputs that stand for generalised ints, each with its source."""
+    """The nodes that stand for numbers that keep changing, each with its source."""
     written: dict[int, Any] = dataclasses.field(default_factory=dict)
     """The containers that are only written to, by the address of their variable."""
     writes: Any = None
@@ -90,6 +95,9 @@ class Miss:
     @property
     def generalises(self) -> bool:
         return self.is_past_limit or bool(self.history.generalised)
+
+    def choose_number(self, name: str, number: Any) -> None:
+        self.attempt.chosen[name] = lambda: is_open(number)
 
     def may_call_the_backend(self) -> bool:
         return self.may_compile_general if self.generalised else self.may_compile

@@ -1,15 +1,12 @@
-"""Makes an int or a parameter's size symbolic, where Dynamo would always take it as fixed."""
+"""Makes a number or a parameter's size symbolic, where Dynamo would always take it as fixed."""
 
 import dataclasses
-import operator
 from collections.abc import Iterator
 from typing import Any
 
 import sympy
 import torch
-from torch import fx
 from torch._dynamo import config, utils
-from torch._dynamo.bytecode_transformation import create_call_function
 from torch._dynamo.variables import SymNodeVariable, builder
 from torch._inductor import config as inductor_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, StatefulSymbolicContext
@@ -17,17 +14,10 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, StatefulSymbolicCo
 from tripguard._dynamo import inductor, operators
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import PASS, Patches
-from tripguard._dynamo.recompiles.history import Miss, tracing
+from tripguard._dynamo.recompiles.history import Miss, is_open, tracing
 
-_NEVER_RAISE = (operator.add, operator.sub, operator.mul, operator.neg, operator.iadd, operator.isub)
-_DIVIDE = (operator.floordiv, operator.mod)
 _LARGEST = 2**53
 """Kernels compute with 64 bits, where Python's ints have no end."""
-
-
-def _is_open(number: Any) -> bool:
-    """Whether the trace has left this number symbolic."""
-    return type(number) is torch.SymInt and number.node.maybe_as_int() is None
 
 
 def _is_marked_static(name: str) -> bool:
@@ -42,8 +32,21 @@ def wrap_int(miss: Miss, maker: Any, value: int) -> Any:
         return PASS
     variable = maker.wrap_symint(value, dynamism=DimDynamic.DYNAMIC)
     if type(variable) is SymNodeVariable:
-        miss.attempt.chosen[name] = lambda: _is_open(variable.sym_num)
+        miss.choose_number(name, variable.sym_num)
         miss.attempt.symbols[variable.proxy.node] = maker.source
+    return variable
+
+
+def wrap_float(miss: Miss, maker: Any, value: float) -> Any:
+    """Dynamo makes a float symbolic by itself, but fixes it again if the graph has to return a new one."""
+    if maker.allow_lazy_constant or not miss.keeps_changing(maker.source.name, value):
+        return PASS
+    with config.patch(assume_static_by_default=False):
+        variable = maker.wrap_symfloat(value)
+    if type(variable) is SymNodeVariable:
+        miss.attempt.symbols[variable.proxy.node] = maker.source
+        if not config.automatic_dynamic_shapes:
+            miss.choose_number(maker.source.name, variable.sym_num)
     return variable
 
 
@@ -64,39 +67,9 @@ def _sizes_chosen(
     fixed.update(getattr(tensor, "_dynamo_static_indices", ()))
     known = tx.output.input_source_to_sizes_strides
     if any(size > 1 for it, size in enumerate(shape) if it not in fixed):  # Dynamo fixes a size of 0 or 1
-        miss.attempt.chosen[name] = lambda: source not in known or any(map(_is_open, known[source]["size"]))
+        miss.attempt.chosen[name] = lambda: source not in known or any(map(is_open, known[source]["size"]))
     sizes = [DimDynamic.STATIC if it in fixed else DimDynamic.DYNAMIC for it in range(len(shape))]
     return dataclasses.replace(context, dynamic_sizes=sizes)
-
-
-def _is_arithmetic(value: Any, inputs: dict[Any, Any]) -> bool:
-    """Whether this is computed from generalised ints and constants alone, in steps that cannot raise."""
-    if type(value) is not fx.Node or value in inputs:
-        return type(value) in (int, fx.Node)
-    is_safe = value.target in _NEVER_RAISE or (value.target in _DIVIDE and type(value.args[1]) is int)
-    return is_safe and not value.kwargs and all(_is_arithmetic(it, inputs) for it in value.args)
-
-
-def _emit(codegen: Any, value: Any, inputs: dict[Any, Any]) -> None:
-    if type(value) is int:
-        codegen.append_output(codegen.create_load_const(value))
-    elif value in inputs:
-        codegen(inputs[value])
-    else:
-        codegen.add_push_null(lambda: codegen.load_import_from("operator", value.target.__name__))
-        for argument in value.args:
-            _emit(codegen, argument, inputs)
-        codegen.extend_output(create_call_function(len(value.args), False))
-
-
-def _emitting(original: Any, codegen: Any, value: Any, *args: Any, **kwargs: Any) -> None:
-    """Have the bytecode compute `steps + 1`. A counter that no kernel reads then stays out of the graph."""
-    inputs = miss.attempt.symbols if (miss := tracing(codegen.tx)) else None
-    variable: Any = value.unwrap() if inputs and hasattr(type(value), "unwrap") else None
-    if inputs and type(variable) is SymNodeVariable and _is_arithmetic(variable.proxy.node, inputs):
-        _emit(codegen, variable.proxy.node, inputs)
-    else:
-        original(codegen, value, *args, **kwargs)
 
 
 def _computed_ints(module: Any, symbol: sympy.Symbol) -> Iterator[Any]:
@@ -104,25 +77,28 @@ def _computed_ints(module: Any, symbol: sympy.Symbol) -> Iterator[Any]:
     return (it for it in results if type(it) is torch.SymInt and symbol in it.node.expr.free_symbols)
 
 
-def _wants_fixed_kernels(backend: Any) -> bool:
-    """CUDA graphs would record one more graph for each value of an int, without end."""
-    is_graphed = (inductor.options_of(backend) or {}).get(
-        "triton.cudagraphs", inductor_config.triton.cudagraphs
+def _has_cuda_graphs(backend: Any) -> bool:
+    """They would record one more graph for each value of an int, without end."""
+    options = inductor.options_of(backend) or {}
+    return bool(
+        options.get("triton.cudagraphs", inductor_config.triton.cudagraphs) or utils._get_cudagraph_override()
     )
-    return bool(is_graphed or utils._get_cudagraph_override() or not config.automatic_dynamic_shapes)
 
 
 def check_graph(miss: Miss, output: Any, module: Any) -> None:
-    """Back off from each int that has reached the graph and should not have, and bound the others."""
-    inputs = set(module.graph.find_nodes(op="placeholder"))
-    wants_fixed = _wants_fixed_kernels(miss.backend) or output.cudagraph_annotation
+    """Back off from each number that has reached the graph and should not have, and bound the others."""
+    nodes = set(module.graph.nodes)
+    has_cuda_graphs = _has_cuda_graphs(miss.backend) or output.cudagraph_annotation
     for node, source in miss.attempt.symbols.items():
-        if node in inputs and _is_open(number := node.meta["example_value"]):
-            results = list(_computed_ints(module, number.node.expr))
-            if wants_fixed or not all(it.node.has_hint() and -_LARGEST < it < _LARGEST for it in results):
-                miss.back_off([source.name])
+        if node not in nodes or not is_open(number := node.meta["example_value"]):
+            continue
+        is_int = type(number) is torch.SymInt
+        is_unwanted = not config.automatic_dynamic_shapes or (is_int and has_cuda_graphs)
+        results = _computed_ints(module, number.node.expr)
+        is_bounded = all(it.node.has_hint() and -_LARGEST < it < _LARGEST for it in results)
+        if not is_bounded or (is_unwanted and (is_int or node.users)):
+            miss.back_off([source.name])
 
 
 def install(patches: Patches) -> None:
     patches.around(manifest.SIZES_CHOSEN, _sizes_chosen)
-    patches.around(manifest.VALUE_EMITTED, _emitting)

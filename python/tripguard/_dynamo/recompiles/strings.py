@@ -16,6 +16,7 @@ from torch._dynamo.variables import ConstantVariable, LambdaVariable, ListVariab
 from torch._dynamo.variables.lazy import LazyConstantVariable
 
 from tripguard._dynamo.hooks import survey
+from tripguard._dynamo.hooks.patches import PASS
 from tripguard._dynamo.recompiles.history import Miss
 
 _METHODS = ("startswith", "endswith")
@@ -39,6 +40,13 @@ def ANSWER(builder: Any, guard: Any, question: str, constant: object, answer: bo
     explanation = survey.explanation(guards.get_verbose_code_parts(words, guard), guard.user_stack)
     test = functools.partial(gives, question, constant, answer)
     builder.get_guard_manager(guard).add_lambda_guard(test, *explanation)
+
+
+def wrap(miss: Miss, maker: Any, value: str) -> Any:
+    if not maker.allow_lazy_constant:  # Dynamo is about to read it
+        miss.met[maker.source.name] = hash(value)
+        miss.attempt.read_strings.add(maker.source.name)
+    return PASS
 
 
 def is_unread(variable: Any, *kinds: type) -> bool:
@@ -105,6 +113,17 @@ def _test_truth(miss: Miss, tx: Any, _instruction: Any, _stock: Any) -> bool:
     return False  # stock's handler goes on with the answer
 
 
+def _test_for_none(miss: Miss, tx: Any, instruction: Any, _stock: Any) -> bool:
+    """Any string gives the same answer, so stock's handler goes on with another one."""
+    is_a_jump, last = instruction.opname != "IS_OP", tx.stack[-1]
+    position = -1 if is_a_jump else -2
+    is_of_none = is_a_jump or (last.is_realized() and last.is_constant_none())
+    if is_of_none and _is_general(miss, tx.stack[position]):
+        tx.stack[position].python_type()  # this guards it
+        tx.stack[position] = ConstantVariable.create("")
+    return False
+
+
 def load_method(tx: Any, instruction: Any, stock: Any, like: Any, call: Callable[..., Any]) -> None:
     """Load a method that `call` traces. Stock's handler loads that of `like`, as this Python lays it out."""
     owner, depth = tx.pop(), len(tx.stack)
@@ -134,14 +153,16 @@ def by_opcode(handlers: dict[str, Any]) -> dict[int, Any]:
     return {opcode: it for opcode, it in pairs if opcode < 256}
 
 
-_JUMPS = " ".join(
-    f"POP_JUMP_{way}IF_{it}" for way in ("", "FORWARD_", "BACKWARD_") for it in ("TRUE", "FALSE")
-)
+def _jumps(*conditions: str) -> str:
+    return " ".join(f"POP_JUMP_{way}IF_{it}" for way in ("", "FORWARD_", "BACKWARD_") for it in conditions)
+
+
 HANDLERS = by_opcode(
     {
         "COMPARE_OP": _compare,
         "CONTAINS_OP": _contains,
-        f"UNARY_NOT {_JUMPS}": _test_truth,
+        f"UNARY_NOT {_jumps('TRUE', 'FALSE')}": _test_truth,
+        f"IS_OP {_jumps('NONE', 'NOT_NONE')}": _test_for_none,
         "LOAD_ATTR LOAD_METHOD": _load_attribute,
     }
 )

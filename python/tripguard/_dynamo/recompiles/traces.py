@@ -7,29 +7,28 @@ from torch._dynamo import exc, symbolic_convert
 
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import PASS, Patches, report_failure
-from tripguard._dynamo.recompiles import containers, numbers, sharing, strings
+from tripguard._dynamo.recompiles import arithmetic, containers, numbers, sharing, strings
 from tripguard._dynamo.recompiles.history import Attempt, Miss, current, tracing
 from tripguard._dynamo.runtime import entries
 from tripguard._dynamo.strict.framework.trace import takes_guards
 
+_WRAPPERS: dict[int, Any] = {id(int): numbers.wrap_int, id(float): numbers.wrap_float, id(str): strings.wrap}
+_WRAPPERS |= dict.fromkeys(containers.KINDS, containers.wrap)
+
 
 def _wrap(_original: Any, maker: Any, value: Any) -> Any:
-    kind = type(value)
-    if kind is not int and kind is not str and id(kind) not in containers.KINDS:
+    if (wrap := _WRAPPERS.get(id(type(value)))) is None:
         return PASS
     if not (miss := tracing(maker.tx)) or not takes_guards(maker.source):
         return PASS
-    if kind is str:
-        if not maker.allow_lazy_constant:
-            miss.met[maker.source.name] = hash(value)
-            miss.attempt.read_strings.add(maker.source.name)
-        return PASS
-    return numbers.wrap_int(miss, maker, value) if kind is int else containers.wrap(miss, maker, value)
+    return wrap(miss, maker, value)
 
 
 def _trace_frame(original: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
     miss = current.get()
     while miss and code is miss.frame.f_code:
+        if miss.generalises:  # Dynamo remembers the floats that an earlier compile had to fix
+            symbolic_convert.TensorifyState.clear()
         try:
             return original(code, *args, **kwargs)
         except exc.SkipFrame:
@@ -40,7 +39,6 @@ def _trace_frame(original: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
             if not chosen:
                 raise
             miss.history.refused |= chosen - miss.history.generalised or chosen
-            symbolic_convert.TensorifyState.clear()
     return original(code, *args, **kwargs)
 
 
@@ -79,7 +77,7 @@ def _call_backend(original: Any, output: Any, module: Any, inputs: list[Any]) ->
     miss = current.get()
     if miss is None or output.root_tx.f_code is not miss.frame.f_code or miss.graph:
         return original(output, module, inputs)
-    if miss.attempt.chosen:
+    if miss.attempt.chosen or miss.attempt.is_spoiled:
         numbers.check_graph(miss, output, module)
         _settle(miss, output.root_tx, may_back_off=True)
     lookup = None
@@ -123,6 +121,7 @@ def install(patches: Patches) -> None:
     patches.after(manifest.TRANSLATOR_MADE, _translator_made)
     patches.instead(manifest.VALUE_WRAPPED, _wrap)
     numbers.install(patches)
+    arithmetic.install(patches)
     entries.on_reset.append(sharing.forget)
     patches.on_undo(entries.on_reset.clear)
     patches.on_undo(sharing.forget)
