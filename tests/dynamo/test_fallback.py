@@ -86,7 +86,7 @@ def test_an_unknown_version(stock, backend, monkeypatch):
     with pytest.warns(tripguard.TripguardWarning, match=r"PyTorch 9\.0\.0") as caught:
         tripguard.enable()
         tripguard.enable()
-    assert len(caught) == 1
+    assert [it.category for it in caught].count(tripguard.TripguardWarning) == 1  # PyTorch's imports warn too
     agrees_before_and_after_changes(backend)
     assert since.checks == 0
 
