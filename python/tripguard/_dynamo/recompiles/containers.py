@@ -18,8 +18,8 @@ from torch._dynamo.variables import (
     SymNodeVariable,
     TupleVariable,
     VariableTracker,
+    dicts,
 )
-from torch._dynamo.variables.dicts import OrderedDictVariable
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._dynamo.variables.lists import DequeVariable
 
@@ -30,7 +30,7 @@ from tripguard._dynamo.recompiles.strings import by_opcode, is_unread, load_meth
 from tripguard._dynamo.runtime.trampolines import never_compile
 
 _VARIABLES: dict[Any, Any] = {list: ListVariable, collections.deque: DequeVariable, dict: ConstDictVariable}
-_VARIABLES[collections.OrderedDict] = OrderedDictVariable
+_VARIABLES[collections.OrderedDict] = getattr(dicts, "OrderedDictVariable", None)  # older releases lack it
 KINDS = frozenset(map(id, _VARIABLES))
 _DICTS = (dict, collections.OrderedDict)
 _CONTENTS = ("items", "original_items", "maxlen")

@@ -12,8 +12,7 @@ from typing import Any
 
 from torch._dynamo import guards
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import ConstantVariable, LambdaVariable, ListVariable, TupleVariable
-from torch._dynamo.variables.lazy import LazyConstantVariable
+from torch._dynamo.variables import ConstantVariable, LambdaVariable, ListVariable, TupleVariable, lazy
 
 from tripguard._dynamo.hooks import survey
 from tripguard._dynamo.hooks.patches import PASS
@@ -52,7 +51,7 @@ def wrap(miss: Miss, maker: Any, value: str) -> Any:
 def is_unread(variable: Any, *kinds: type) -> bool:
     """Whether Dynamo has yet to look at the value of this constant."""
     return (
-        type(variable) is LazyConstantVariable
+        type(variable) is lazy.LazyConstantVariable
         and not variable.is_realized()
         and variable.peek_type() in kinds
     )
