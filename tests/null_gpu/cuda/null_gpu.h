@@ -17,7 +17,10 @@ typedef enum { kSuccess = 0, kInvalidValue = 1, kOutOfMemory = 2 } Status;
 enum { kCudaVersion = 13020, kDeviceCount = 2 };
 
 // Each device looks like an A100, unless NULL_SM gives it another compute capability.
-static inline int major_version(void) { return getenv("NULL_SM") ? atoi(getenv("NULL_SM")) : 8; }
+static inline int major_version(void) {
+  const char* given = getenv("NULL_SM");  // NOLINT(concurrency-mt-unsafe): nothing sets it while we run
+  return given ? (int)strtol(given, NULL, 10) : 8;
+}
 enum {
   kMultiprocessors = 108,
   kWarpSize = 32,
