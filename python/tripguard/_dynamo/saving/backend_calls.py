@@ -144,10 +144,13 @@ class BackendCall:
 
     def dumped(self, dump: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
         """The parts of the entry's file, with the backend's result if that can be saved."""
-        with contextlib.suppress(graphs.NoRecord):
+        try:
+            with contextlib.suppress(graphs.NoRecord):
+                return dump()
+            self.is_vouched_for = False
             return dump()
-        self.is_vouched_for = False
-        return dump()
+        finally:
+            self._apart = None  # it refers to this object, and the cycle would keep the call's arguments
 
     def special(self, writer: Writer, value: Any) -> Call | None:
         """How to write the backend's result and its parts."""
