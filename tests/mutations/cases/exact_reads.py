@@ -547,7 +547,16 @@ def names_of_the_compiled_module():
     """Each compile adds globals to it."""
     module = namespace_with("def function(x): return scaled(x)")
     module.scaled = torch.compiler.allow_in_graph(lambda x: x * sum(it[0] == "g" for it in vars(module)))
-    return module.function, setter(module, "gain", 1), setter(module, "__compiled_fn_9", len)
+    exec("def other(x): return x.sin() + len(vars(x))", vars(module))
+    other = torch.compile(module.other, backend="eager")
+    return module.function, setter(module, "gain", 1), lambda: other(torch.ones(1))
+
+
+@case
+def new_global_with_a_name_like_dynamos():
+    module = namespace_with("def function(x): return scaled(x)")
+    module.scaled = torch.compiler.allow_in_graph(lambda x: x * sum("gain" in it for it in vars(module)))
+    return module.function, call, setter(module, "__gain_1_c0", 1)
 
 
 @both_ways

@@ -139,7 +139,8 @@ BUILTIN_CALL = Hook(
 )
 BUILTIN_CALLABLE = Hook(_BUILTIN, "call_callable(self, tx, arg)", "operators")
 LOAD_BUILTIN = Hook(_TRANSLATOR, "load_builtin(self, inst)", "shadowed_builtins")
-MODULE_IMPORTED = Hook(_TRANSLATOR, Name("import_source"), "surroundings")
+MODULE_IMPORTED = Hook(_TRANSLATOR, Name("import_source"), "surroundings untraced_code")
+GLOBAL_ADDED = Hook(".utils:CleanupHook", "create(scope, name, val)", "untraced_code saving")
 INLINED_GLOBAL = Hook(
     ".symbolic_convert:InliningInstructionTranslator",
     "get_globals_source_and_value(self, name)",
@@ -532,7 +533,6 @@ SAVING = (
     _called_for_saving(".convert_frame", "preserve_global_state(fn)"),
     _called_for_saving(".trace_rules", "_maybe_init_lazy_module(obj)"),
     _called_for_saving(".trace_rules", "lookup_callable(obj)"),
-    _called_for_saving(".utils:CleanupHook", "create(scope, name, val)"),
     _called_for_saving(_GUARDS, "id_ref(self, obj, obj_str)"),
     _called_for_saving(".resume_execution:ContinueExecutionCache", "lookup(code, lineno, init_offset, *key)"),
     _called_for_saving(

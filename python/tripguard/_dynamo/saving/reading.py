@@ -14,6 +14,7 @@ from tripguard import _core
 from tripguard._dynamo import names
 from tripguard._dynamo.saving import descriptions, locations, texts
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
+from tripguard._dynamo.untraced.steps import added_globals
 from tripguard._engine import steps
 from tripguard._objects.fingerprints import digest
 
@@ -187,6 +188,7 @@ def add_global(reader: Reader, name: str, value: object) -> str:
     """Add one of Dynamo's generated globals, and return its new name: the saved one may be taken."""
     scope = reader.frame.f_globals
     if name.startswith("__import_") and scope.setdefault(name, value) is value:
+        added_globals.add(name)
         return name  # Dynamo shares these among entries, and never removes one
     name = f"{name}_saved{next(_serials)}"
     reader.cleanups.append(CleanupHook.create(scope, name, value))

@@ -4,7 +4,6 @@ import array
 import collections
 import enum
 import gc
-import re
 import sys
 import types
 import weakref
@@ -27,8 +26,8 @@ ANSWERS = frozenset(
 """These give plain data about an object, and not a part of it."""
 
 _SCALARS = (int, float, complex, str, bytes, bytearray, array.array)
-# Each compile adds globals such as `__compiled_fn_1` to the module, and so may a warning.
-_NOT_THE_PROGRAMS = re.compile(r"__(?!\w+__$).*|.*_\d+_c\d+|__warningregistry__")
+added_globals = {"__warningregistry__"}
+"""Globals that are not the program's: the one that a warning adds, and each that Dynamo is seen to add."""
 
 
 class WeakKey(weakref.ref):  # type: ignore[type-arg]
@@ -95,7 +94,7 @@ def _take(step: Step, key: Any, owner: Any) -> Any:
         case "key":
             return dict.get(owner, key, ABSENT)
         case "names":
-            return tuple(it for it in owner if not _NOT_THE_PROGRAMS.fullmatch(str(it)))
+            return tuple(it for it in owner if it not in added_globals)
         case "item":
             return owner[key]
         case "viewed":  # the dict behind a view, or behind a class's `__dict__`

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tripguard import _core
 from tripguard._dynamo import extensions, operators
 from tripguard._dynamo.assumptions import Assumptions
-from tripguard._dynamo.untraced import cache_checks
+from tripguard._dynamo.untraced import cache_checks, steps
 from tripguard._dynamo.untraced.facts import ENVIRONMENT, Fact
 from tripguard._dynamo.untraced.frames import Recorder, is_watched
 from tripguard._objects import owners
@@ -93,7 +93,13 @@ def install(patches: Patches) -> None:
     patches.around(manifest.RECORD_GUARDED, _record_guards)
     patches.around(manifest.RECORD_TESTED, _record_fits)
     patches.around(manifest.RECORD_CACHED, _cache_record)
+    patches.after(manifest.GLOBAL_ADDED, lambda added, *_: steps.added_globals.add(added.name))
+    patches.after(manifest.MODULE_IMPORTED, _module_imported)
     backend_key.install(patches)
+
+
+def _module_imported(_source: Any, tx: Any, *_: Any, **__: Any) -> None:
+    steps.added_globals.update(tx.output.import_sources)
 
 
 def _watch() -> _Watch:
