@@ -1,4 +1,4 @@
-"""The C++ engine. It is private: docs/architecture.md describes it."""
+"""The C++ engine. It is private: docs/internals/architecture.md describes it."""
 
 from collections.abc import Callable, Sequence
 from types import CodeType

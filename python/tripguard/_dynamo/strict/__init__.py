@@ -2,7 +2,7 @@
 
 Each cause of stale code has a module in `rules`, with one or both of two functions. `install(patches)` has
 Dynamo's tracing ask for guards through `assume`, or take notes that `make_guards(trace)` turns into guards.
-See docs/extending.md. Importing this package does not import PyTorch.
+See docs/internals/extending.md. Importing this package does not import PyTorch.
 """
 
 import importlib
