@@ -234,7 +234,7 @@ def test_the_documented_schema_names_every_field(profiler):
         return set().union(*map(fields, value)) if isinstance(value, list) else set()
 
     troubled()
-    manual = (pathlib.Path(__file__).parents[2] / "docs" / "reports.md").read_text()
+    manual = (pathlib.Path(__file__).parents[2] / "docs" / "reports-reference.md").read_text()
     assert fields(whole(profiler)) - set(re.findall(r"`(\w+)`", manual)) == set()
 
 
