@@ -103,6 +103,37 @@ def test_arithmetic_still_raises(play, operation):
     play(counting(body, calls=14))
 
 
+FOR_TENSORS = {
+    "//": lambda x, it: x // it,
+    "a method": lambda x, it: x.divide(it, rounding_mode="floor"),
+    "an operator": lambda x, it: torch.ops.aten.remainder.Scalar(x, it),
+    "a power": lambda x, it: x.pow(it),
+}
+
+
+@pytest.mark.parametrize("operation", FOR_TENSORS)
+def test_no_kernel_is_given_an_int_on_which_eager_code_raises(tally, operation):
+    compute, model = FOR_TENSORS[operation], Counting(None)
+    model.body = lambda it, x: compute(x, 12 - it.steps)
+    step = torch.compile(model, backend="aot_eager")
+    for _ in range(11):
+        step(torch.ones(2).long())
+    made, model.steps = tally.entries + tally.eager_calls, 12 if operation == "a power" else 11
+    assert tally.generalised_sources == 1
+    with pytest.raises(RuntimeError):
+        step(torch.ones(2).long())
+    assert tally.entries + tally.eager_calls > made  # the general entry has not served it
+
+
+def test_a_position_that_starts_again_at_zero(play):
+    def body(it, x):
+        position = it.steps % 4
+        return x[:, position] + torch.arange(position, position + 2)
+
+    tally = play(counting(body))
+    assert not tally.eager_calls and tally.entries <= 10
+
+
 def test_the_usual_schedules_stay_symbolic(play):
     def body(it, x):
         return x * min(it.steps**-0.5, it.steps / 20) * math.cos(it.steps / 9) / math.sqrt(it.steps)
@@ -329,6 +360,44 @@ def test_a_written_container_that_becomes_one_that_is_read(play):
         yield step(X, short := [0, 0], short), short
 
     play(job)
+
+
+def store_and_read(x, table, owner):
+    table["gain"] = owner.steps = owner.steps + 1
+    return x * owner.gain
+
+
+def assign_and_look_up(x, table, owner):
+    owner.gain = owner.steps = owner.steps + 1
+    return x * table["gain"]
+
+
+def store_and_read_a_global(x, table, owner):
+    table["gain"] = owner.steps = owner.steps + 1
+    return x * gain
+
+
+gain = 0
+
+
+@pytest.mark.parametrize("function", [store_and_read, assign_and_look_up, store_and_read_a_global])
+def test_two_views_of_one_dict_run_eagerly_past_the_limit_as_on_stock(tally, function):
+    step, owner = torch.compile(function, backend="aot_eager"), Counting(None)
+    table = globals() if function is store_and_read_a_global else vars(owner)
+    table["gain"] = 0
+    results = [step(X, table, owner) for _ in range(12)]
+    for number in range(8, 12):  # Dynamo gets the first eight wrong
+        torch.testing.assert_close(results[number], X * (number + 1))
+
+
+def test_a_dict_beside_an_object_is_no_view_of_it(play):
+    def job(compile):
+        step, owner, table = compile(store_and_read), Counting(None), {}
+        owner.gain = 2
+        for _ in range(12):
+            yield step(X, table, owner), table
+
+    assert not play(job).eager_calls
 
 
 def test_an_append_across_a_graph_break(play):

@@ -215,7 +215,9 @@ NODE_MADE = Hook(
     "tensor_methods identity recompiles",
 )
 NODE_RUN = Hook(".utils", "run_node(tracer, node, args, kwargs, nnmodule)", "untraced_code audit")
-GRAPH_FINISHED = Hook(".output_graph:OutputGraph", "compile_subgraph(self, ...)", "identity whole_dicts")
+GRAPH_FINISHED = Hook(
+    ".output_graph:OutputGraph", "compile_subgraph(self, ...)", "identity whole_dicts blind_spots"
+)
 BACKEND_CALLED = Hook(
     ".output_graph:OutputGraph",
     "call_user_compiler(self, gm, ...)",

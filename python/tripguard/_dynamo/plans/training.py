@@ -21,6 +21,12 @@ from tripguard._dynamo.plans.size_checks import Layout
 _DIFFERENTIABLE = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
 
 
+def copy_donated(inputs: list[Any], metadata: Any) -> None:
+    """Replace the saved tensors that a backward graph will overwrite by copies."""
+    for index in metadata.bw_donated_idxs or ():
+        inputs[index] = torch._prims_common.clone_preserve_strides(inputs[index])
+
+
 class Retainable:
     """A backward graph that overwrites some of its saved tensors. Under `retain_graph` it is given copies."""
 
@@ -31,8 +37,7 @@ class Retainable:
 
     def __call__(self, inputs: list[Any]) -> Any:
         if torch._C._autograd._get_current_graph_task_keep_graph():
-            for index in self.metadata.bw_donated_idxs:
-                inputs[index] = torch._prims_common.clone_preserve_strides(inputs[index])
+            copy_donated(inputs, self.metadata)
         return self.graph(inputs)
 
 

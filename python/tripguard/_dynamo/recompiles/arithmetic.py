@@ -18,14 +18,13 @@ from torch._dynamo.variables import SymNodeVariable
 
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
-from tripguard._dynamo.recompiles.history import current, tracing
+from tripguard._dynamo.recompiles.history import Attempt, current, tracing
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_PLAIN = (int, float, bool)
 _RING = {operator.add, operator.sub, operator.mul, operator.neg, operator.iadd, operator.isub, operator.imul}
 _DIVIDE = {operator.truediv, operator.floordiv, operator.mod}
 _DIVIDE |= {operator.itruediv, operator.ifloordiv, operator.imod}
-_DIVIDE_TENSORS = {"div", "div_", "floor_divide", "floor_divide_", "fmod", "fmod_", "remainder", "remainder_"}
-_DIVIDE_TENSORS |= {torch.div, torch.floor_divide, torch.fmod, torch.remainder}
 # These are defined for every finite number.
 _TOTAL = {*_RING, operator.pos, operator.abs, operator.not_, operator.and_, operator.or_, operator.xor}
 _TOTAL |= {operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge, abs, min, max, round}
@@ -33,7 +32,9 @@ _TOTAL |= {torch.sym_min, torch.sym_max, torch.sym_int, torch.sym_float, torch.s
 _TOTAL |= {math.floor, math.ceil, math.trunc, math.sin, math.cos, math.tanh}
 _TOTAL |= {torch._sym_sin, torch._sym_cos, torch._sym_tanh}
 _OF_POSITIVES = {math.sqrt, math.log2, torch._sym_sqrt, torch._sym_log2}
-_OTHERS = {getattr(torch, f"_sym_{it}") for it in ("tan", "sinh", "cosh", "asin", "acos", "atan")}
+# With a tensor, these take any number, or else PyTorch guards it as a size or an index.
+_TOTAL_FOR_TENSORS = {operator.getitem, operator.setitem, torch.arange, torch.add, torch.sub, torch.mul}
+_TOTAL_FOR_TENSORS |= {"add", "add_", "sub", "sub_", "mul", "mul_", "narrow", torch.narrow}
 _LARGEST_EXPONENT = 8
 _MOST_TERMS = 200
 """SymPy takes exponential time over an expression that reuses its parts."""
@@ -42,7 +43,7 @@ _MOST_STEPS = 64
 
 def _stays_defined(target: Any, values: list[Any]) -> bool | None:
     """Comparing a symbol adds a guard. None for an operation that is not listed."""
-    if target in _DIVIDE or target in _DIVIDE_TENSORS:
+    if target in _DIVIDE:
         return len(values) > 1 and (type(values[1]) not in _NUMBERS or bool(values[1] != 0))
     if target in _OF_POSITIVES:
         return bool(values[0] > 0)
@@ -56,7 +57,7 @@ def _stays_defined(target: Any, values: list[Any]) -> bool | None:
 
 
 def _node_made(
-    _tracer: Any, kind: str, target: Any, args: Any = (), kwargs: Any = None, *_: Any, **__: Any
+    made: Any, _tracer: Any, _kind: str, target: Any, args: Any = (), kwargs: Any = None, *_: Any, **__: Any
 ) -> None:
     if (miss := current.get()) is None or not miss.attempt.symbols:
         return
@@ -70,18 +71,21 @@ def _node_made(
     if not names:
         return
     terms = itertools.chain.from_iterable(map(sympy.preorder_traversal, expressions))
-    # PyTorch guards the numbers that it needs for a tensor's size or for an index.
-    is_arithmetic = (
-        getattr(target, "__module__", None) in ("_operator", "math", "builtins") or target in _OTHERS
-    )
-    is_arithmetic &= not any(isinstance(it, torch.Tensor) for it in values)
     is_defined = _stays_defined(target, values)
-    if (
-        is_defined is False
-        or (is_defined is None and is_arithmetic)
-        or list(itertools.islice(terms, _MOST_TERMS, None))
-    ):
+    if is_defined is None:
+        miss.attempt.unlisted[made.node] = names
+        ours = {node.meta["example_value"].node.expr for node, _ in symbols}
+        ints = (it for it in values if type(it) is torch.SymInt and it.node.expr.free_symbols & ours)
+        # A kernel would not raise on a division by zero or on a negative power, as eager code does.
+        is_defined = target in _TOTAL_FOR_TENSORS or all(it > 0 or it < 0 for it in ints)
+    if not is_defined or list(itertools.islice(terms, _MOST_TERMS, None)):
         miss.back_off(names)
+
+
+def in_unlisted_operations(attempt: Attempt) -> list[str]:
+    """The sources that went into an operation which is not listed here, and which gave no tensor."""
+    results = ((node.meta.get("example_value"), names) for node, names in attempt.unlisted.items())
+    return [name for result, names in results if type(result) in (*_NUMBERS, *_PLAIN) for name in names]
 
 
 def _parts(value: Any, inputs: dict[Any, Any]) -> Iterator[Any]:
@@ -125,5 +129,5 @@ def _emitting(original: Any, codegen: Any, value: Any, *args: Any, **kwargs: Any
 
 
 def install(patches: Patches) -> None:
-    patches.before(manifest.NODE_MADE, _node_made)
+    patches.after(manifest.NODE_MADE, _node_made)
     patches.around(manifest.VALUE_EMITTED, _emitting)

@@ -62,6 +62,8 @@ class Attempt:
     """By name, each source that is being generalised, with a function that says whether that has worked."""
     symbols: dict[Any, Any] = dataclasses.field(default_factory=dict)
     """The nodes that stand for numbers that keep changing, each with its source."""
+    unlisted: dict[Any, list[str]] = dataclasses.field(default_factory=dict)
+    """The nodes that use those numbers in a way that is not known to be safe, with the sources' names."""
     written: dict[int, Any] = dataclasses.field(default_factory=dict)
     """The containers that are only written to, by the address of their variable."""
     writes: Any = None
@@ -127,9 +129,8 @@ class Miss:
 
     def end(self, outcome: Any, *, is_variant: bool) -> list[str]:
         """Count the entry that has been compiled or loaded. Returns what it is the first to generalise."""
-        self.attempt = (
-            Attempt()
-        )  # it refers back to this, and would keep the call's values until a collection
+        # The attempt refers back to this, and would keep the call's values until a collection.
+        self.attempt = Attempt()
         if not (guarded := outcome and getattr(outcome, "guarded_code", None)):
             return []
         history, manager = self.history, guarded.guard_manager
@@ -169,13 +170,15 @@ def tracing(tx: Any) -> Miss | None:
     return miss if miss and (root := miss.attempt.translator) and root.output is tx.output else None
 
 
+def ranks_are_in_step() -> bool:
+    """Whether the ranks compile together, and so must not decide apart."""
+    syncs_caches = getattr(aot_config, "_sync_cache_decision_cross_ranks", False)
+    return bool(distributed.get_compile_pg() or syncs_caches)
+
+
 def begin(frame: Any, frame_state: dict[str, Any], backend: object) -> Miss | None:
     """None if this miss is to go just as on stock."""
-    # Ranks that compile in step must not decide apart.
-    is_in_step = distributed.get_compile_pg() or getattr(
-        aot_config, "_sync_cache_decision_cross_ranks", False
-    )
-    if is_in_step or not configs.backend_name(backend) or is_relaxed(frame.f_code):
+    if ranks_are_in_step() or not configs.backend_name(backend) or is_relaxed(frame.f_code):
         return None
     held = [vars(it.guard_manager).get("_tripguard_graph") for it in entries.live_entries(frame.f_code)]
     history = frame_state.get("_tripguard_history") or frame_state.setdefault("_tripguard_history", History())

@@ -37,18 +37,20 @@ def free_entries(miss: Miss | None) -> int:
     return len(miss.history.free_ids) if miss and _is_default("accumulated_recompile_limit") else 0
 
 
+def counted_entries(frame: Any, frame_state: dict[str, Any]) -> set[Any]:
+    """The compile ids of the entries that stock would count towards this frame's `recompile_limit`."""
+    variants, region = budget.variant_ids(frame_state), entries.current_region()
+    listed = frame_hooks._debug_get_cache_entry_list(frame.f_code)
+    here = (it for it in listed if it.compile_id not in variants and entries.region_of(it) == region)
+    return {it.compile_id for it in here if cache_size._has_same_id_matched_objs(frame, it)}
+
+
 def goes_past(miss: Miss, limit: int) -> bool:
     """Whether to go on where stock would give up."""
-    history, variants = miss.history, budget.variant_ids(miss.frame_state)
+    history = miss.history
     if len(history.free_ids) >= config.accumulated_recompile_limit:
         return False
-    listed = (
-        it
-        for it in frame_hooks._debug_get_cache_entry_list(miss.frame.f_code)
-        if it.compile_id not in variants
-    )
-    here = (it for it in listed if entries.region_of(it) == entries.current_region())
-    alike = {it.compile_id for it in here if cache_size._has_same_id_matched_objs(miss.frame, it)}
+    alike = counted_entries(miss.frame, miss.frame_state)
     compiled, general = alike - history.free_ids, alike & history.general_ids
     # A limit that the user has set is one on all calls of the backend.
     is_lenient = _is_default("recompile_limit", limit)

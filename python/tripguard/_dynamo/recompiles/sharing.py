@@ -4,6 +4,7 @@ Equal keys are not enough, since a backend makes assumptions of its own: it adds
 untraced code that reads settings. Those must hold now too, and the new entry takes them on.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -17,6 +18,7 @@ from torch._dynamo import config
 from torch._functorch import config as aot_config
 
 from tripguard._dynamo import assumptions, extensions, inductor
+from tripguard._dynamo.plans import training
 from tripguard._dynamo.recompiles.graph_keys import Keys, Unequal
 
 
@@ -69,15 +71,13 @@ class Lookup:
     """For one call of the backend. Make it just before that call, which rewrites the graph."""
 
     def __init__(self, output: Any, module: Any, inputs: Sequence[Any], backend: Any) -> None:
-        self._output, self._module, self._backend = output, module, backend
+        self._output, self._module = output, module
         self._record, self._keys = assumptions.of(output), Keys(output.shape_env)
         self._key: Hashable = None
-        try:
+        with contextlib.suppress(Unequal):
             _require_shareable(output, module, backend)
             additions = frozenset(self._record.backend_key.texts), extensions.overrides()
             self._key = self._keys.of_compile(module, inputs, backend), additions
-        except Unequal as error:
-            self.obstacle = str(error)
         self._hash = hash(self._key)
 
     def find(self) -> Graph | None:
@@ -135,8 +135,7 @@ def _allow_retaining(function: Any) -> None:
         function: Any = this()
         if function.compiled_bw is None or not torch._C._autograd._get_current_graph_task_keep_graph():
             return backward(context, inputs)
-        for index in function.metadata.bw_donated_idxs or ():
-            inputs[index] = torch._prims_common.clone_preserve_strides(inputs[index])
+        training.copy_donated(inputs, function.metadata)
         with aot_config.patch(donated_buffer=False):  # or PyTorch would refuse
             return backward(context, inputs)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch._dynamo import exc, symbolic_convert
 
+from tripguard._dynamo import assumptions
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import PASS, Patches, report_failure
 from tripguard._dynamo.recompiles import arithmetic, containers, numbers, sharing, strings
@@ -49,8 +50,15 @@ def _attempting(original: Any, translator: Any) -> None:
     miss.attempt, miss.graph, miss.is_shared = Attempt(translator), None, False
     miss.generalised = []
     original(translator)
+    _require_sound(miss, translator.output)
     _settle(miss, translator, may_back_off=miss.graph is None)
     miss.history.breaks.add(_break_of(translator))
+
+
+def _require_sound(miss: Miss, output: Any) -> None:
+    """Past its limit stock runs eagerly, and so gets right what Dynamo would get wrong."""
+    if miss.is_past_limit and (reason := next(iter(assumptions.of(output).unseen), None)):
+        raise exc.SkipFrame(f"it has reached the recompile limit, and {reason}")
 
 
 def _break_of(translator: Any) -> int | None:
@@ -63,6 +71,8 @@ def _settle(miss: Miss, translator: Any, *, may_back_off: bool) -> None:
     attempt, history = miss.attempt, miss.history
     if attempt.is_spoiled:
         miss.back_off([])
+    if (unlisted := arithmetic.in_unlisted_operations(attempt)) and may_back_off:
+        miss.back_off(unlisted)
     miss.generalised = [name for name, has_worked in attempt.chosen.items() if has_worked()]
     new = attempt.chosen.keys() - history.generalised
     failed = new - set(miss.generalised)
@@ -77,6 +87,7 @@ def _call_backend(original: Any, output: Any, module: Any, inputs: list[Any]) ->
     miss = current.get()
     if miss is None or output.root_tx.f_code is not miss.frame.f_code or miss.graph:
         return original(output, module, inputs)
+    _require_sound(miss, output)
     if miss.attempt.chosen or miss.attempt.is_spoiled:
         numbers.check_graph(miss, output, module)
         _settle(miss, output.root_tx, may_back_off=True)

@@ -8,13 +8,11 @@ import types
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame as frame_hooks
-from torch._dynamo import cache_size, compiled_autograd, config, convert_frame, distributed, trace_rules
-from torch._functorch import config as aot_config
+from torch._dynamo import compiled_autograd, config, convert_frame, trace_rules
 
 from tripguard._dynamo.hooks.patches import Patches, failed_features
 from tripguard._dynamo.recompiles import history, limits
-from tripguard._dynamo.runtime.entries import current_region, on_reset, region_of
+from tripguard._dynamo.runtime.entries import on_reset
 from tripguard._dynamo.saving import (
     attempts,
     bytecode,
@@ -50,9 +48,6 @@ def _converter(callback: Any) -> Any:
 def _require_saveable(code: Any, callback: Any, wording: Wording) -> None:
     """Raises NotSaveable if this compile can neither be saved nor be replaced by a saved one."""
     converter, hooks = _converter(callback), callback.hooks
-    is_in_step = distributed.get_compile_pg() or getattr(
-        aot_config, "_sync_cache_decision_cross_ranks", False
-    )
     has_hook = hooks.guard_export_fn or convert_frame._bytecode_hooks
     is_relaxed = any(it.may_cover(code) for it in waivers.in_force())
     for applies, reason, remedy in (
@@ -75,7 +70,7 @@ def _require_saveable(code: Any, callback: Any, wording: Wording) -> None:
             "it is a graph of compiled autograd",
             "Turn that off",
         ),
-        (is_in_step, "the ranks compile in step", "Turn off compiler collectives"),
+        (history.ranks_are_in_step(), "the ranks compile in step", "Turn off compiler collectives"),
         (failed_features, "Tripguard has failed on some code", "Please report its warning"),
     ):
         if applies:
@@ -132,11 +127,7 @@ class Visit:
     def _is_at_the_limit(self) -> bool:
         """Whether the function is at a recompile limit. Loading then leaves the miss to Dynamo."""
         frame, state = self._context.frame, self._context.frame_state
-        listed = frame_hooks._debug_get_cache_entry_list(frame.f_code)
-        variants = budget.variant_ids(state)
-        originals = [it for it in listed if it.compile_id not in variants]
-        here = (it for it in originals if region_of(it) == current_region())
-        alike = sum(cache_size._has_same_id_matched_objs(frame, it) for it in here)
+        variants, alike = budget.variant_ids(state), len(limits.counted_entries(frame, state))
         so_far = convert_frame.FRAME_COMPILE_COUNTER.get(state.get("_id"), 0) - len(variants)
         miss = history.current.get()
         if so_far - limits.free_entries(miss) >= config.accumulated_recompile_limit:
