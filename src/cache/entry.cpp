@@ -1,6 +1,7 @@
 #include "cache/entry.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/constants.h"
 
@@ -32,13 +33,6 @@ const char* disagreement(Check& check, const Tree& tree, PyObject* oracle, bool 
     return "Tripguard passed a call that PyTorch's own guards fail";
   }
   return nullptr;
-}
-
-template <typename T>
-void move_to_front(std::vector<T>& items, std::ptrdiff_t index) {
-  T moved = std::move(items[index]);
-  std::move_backward(items.begin(), items.begin() + index, items.begin() + index + 1);
-  items.front() = std::move(moved);
 }
 
 }  // namespace
@@ -87,14 +81,14 @@ void Entry::remember(const Tree& tree, const Failure& failure) {
   FailedGuard failed(tree, failure);
   EntryKey replaced;  // freeing the old key can run Python, so that waits until the end
   if (cache != nullptr) {
-    for (const auto& sibling : cache->entries()) {
-      for (const FailedGuard& known : sibling->failed_guards_) {
+    for (const Cache::Slot& sibling : cache->slots_) {
+      for (const FailedGuard& known : sibling.entry->failed_guards_) {
         if (known.route->hops == failed.route->hops) failed.route = known.route;
       }
     }
     const Discriminant discriminant = failed.guard ? failed.guard->discriminant() : Discriminant{};
-    if (const auto index = cache->index_of(*this); index && discriminant.read != nullptr) {
-      replaced = std::exchange(cache->keys_[*index], {failed.route, discriminant});
+    if (discriminant.read != nullptr) {
+      replaced = std::exchange(cache->slot_of(*this)->key, {failed.route, discriminant});
     }
   }
   failed_guards_.insert(failed_guards_.begin(), std::move(failed));
@@ -111,37 +105,48 @@ void Entry::retire() {
 }
 
 Cache::~Cache() {
-  for (const auto& entry : entries_) entry->cache = nullptr;
+  for (const Slot& slot : slots_) slot.entry->cache = nullptr;
 }
 
 void Cache::add(const Rc<Entry>& entry) {
   if (entry->cache != nullptr) raise(PyExc_ValueError, "the entry is in a cache already");
+  slots_.insert(slots_.begin(), {{}, entry});
   entry->cache = this;
+  promote(*entry);
   entry->failed_guards_.clear();  // they would rule it out for good, and it would never get a key
-  entries_.insert(entries_.begin(), entry);
-  keys_.insert(keys_.begin(), EntryKey{});
 }
 
-std::optional<std::ptrdiff_t> Cache::index_of(const Entry& entry) const {
-  const auto found = std::ranges::find(entries_, &entry, &Rc<Entry>::get);
-  return found == entries_.end() ? std::nullopt : std::optional(found - entries_.begin());
+std::vector<Cache::Slot>::iterator Cache::slot_of(const Entry& entry) {
+  assert(entry.cache == this);
+  return std::ranges::find(slots_, &entry, [](const Slot& slot) { return slot.entry.get(); });
 }
 
 void Cache::remove(const Entry& entry) {
-  const auto index = index_of(entry);
-  if (!index) return;
-  const Rc<Entry> removed = std::move(entries_[*index]);
-  const EntryKey key = std::move(keys_[*index]);
-  entries_.erase(entries_.begin() + *index);
-  keys_.erase(keys_.begin() + *index);
-  removed->cache = nullptr;
+  if (entry.cache != this) return;
+  const auto slot = slot_of(entry);
+  const Slot removed = std::move(*slot);  // freeing it can run Python, so that waits until the end
+  slots_.erase(slot);
+  removed.entry->cache = nullptr;
+  const auto latest = std::ranges::max_element(slots_, {}, [](const Slot& it) { return it.entry->used_at_; });
+  latest_ = latest == slots_.end() ? nullptr : latest->entry.get();
 }
 
-void Cache::promote(const Entry& entry) {
-  const auto index = index_of(entry);
-  if (!index || *index == 0) return;
-  move_to_front(entries_, *index);
-  move_to_front(keys_, *index);
+void Cache::promote(Entry& entry) {
+  if (entry.cache != this) return;
+  entry.used_at_ = ++clock_;
+  latest_ = &entry;
+}
+
+void Cache::sort_by_use(std::vector<Rc<Entry>>& entries) {
+  std::ranges::sort(entries, std::greater(), [](const Rc<Entry>& it) { return it->used_at_; });
+}
+
+std::vector<Rc<Entry>> Cache::entries() const {
+  std::vector<Rc<Entry>> all;
+  all.reserve(slots_.size());
+  for (const Slot& slot : slots_) all.push_back(slot.entry);
+  sort_by_use(all);
+  return all;
 }
 
 Rc<Entry> Cache::find(Check& check, const Entry* end) {
@@ -150,31 +155,41 @@ Rc<Entry> Cache::find(Check& check, const Entry* end) {
   Rc<Entry> found = search(check, nullptr);
   if (found) {
     stopwatch.stop(found->meter, check, true);
-  } else if (!entries_.empty()) {
-    stopwatch.stop(entries_.front()->meter, check, false);
+  } else if (latest_ != nullptr) {
+    stopwatch.stop(latest_->meter, check, false);
   }
   return found;
 }
 
+// Lists the entries that their keys do not rule out.
+void Cache::gather(Prefilter& prefilter, std::vector<Rc<Entry>>& candidates) const {
+  const Slot* slot = slots_.data();
+  const Slot* end = slot + slots_.size();
+  while ((slot = std::find_if(slot, end, [&](const Slot& it) { return !prefilter.rules_out(it.key); })) !=
+         end) {
+    if (state.switches.verify || !prefilter.can_read(slot->key)) {
+      candidates.push_back((slot++)->entry);
+      continue;
+    }
+    // Reading can run Python, which can change the cache, so start again.
+    candidates.clear();
+    prefilter.read(slot->key);
+    slot = slots_.data();
+    end = slot + slots_.size();
+  }
+}
+
 Rc<Entry> Cache::search(Check& check, const Entry* end) {
-  assert(entries_.size() == keys_.size());
-  if (entries_.empty() || entries_.front().get() == end) return {};
+  if (latest_ == nullptr || latest_ == end) return {};
   Prefilter prefilter(check.scope());
-  Rc<Entry> first = entries_.front();
+  Rc<Entry> first(latest_);
   if (first->passes(check, prefilter)) return first;
-  // Entries may differ in two values, such as a layer's index and a size.
-  for (size_t reads = 0; reads < Prefilter::kMostReads && !state.switches.verify; ++reads) {
-    const auto unread =
-        std::ranges::find_if(keys_, [&](const EntryKey& key) { return prefilter.lacks(key); });
-    if (unread == keys_.end()) break;
-    prefilter.read(*unread);
-  }
-  // Guards can run Python, which can reorder the cache.
-  const auto snapshot = Pool<EntryList>::lease();
-  for (size_t i = 0; i < entries_.size() && entries_[i].get() != end; ++i) {
-    if (!prefilter.rules_out(keys_[i]) && entries_[i] != first) snapshot->push_back(entries_[i]);
-  }
-  for (const Rc<Entry>& entry : *snapshot) {
+  const auto candidates = Pool<EntryList>::lease();
+  gather(prefilter, *candidates);
+  const uint64_t earliest = end != nullptr && end->cache == this ? end->used_at_ : 0;
+  std::erase_if(*candidates, [&](const Rc<Entry>& it) { return it == first || it->used_at_ <= earliest; });
+  sort_by_use(*candidates);
+  for (const Rc<Entry>& entry : *candidates) {
     if (entry->passes(check, prefilter)) return entry;
   }
   return {};

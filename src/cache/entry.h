@@ -37,21 +37,23 @@ class Entry : public RefCounted {
   void remember(const Tree& tree, const Failure& failure);
 
   uint8_t passes_left_ = 0;  // after this many more passes, the failed guards are no longer tried first
+  uint64_t used_at_ = 0;     // on its cache's clock
   std::vector<FailedGuard> failed_guards_;
   Rc<const Tree> tree_;
   RelationPlans plans_;
   InstanceCount<Counted::entries> instance_count_;
 };
 
-// The entries of one function, the most recently used first.
+// The entries of one function. They are tried in the order of their last use, the latest first.
 class Cache : public RefCounted {
  public:
   ~Cache() override;
 
   virtual void add(const Rc<Entry>& entry);
   void remove(const Entry& entry);
-  void promote(const Entry& entry);
-  [[nodiscard]] const std::vector<Rc<Entry>>& entries() const { return entries_; }
+  void promote(Entry& entry);
+  [[nodiscard]] const Entry* latest() const { return latest_; }
+  [[nodiscard]] std::vector<Rc<Entry>> entries() const;  // in the order in which they are tried
 
   // The first entry that passes, among those before `end`. The order is left as it is. Only a whole lookup,
   // with no `end`, is timed for a profile.
@@ -60,11 +62,20 @@ class Cache : public RefCounted {
  private:
   friend Entry;
 
-  Rc<Entry> search(Check& check, const Entry* end);
-  [[nodiscard]] std::optional<std::ptrdiff_t> index_of(const Entry& entry) const;
+  // A search passes over most entries by their keys, without touching them.
+  struct Slot {
+    EntryKey key;
+    Rc<Entry> entry;
+  };
 
-  std::vector<Rc<Entry>> entries_;
-  std::vector<EntryKey> keys_;  // in the same order: a search passes over most entries without touching them
+  Rc<Entry> search(Check& check, const Entry* end);
+  void gather(Prefilter& prefilter, std::vector<Rc<Entry>>& candidates) const;
+  static void sort_by_use(std::vector<Rc<Entry>>& entries);
+  std::vector<Slot>::iterator slot_of(const Entry& entry);
+
+  std::vector<Slot> slots_;  // the newest first. A hit moves nothing, however many there are
+  Entry* latest_ = nullptr;
+  uint64_t clock_ = 0;
 };
 
 // Adds a finished check to the counters.

@@ -43,13 +43,11 @@ class Prefilter {
   explicit Prefilter(Scope& scope) : scope_(scope) {}
   bool rules_out(const FailedGuard& failed);
 
-  static constexpr size_t kMostReads = 2;
-
   // Computes this call's number, in the way that `key` was computed. Python may run.
   void read(EntryKey key);
-  // Whether `key` has a number, and this call's has not been computed in that way.
-  [[nodiscard]] bool lacks(const EntryKey& key) const {
-    return key.discriminant.read != nullptr && reading_for(key) == nullptr;
+  // Whether `key` has a number, this call's has not been computed in that way, and there is room for it.
+  [[nodiscard]] bool can_read(const EntryKey& key) const {
+    return reads_ < kMostReads && key.discriminant.read != nullptr && reading_for(key) == nullptr;
   }
   // Runs no Python. False unless `key` is computed in the same way as one that was read.
   [[nodiscard]] bool rules_out(const EntryKey& key) const {
@@ -59,6 +57,9 @@ class Prefilter {
   }
 
  private:
+  static constexpr size_t kMostReads =
+      2;  // entries may differ in two values, such as a layer's index and a size
+
   struct Reading {
     EntryKey key;
     bool has_number = false;

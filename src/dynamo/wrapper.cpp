@@ -279,7 +279,7 @@ Rc<FrameEntry> Wrapper::look_up(const Target& target, Call call) {
     return {};
   }
   count(check);
-  if (entry->cache == target.cache.get() && target.cache->entries().front().get() != entry.get()) {
+  if (entry->cache == target.cache.get() && target.cache->latest() != entry.get()) {
     target.cache->promote(*entry);
     target.cache->reordered = true;
   }

@@ -353,6 +353,31 @@ def test_a_hit_tries_two_entries_however_many_there_are(tally):
     assert len(steps) <= tripguard._core.counters()["entries_tried"] - before <= 2 * len(steps)
 
 
+def test_entries_that_differ_in_two_values_see_each_change(tally):
+    tripguard.enable()
+    blocks, slots = layers(5)
+    calls = [(it, torch.compile(it, backend="eager", dynamic=False), x) for it in blocks for x in (X, X[:1])]
+    for turn in range(8):
+        if turn == 5:  # by now each entry has its lookup key
+            blocks[0].index, blocks[3].index = 3, 0
+        for block, step, x in calls:
+            torch.testing.assert_close(step(x, slots), block(x, slots))
+    assert (tally.entries, tally.eager_calls) == (len(calls), 0)
+
+
+@pytest.mark.slow
+def test_a_shared_plan_serves_no_entry_whose_input_has_changed_its_layout(tally):
+    blocks, slots = layers(3)
+    steps = [torch.compile(it) for it in blocks]
+    with torch.no_grad():
+        for turn in range(10):
+            if turn == 5:  # the plan, which checks no strides, is in use by now
+                blocks[1].proj.weight.data = blocks[1].proj.weight.data.t()
+            for block, step in zip(blocks, steps, strict=True):
+                torch.testing.assert_close(step(X, slots), block(X, slots))
+    assert (tally.compiles, tally.shared_graphs) == (2, 2)
+
+
 def test_the_code_is_freed_with_its_last_entry(tally):
     from tripguard._dynamo.recompiles import sharing
 
