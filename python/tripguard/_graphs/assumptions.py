@@ -11,7 +11,7 @@ from torch import nn
 
 from tripguard import _core
 from tripguard._dynamo.runtime.trampolines import never_compile
-from tripguard._graphs import differences, memories, modules, names, trees
+from tripguard._graphs import differences, memories, modules, names, pools, trees
 from tripguard._graphs.differences import Difference
 from tripguard._graphs.memories import Memory
 from tripguard._reports.records import Change, Line
@@ -105,6 +105,7 @@ class Assumptions:
     memories: list[Memory]
     storages: _core.Storages
     modules: Modules
+    own_pools: list[pools.Pool]
     since: int | None
     """The journal's time at the capture, under `trace_changes`."""
 
@@ -190,12 +191,18 @@ def _follow(assumed: Modules, used: list[Memory]) -> int:
 
 
 def of_capture(
-    graph: Any, recording: _core.Recording, line: Line | None, graphed: object, traces: bool
+    graph: Any,
+    recording: _core.Recording,
+    placed: set[pools.Range],
+    line: Line | None,
+    graphed: object,
+    traces: bool,
 ) -> Assumptions:
     """`graphed` is the module whose `forward` the graph is going to replace, if there is one."""
     with torch._C.DisableTorchFunction():
         stack = names.user_stack()
-        used = memories.used_by(graph, recording, stack)
+        rows, own_pools = pools.used_outside(graph, recording, placed)
+        used = memories.used_by(rows, stack)
         met = recording.modules()
         # A capture inside a module's own method, as of one piece of a model, may use that module's tensors.
         firsts = (
@@ -209,4 +216,6 @@ def of_capture(
         assumed = _modules(met, used, recording)
         _name(assumed, used, stack)
         storages = _core.Storages(sorted(it.key for it in used if it.is_checked))
-        return Assumptions(line, used, storages, assumed, _follow(assumed, used) if traces else None)
+        return Assumptions(
+            line, used, storages, assumed, own_pools, _follow(assumed, used) if traces else None
+        )

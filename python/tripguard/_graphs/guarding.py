@@ -13,7 +13,7 @@ from tripguard._collectors import lines, observers, writers
 from tripguard._dynamo.hooks import captures
 from tripguard._dynamo.hooks.patches import Function, Patches, first_line, target_of
 from tripguard._dynamo.runtime.trampolines import never_compile
-from tripguard._graphs import assumptions, launches, memories, probing
+from tripguard._graphs import assumptions, launches, pools, probing
 from tripguard._graphs.public import ATTRIBUTE, StaleGraphError
 from tripguard._objects import owners
 from tripguard._reports import wording
@@ -27,6 +27,7 @@ _COMPILERS = ("torch._inductor.", "torch._dynamo.backends.")
 @dataclasses.dataclass
 class _Capture:
     recording: _core.Recording
+    placed: set[pools.Range]
     line: Line | None
     graphed: object
     """What `make_graphed_callables` was given."""
@@ -58,7 +59,7 @@ def _forget(graph: Any) -> None:
 
 
 @never_compile
-def _begin(graph: Any) -> None:
+def _begin(graph: Any, pool: object) -> None:
     _forget(graph)
     graphed: object = None
     for frame, variables in _core.stack_variables():
@@ -69,13 +70,16 @@ def _begin(graph: Any) -> None:
         if owners.of_file(frame.f_code.co_filename) in owners.USERS:
             break
     line, watching = lines.caller(), contextlib.ExitStack()
+    placed = pools.placed_in(pool)
     watching.enter_context(launches.watching())
-    recording = _core.Recording(False, memories.lists_pools())
+    recording = _core.Recording(False, pools.can_be_listed())
     watching.callback(recording.stop)
     watching.callback(_state.under_way.pop, id(graph))
     _state.graphs[id(graph)] = graph
     # A capture that is never ended stops with its graph.
-    _state.under_way[id(graph)] = _Capture(recording, line, graphed, weakref.finalize(graph, watching.close))
+    _state.under_way[id(graph)] = _Capture(
+        recording, placed, line, graphed, weakref.finalize(graph, watching.close)
+    )
     if not recording.sees_frames:
         warn_once(
             "Another tool evaluates Python's frames, so Tripguard cannot see which modules run in a CUDA "
@@ -87,7 +91,7 @@ def _begin(graph: Any) -> None:
 def _finish(graph: Any, capture: _Capture) -> None:
     try:
         assumed = assumptions.of_capture(
-            graph, capture.recording, capture.line, capture.graphed, _traces_changes()
+            graph, capture.recording, capture.placed, capture.line, capture.graphed, _traces_changes()
         )
     except Exception as error:  # the capture itself is good
         warn_once(
@@ -127,7 +131,7 @@ def _judge(assumed: assumptions.Assumptions) -> None:
 def _beginning(original: Function) -> Function:
     def capture_begin(graph: Any, /, *arguments: Any, **keywords: Any) -> None:
         original(graph, *arguments, **keywords)
-        _begin(graph)
+        _begin(graph, arguments[0] if arguments else keywords.get("pool"))
 
     return capture_begin
 

@@ -20,8 +20,6 @@ OWNED, SHARED, BORROWED = range(3)
 Key = tuple[int, int, int]
 """A storage's own address, and the address and size of its memory."""
 
-_IS_NEW, _IS_ALIVE = 5, 6  # in a row of `Recording.used_outside`
-
 _IN_PLACE = "copy new values into it (copy_, or load_state_dict without assign=True)"
 _ADVICE = {
     "freed": f"Keep the tensor alive for as long as the graph, and {_IN_PLACE}, or capture the graph again.",
@@ -83,31 +81,6 @@ def _note_free(memory: Memory | None) -> None:
 _known: weakref.WeakValueDictionary[Key, Memory] = weakref.WeakValueDictionary()
 
 
-def lists_pools() -> bool:
-    """Other allocators than PyTorch's own, such as `cudaMallocAsync`, cannot say what lies in a pool."""
-    return bool(torch.cuda.get_allocator_backend() == "native")
-
-
-def _ranges(segments: Iterable[dict[str, Any]]) -> list[tuple[int, int]]:
-    return [(it["address"], it["address"] + it["total_size"]) for it in segments]
-
-
-def _outside_own_pool(graph: Any, recording: _core.Recording) -> list[Any]:
-    if not lists_pools():
-        # Compiled code allocates unseen, so what has not outlived the capture may be its own too.
-        return [it for it in recording.used_outside([]) if it[_IS_ALIVE] and not it[_IS_NEW]]
-    pools = graph.pools() if hasattr(graph, "pools") else [graph.pool()]
-    own = _ranges(it for pool in pools for it in torch.cuda.memory_snapshot(pool, include_traces=False))
-    rows = recording.used_outside(own)
-    if hasattr(graph, "pools") or all(it[_IS_ALIVE] for it in rows):
-        return rows
-    # Older releases do not say which pools a capture has turned to with `use_mem_pool`, for its temporaries.
-    others = _ranges(
-        it for it in torch.cuda.memory_snapshot(include_traces=False) if any(it["segment_pool_id"])
-    )
-    return [it for it in rows if it[_IS_ALIVE] or not any(start <= it[1] < end for start, end in others)]
-
-
 def _all_tensors(stack: names.Stack) -> Iterator[object]:
     yield from (it for _, it in names.walk(stack))  # the collector does not list what `gc.freeze` has hidden
     yield from (it for it in gc.get_objects() if issubclass(type(it), torch.Tensor))
@@ -127,11 +100,12 @@ def _find_owners(aliases: list[Memory], owned: Iterable[Key], stack: names.Stack
             return
 
 
-def used_by(graph: Any, recording: _core.Recording, stack: names.Stack) -> list[Memory]:
+def used_by(rows: list[Any], stack: names.Stack) -> list[Memory]:
+    """`rows` are those of `Recording.used_outside`."""
     found: dict[Key, Memory] = {}
     aliases: list[Memory] = []
     owned: list[Key] = []
-    for row in _outside_own_pool(graph, recording):
+    for row in rows:
         key, (tenure, is_on_host, is_new, is_alive, user) = row[:3], row[3:]
         if is_new and (is_on_host or not is_alive):
             continue  # one of the capture's own, though not from its pool

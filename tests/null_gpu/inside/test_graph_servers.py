@@ -116,6 +116,25 @@ def test_sleep_mode():
     assert pool.snapshot() and not raises(graph)
 
 
+def test_weights_in_the_pool_that_the_graphs_share():
+    def captured_in_the_pool(step):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool=pool.id):
+            held.append(step())
+        return graph
+
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        layer, held = nn.Linear(8, 8, device="cuda"), [new(8, 8)]
+    layer(held[0])
+    first = captured_in_the_pool(lambda: held[0] + 1)
+    second = captured_in_the_pool(lambda: layer(held[1]).detach())
+    del held[1:]  # the outputs, one of which the graphs pass on
+    assert not raises(first) and not raises(second)
+    layer.weight = nn.Parameter(new(8, 8))
+    assert not raises(first) and raises(second)
+    held.clear()
+    assert raises(first)
+
+
 def test_temporaries_from_a_pool_for_communication():
     pool, x = torch.cuda.MemPool(), new()
 
