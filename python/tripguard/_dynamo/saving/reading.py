@@ -16,6 +16,7 @@ from tripguard._dynamo.saving import descriptions, locations, texts
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.untraced.steps import added_globals
 from tripguard._engine import steps
+from tripguard._engine.kinds import StepKind
 from tripguard._objects.fingerprints import digest
 
 _serials = itertools.count()
@@ -107,12 +108,21 @@ class Way(NamedTuple):
         way = self
         taken: list[_core.Step] = []
         while way.parent and way.step:
-            taken.insert(0, way.step)
+            taken.insert(0, _by_key(way.parent.value, way.step))
             way = way.parent
         if way.value is _Missing and way.step is None:
             return "what its name leads to"
         text = reader.spell([way.step or steps.Constant(way.value).native(), *taken])
         return text.removesuffix(".__code__") or "globals()"
+
+
+def _by_key(table: Any, step: _core.Step) -> _core.Step:
+    """Turn a step to a dict's n-th value into a step by key, as users write it: `layers[3]`."""
+    if isinstance(kind := StepKind.of(step), steps.DictValueAt) and issubclass(type(table), dict):
+        key = next(itertools.islice(dict.keys(table), kind.index, None), None)
+        if type(key) in (str, int):
+            return steps.DictItem(key).native()
+    return step
 
 
 def of_frame(reader: Reader, field: str) -> Way:
