@@ -396,3 +396,13 @@ def test_a_reset_compiles_afresh(tally):
         torch.compile(again(torch.sin), backend="aot_eager")("a", X)
         assert counters["aot_autograd"].pop("total") == 1
         torch.compiler.reset()
+
+
+def test_a_float_that_becomes_an_input_does_not_turn_sharing_off(play):
+    """Dynamo makes the node for such a float with keyword arguments."""
+
+    def job(compile):
+        for function in (lambda x, gain: x * gain, lambda y, scale: y * scale):
+            yield compile(function)(torch.ones(3), 0.5)
+
+    assert play(job, dynamic=True).shared_graphs == 1

@@ -57,7 +57,7 @@ def _stays_defined(target: Any, values: list[Any]) -> bool | None:
 
 
 def _node_made(
-    made: Any, _tracer: Any, _kind: str, target: Any, args: Any = (), kwargs: Any = None, *_: Any, **__: Any
+    made: Any, _tracer: Any, kind: str, target: Any, args: Any = (), kwargs: Any = None, *_: Any, **__: Any
 ) -> None:
     if (miss := current.get()) is None or not miss.attempt.symbols:
         return
