@@ -116,6 +116,9 @@ class Recorder(Calls):
         self.autocast_dtypes: set[torch.dtype] = set()
         self._generated: dict[int, object] = {}
         """The globals of the code that the compiler has been seen to generate."""
+        self._helpers: dict[int, tuple[object, object]] = {}
+        """By address: each function of PyTorch's that the compiler calls for itself, with the class of its
+        first argument. A trace makes thousands of such calls."""
 
     @contextlib.contextmanager
     def watching(self, *, is_in_a_node: bool) -> Iterator[None]:
@@ -129,6 +132,13 @@ class Recorder(Calls):
             self.is_complete &= watch.is_complete
 
     def _on_start(self, function: Any, parameters: list[Any], is_invited: bool, is_in_a_node: bool) -> object:
+        helper = None if is_invited else self._helpers.get(id(function))
+        if (
+            helper
+            and id(function) not in self.known
+            and helper[1] is type(parameters[0] if parameters else None)
+        ):
+            return Treatment.PASS
         try:
             return self._watcher_of(function, parameters, is_invited, is_in_a_node)
         except Exception as error:
@@ -165,6 +175,8 @@ class Recorder(Calls):
             if not is_known and (is_users or is_invited or issubclass(type(first), torch.Tensor)):
                 self._find_method(function, first)
             if id(function) not in self.known and not is_users and not is_invited:
+                if not issubclass(type(first), torch.Tensor | torch.nn.Module):
+                    self._helpers[id(function)] = function, type(first)
                 return Treatment.PASS
             self._enter(function, is_users)
         watcher = Watcher(self, function, owner in (Owner.STANDARD_LIBRARY, Owner.NUMPY), is_invited)
