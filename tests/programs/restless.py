@@ -41,7 +41,7 @@ BODY
         return x.tanh(), seen
 
 turns, slots = 0, [torch.full((3,), it / 7) for it in range(16)]
-recent, blocked = collections.deque(maxlen=5), ["health", "r7"]
+recent, blocked, met = collections.deque(maxlen=5), ["health", "r7"], set()
 def counter():
     count = 0
     def advance():
@@ -84,6 +84,8 @@ STATEMENTS = [
     *["log.append(x.detach().sum())"] * 2,
     "self.notes.append((self.steps, request['id']))",
     "recent.append(turns)",
+    "met.add(request['id'])",
+    "met.add(turns); x = x + (12 in met)",
     "x = x + len(log) % 2",
     "table[self.name] = x.detach().mean()",
     "table[request['id']] = self.index",
@@ -164,7 +166,7 @@ def play(program, compile):
             y, seen = layers[step[0]](x, request := {"id": step[2]}, scope["log"], scope["table"])
             gradient = torch.autograd.grad(y.sum(), x) if y.requires_grad else None
             lists = [(len(it), list(it)[-2:]) for it in (scope["log"], scope["recent"], layer.notes)]
-            table = list(scope["table"].items())
+            table = list(scope["table"].items()), sorted(map(str, scope["met"]))
             results.append(
                 [y, seen, gradient, request, lists, table, layer.steps, layer.rate, scope["turns"]]
             )

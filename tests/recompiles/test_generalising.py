@@ -313,6 +313,22 @@ def test_a_container_that_is_only_written_to(play, make):
     assert (tally.compiles, tally.eager_calls) == (1, 0) and tally.entries <= 9
 
 
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_set_that_is_added_to(play, asks):
+    def step(x, seen, name):
+        seen.add(name)
+        seen.add("any")
+        return x.sin(), asks and "k11" in seen
+
+    def job(compile):
+        compiled, seen = compile(step), set()
+        for number in range(14):
+            yield compiled(X, seen, f"k{number}"), sorted(seen)
+
+    tally = play(job)
+    assert asks or ((tally.compiles, tally.eager_calls) == (1, 0) and tally.entries <= 9)
+
+
 def test_a_dict_that_is_also_read_by_key(play):
     def score(record):
         record["score"] = record["obs"].sum() * record.get("weight", 1)

@@ -1,4 +1,4 @@
-"""Lets a trace append to a list or deque, or store into a dict, with no guard on what is already there.
+"""Lets a trace add to a list, deque or set, or store into a dict, with no guard on what is already there.
 
 Dynamo gets a stand-in that has no contents. These handlers note each write, to be replayed alone after the
 graph, and look up single keys. If anything else asks for the contents, the trace starts again as on stock.
@@ -15,6 +15,7 @@ from torch._dynamo.variables import (
     ConstantVariable,
     ConstDictVariable,
     ListVariable,
+    SetVariable,
     SymNodeVariable,
     TupleVariable,
     VariableTracker,
@@ -30,6 +31,7 @@ from tripguard._dynamo.recompiles.strings import by_opcode, is_unread, load_meth
 from tripguard._dynamo.runtime.trampolines import never_compile
 
 _VARIABLES: dict[Any, Any] = {list: ListVariable, collections.deque: DequeVariable, dict: ConstDictVariable}
+_VARIABLES[set] = SetVariable
 _VARIABLES[collections.OrderedDict] = getattr(dicts, "OrderedDictVariable", None)  # older releases lack it
 KINDS = frozenset(map(id, _VARIABLES))
 _DICTS = (dict, collections.OrderedDict)
@@ -44,7 +46,10 @@ class _Replay:
     @never_compile
     def __setitem__(self, _all: slice, writes: list[tuple[Any, ...]]) -> None:
         for container, *write in writes:
-            container.append(*write) if len(write) == 1 else operator.setitem(container, *write)
+            if len(write) == 2:
+                operator.setitem(container, *write)
+            else:
+                container.add(*write) if type(container) is set else container.append(*write)
 
 
 replay = _Replay()
@@ -122,6 +127,12 @@ def _extend(miss: Miss, tx: Any, container: _Container, items: Any, /) -> Any:
     return ConstantVariable.create(None)
 
 
+def _add(miss: Miss, tx: Any, container: _Container, item: Any, /) -> Any:
+    if not _is_open_key(miss, item) and _known_key(item) is None:
+        _read(container.variable)
+    return _write(miss, tx, container, item)
+
+
 def _get(_miss: Miss, tx: Any, container: _Container, key: Any, default: Any = None, /) -> Any:
     options = _item(tx, container, key), default, ConstantVariable.create(None)
     return next(it for it in options if it is not None)
@@ -131,6 +142,7 @@ _SEQUENCES = (list, collections.deque)
 _METHODS: dict[str, Any] = {
     "append": (_append, _SEQUENCES),
     "extend": (_extend, _SEQUENCES),
+    "add": (_add, (set,)),
     "get": (_get, _DICTS),
 }
 
@@ -139,7 +151,7 @@ def _load_attribute(miss: Miss, tx: Any, instruction: Any, stock: Any) -> bool:
     method, kinds = _METHODS.get(instruction.argval, (None, ()))
     if not kinds or (container := _container(miss, tx.stack[-1], *kinds)) is None:
         return False
-    like = ConstDictVariable({}) if dict in kinds else ListVariable([])
+    like = ConstDictVariable({}) if dict in kinds else _VARIABLES[kinds[0]]([])
     # Wrong arguments make the trace fail, and so start again as on stock.
     load_method(tx, instruction, stock, like, functools.partial(method, miss, tx, container))
     return True
@@ -149,6 +161,14 @@ def _known_key(key: Any) -> Any:
     """None unless the key is a string or an int, whose value now has a guard."""
     key = key.realize()
     return key.value if isinstance(key, ConstantVariable) and type(key.value) in _KEYS else None
+
+
+def _is_open_key(miss: Miss, key: Any) -> bool:
+    """Whether the key is a string or a number whose value needs no guard."""
+    if is_unread(key, *_KEYS) and miss.keeps_changing(key.source.name, hash(key.peek_value())):
+        key.python_type()  # this guards it
+        return True
+    return type(key.realize()) is SymNodeVariable
 
 
 def _item(tx: Any, container: _Container, key: Any) -> Any:
@@ -169,10 +189,7 @@ def _store(miss: Miss, tx: Any, _instruction: Any, _stock: Any) -> bool:
     if (container := _container(miss, tx.stack[-2], *_DICTS)) is None:
         return False
     value, _, key = tx.popn(3)
-    if is_unread(key, *_KEYS) and miss.keeps_changing(key.source.name, hash(key.peek_value())):
-        key.python_type()  # this guards it
-        container.items = None
-    elif type(key.realize()) is SymNodeVariable:
+    if _is_open_key(miss, key):
         container.items = None
     elif (known := _known_key(key)) is None:
         _read(container.variable)
