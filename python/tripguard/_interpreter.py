@@ -2,7 +2,7 @@
 
 import sys
 
-NEWEST = (3, 14)
+NEWEST = (3, 15)
 
 
 def obstacle() -> str | None:

@@ -129,10 +129,13 @@ constexpr size_t kFrameGlobals = kFrameFunction + 1;
 constexpr size_t kFrameBuiltins = kFrameGlobals + 1;
 constexpr size_t kFrameHeader = PY_VERSION_HEX < 0x030E0000 ? 9 : 10;
 
-// From 3.14 the low bits of a reference in a frame are tags.
+// From 3.14 the low bits of a reference in a frame are tags. With both set it is no object but a number, such
+// as the index of a loop on 3.15, and this gives null.
 PyObject* frame_word(const void* frame, size_t index) {
+  constexpr uintptr_t kTags = 3;
+  const uintptr_t word = static_cast<const uintptr_t*>(frame)[index];
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return reinterpret_cast<PyObject*>(static_cast<const uintptr_t*>(frame)[index] & ~uintptr_t{3});
+  return (word & kTags) == kTags ? nullptr : reinterpret_cast<PyObject*>(word & ~kTags);
 }
 
 constexpr const char* kProbes = R"(

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/lazy_imports.h"
 #include "source/prover.h"
 #include "source/routine.h"
 
@@ -152,7 +153,8 @@ class Activation {
     for (PyObject* const* slot : {&function_->func_globals, &function_->func_builtins}) {
       const auto found = prover_.lookup(evidence_.follow(slot, body_), {name});
       if (!found) return {};
-      if (found->object != nullptr) return Known::of(*found);
+      if (found->object != nullptr)
+        return cpython::is_lazy_import(found->object) ? Known() : Known::of(*found);
     }
     return {};
   }

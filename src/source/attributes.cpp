@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "base/constants.h"
+#include "base/lazy_imports.h"
 #include "source/prover.h"
 #include "tensor/tensor.h"
 
@@ -94,7 +95,9 @@ Known Prover::generic_attribute(Seen object, PyObject* name) {
 
 Known Prover::module_attribute(Seen module, PyObject* name) {
   const Known found = generic_attribute(module, name);
+  if (found.is(Known::object) && cpython::is_lazy_import(found.value.object)) return {};
   if (!found.is(Known::missing)) return found;
+  if (cpython::kHasLazyImports) return {};
   const auto dict = evidence_.instance_dict(module);
   if (!dict || dict->object == nullptr) return {};
   const auto fallback = evidence_.dict_item(*dict, TRIPGUARD_NAME("__getattr__"));

@@ -2,6 +2,7 @@
 
 import builtins
 import functools
+import sys
 import types
 import weakref
 
@@ -179,7 +180,8 @@ def test_a_module_fallback_is_followed():
     module.__getattr__ = lambda name: table[name]
     subject, box = Subject(), Box(module)
     subject.value.at(steps.Attribute("a")).require(None, guards.Equals(1))
-    assert subject.arm(box).python_calls(box) == []
+    # From 3.15 a lazy import could give the module that attribute at any time, so the access stays live.
+    assert subject.arm(box).python_calls(box) == ([] if sys.version_info < (3, 15) else ["<lambda>"])
     table["a"] = 2
     assert not subject.check(box)
 

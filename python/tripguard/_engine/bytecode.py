@@ -92,7 +92,7 @@ def _expand(instruction: bytecode.Instruction, code: types.CodeType) -> list[Ins
         return _bare(_BARE[name])
     if name in _NAMED:
         return [(_NAMED[name], 0, value)]
-    if name in ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST") and _core.is_constant(value):
+    if name in ("LOAD_CONST", "RETURN_CONST") and _core.is_constant(value):
         return [("constant", 0, value), *(_bare("finish") if name == "RETURN_CONST" else [])]
     expansion = _jump(name, value) if "JUMP" in name else _variable(name, value, code)
     return expansion or _operator(name, instruction) or _bare("stop")

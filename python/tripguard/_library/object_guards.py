@@ -25,7 +25,7 @@ from tripguard._library.parts import Part
 from tripguard._library.values import are_constants, require_constant_list
 from tripguard._library.walk import Walk
 from tripguard._objects import bytecode, owners
-from tripguard._objects.lookups import is_mutable
+from tripguard._objects.lookups import FROZEN_DICTS, is_mutable
 from tripguard._phrases.spelling import join, spell
 from tripguard._phrases.values import describe
 from tripguard._torch import pytorch
@@ -131,6 +131,8 @@ class ObjectGuards:
             self._through(part, _tuple_of)
         elif kind is types.MappingProxyType:
             self._through(part, dict)
+        elif issubclass(kind, FROZEN_DICTS):
+            self._through(part, lambda it: dict(FROZEN_DICTS[0].items(it)))
         elif kind is types.CellType:
             self._field(part, _CELL_CONTENTS, part.path)
         elif kind is contextvars.ContextVar:

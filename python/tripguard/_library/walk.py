@@ -15,6 +15,7 @@ from tripguard._library import changes
 from tripguard._library.changes import Difference, Note, WeakValue
 from tripguard._library.parts import Part
 from tripguard._library.paths import Abbreviations
+from tripguard._objects.lookups import FROZEN_DICTS
 from tripguard._phrases.spelling import join
 from tripguard._phrases.values import describe
 from tripguard._torch import pytorch
@@ -24,7 +25,7 @@ _DEEPEST = 400
 # These are guarded by their contents, and by identity only if the walk reaches them twice.
 _BY_CONTENTS = (
     *(list, tuple, dict, set, frozenset, collections.OrderedDict, collections.defaultdict),
-    *(collections.deque, types.MethodType, types.MappingProxyType, slice),
+    *(collections.deque, types.MethodType, types.MappingProxyType, slice, *FROZEN_DICTS),
 )
 
 

@@ -1,5 +1,7 @@
 """Finds attributes as Python's own lookup does, but runs no descriptor, `__getattr__` or metaclass."""
 
+import builtins
+import contextlib
 import sys
 import types
 from collections.abc import Callable, Mapping
@@ -13,6 +15,8 @@ C_DESCRIPTORS = (
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
 )
+FROZEN_DICTS: tuple[Any, ...] = (vars(builtins)["frozendict"],) if sys.version_info >= (3, 15) else ()
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)
 
 # A metaclass can override these two attributes, but not what Python's own lookup goes by.
 mro: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
@@ -33,6 +37,20 @@ def instance_dict(value: object) -> Any:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:
         return ()
+
+
+def finish_import(namespace: dict[str, Any], name: str, module: object = None) -> None:
+    """Do the `lazy import` that reading this global, or this attribute of `module`, is about to do.
+
+    Until then the namespace has a placeholder for the value or, if it is a submodule, nothing.
+    """
+    if _LAZY_IMPORT is None:
+        return
+    with contextlib.suppress(Exception):  # the read itself will raise it
+        if type(namespace.get(name)) is _LAZY_IMPORT:
+            eval(name, namespace)
+        elif module is not None and f"{namespace['__name__']}.{name}" in vars(sys)["lazy_modules"]:
+            types.ModuleType.__getattribute__(module, name)
 
 
 def is_mutable(kind: type) -> bool:

@@ -17,7 +17,16 @@ from tripguard._dynamo.untraced import steps
 from tripguard._dynamo.untraced.facts import ENVIRONMENT, claim_of, is_held_by_guards, title
 from tripguard._dynamo.untraced.reads import Reads
 from tripguard._objects import owners
-from tripguard._objects.lookups import ABSENT, instance_dict, is_importable, is_mutable, lookup, members, mro
+from tripguard._objects.lookups import (
+    ABSENT,
+    finish_import,
+    instance_dict,
+    is_importable,
+    is_mutable,
+    lookup,
+    members,
+    mro,
+)
 
 _DICTS: tuple[dict[Any, Any], ...] = ({}, collections.OrderedDict())
 _VIEWS: set[type] = {type(view) for it in _DICTS for view in (it.keys(), it.values(), it.items())}
@@ -150,6 +159,8 @@ class Accesses(Reads):
         cls = self.class_of(owner)
         if issubclass(cls, torch.Tensor):
             self.functions.add(name)
+        elif issubclass(cls, types.ModuleType):
+            finish_import(instance_dict(owner), name, owner)
         if cls is super:
             self.inherited(owner.__thisclass__, owner.__self__, name)
         elif is_hooked and type(lookup(cls, "__getattribute__")) is types.FunctionType:

@@ -15,7 +15,7 @@ from tripguard._dynamo.untraced.facts import claim_of
 from tripguard._dynamo.untraced.reads import Read, Use
 from tripguard._objects import bytecode
 from tripguard._objects.bytecode import Instruction
-from tripguard._objects.lookups import ABSENT
+from tripguard._objects.lookups import ABSENT, finish_import
 
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow"}
 _OPERATORS |= {"@": "matmul", "&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift"}
@@ -80,6 +80,7 @@ class Watcher:
 
     def load_global(self, place: Place, *_: object) -> None:
         namespace, name = self.seen.viewed(self.namespace), place.instruction.value
+        finish_import(self.namespace, name)
         if self.seen.read(namespace, "key", name) is ABSENT and namespace:
             self.seen.add_root(vars(builtins), is_namespace=True)
             self.seen.read(vars(builtins), "key", name)
@@ -197,6 +198,8 @@ class Watcher:
 
     def call(self, place: Place, *operands: Any) -> OnResult | None:
         names, (callee, *given) = place.keywords, (it for it in operands if it is not ABSENT)
+        if given and bytecode.iterates_unseen(callee):
+            self.walk(place, given[0])
         if place.instruction.name == "CALL_KW":
             names = given.pop()
         keywords = dict(zip(names, given[len(given) - len(names) :], strict=True))

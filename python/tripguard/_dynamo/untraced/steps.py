@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tripguard import _core
 from tripguard._dynamo import operators
-from tripguard._objects.lookups import ABSENT, instance_dict, lookup, members
+from tripguard._objects.lookups import ABSENT, FROZEN_DICTS, instance_dict, lookup, members
 
 Step = Literal[
     "type", "lookup", "dict", "attribute", "key", "index", "item", "call", "viewed", "entries",
@@ -45,7 +45,7 @@ def is_named(value: object) -> bool:
 
 def builtin_base(value: object) -> Any:
     """The container class whose own methods give its real contents, or None."""
-    bases = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
+    bases = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque, *FROZEN_DICTS)
     return next((it for it in bases if issubclass(type(value), it)), None)
 
 
