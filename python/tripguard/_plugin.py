@@ -49,8 +49,6 @@ def _has_weaker_entries(strict: bool) -> bool:
 
 def _examine_process(attached: Attachment) -> None:
     """Turn off the features that cannot work for a reason that the manifest does not cover."""
-    if not attached.survey.is_ported:
-        attached.turn_off("engine", "it runs only on the releases that it has been tested on")
     connection = layout.connect()
     if connection.problem:
         attached.turn_off("recording", f"this build of PyTorch is unknown: {connection.problem}")
@@ -58,6 +56,19 @@ def _examine_process(attached: Attachment) -> None:
         attached.turn_off("tensor_layout", "this build of PyTorch has an unknown tensor layout")
     if sys.version_info >= (3, 12) and not _core.can_watch_dicts():
         attached.turn_off("dict_watchers", "this Python has no dict watcher to spare, or is 3.13.0")
+    if not survey.is_official(survey.version()) and attached.is_on("engine"):
+        _examine_build(attached)
+
+
+def _examine_build(attached: Attachment) -> None:
+    """A nightly or a vendor's build gets the engine only if the two agree in a trial."""
+    if not attached.survey.is_ported and (problems := list(attached.survey.problems.values())):
+        more = f", and {len(problems) - 1} more" if problems[1:] else ""
+        attached.turn_off("engine", f"this build differs from 2.{survey.release()}: {problems[0]}{more}")
+        return
+    attached.verdict = importlib.import_module("tripguard._dynamo.hooks.verdicts").of_this_build()
+    if attached.verdict.problem:
+        attached.turn_off("engine", attached.verdict.problem)
 
 
 def _attach(attached: Attachment, strict: bool) -> None:
@@ -114,7 +125,7 @@ def _warning(attached: Attachment, strict: bool) -> str | None:
     if not listed:
         return None
     start = f"On this build of PyTorch {survey.version()}, Tripguard has turned off"
-    if not attached.survey.is_ported:
+    if not attached.survey.is_ported and not attached.is_on("engine"):
         start = (
             f"Tripguard does not know PyTorch {survey.version()}, so PyTorch's own evaluator checks the "
             "guards, which is slower. Tripguard has turned off"

@@ -54,9 +54,10 @@ def enable(
     """Check the guards of all code that `torch.compile` compiles from now on, in every thread.
 
     Calling it again changes the settings, and is otherwise harmless. It does nothing if the environment
-    variable `TRIPGUARD_DISABLE` is set to anything but `0` or the empty string. On a PyTorch that Tripguard
-    does not know, it warns once, and adds the strict guards and reports that still fit. On a Python that it
-    does not know, it warns once and leaves PyTorch alone.
+    variable `TRIPGUARD_DISABLE` is set to anything but `0` or the empty string. On a nightly or a vendor's
+    build of PyTorch, it first tests the engine against that build, once. If the two differ, it warns once,
+    and adds the strict guards and reports that still fit. On a Python that it does not know, it warns once
+    and leaves PyTorch alone.
 
     Args:
         strict: Also check what PyTorch skips or never checks. `False` keeps exactly PyTorch's guards.

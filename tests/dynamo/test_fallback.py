@@ -9,7 +9,7 @@ from torch._dynamo.guards import GuardBuilder, GuardManager
 
 import tripguard
 from tripguard import _core
-from tripguard._dynamo.hooks import manifest, survey
+from tripguard._dynamo.hooks import manifest, survey, verdicts
 from tripguard._dynamo.lowering import accessors, leaves
 from tripguard._dynamo.runtime import entries
 from tripguard._engine import guards, steps
@@ -82,6 +82,7 @@ def test_a_tree_past_the_limits(stock, backend, monkeypatch):
 
 def test_an_unknown_version(stock, backend, monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("9.0.0"))
+    monkeypatch.setattr(verdicts, "of_this_build", lambda: verdicts.Verdict("it has failed its trial"))
     since = Since()
     with pytest.warns(tripguard.TripguardWarning, match=r"PyTorch 9\.0\.0") as caught:
         tripguard.enable()

@@ -13,7 +13,7 @@ import tripguard
 from tripguard import _plugin
 from tripguard._cli import main
 from tripguard._collectors import auditing, observers, profiling
-from tripguard._dynamo.hooks import features, manifest, survey
+from tripguard._dynamo.hooks import features, manifest, survey, verdicts
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import name_of, target_of
 from tripguard._dynamo.hooks.rows import Signature
@@ -45,6 +45,7 @@ def one_warning(*texts):
 
 def call_it(patch, version):
     patch.setattr(torch, "__version__", type(torch.__version__)(version))
+    patch.setattr(verdicts, "of_this_build", lambda: verdicts.Verdict("it has failed its trial"))
 
 
 def hooked_model():

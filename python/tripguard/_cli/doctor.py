@@ -55,6 +55,13 @@ def _run(_options: argparse.Namespace) -> int:
         print(f"\nEverything is off: {reason}")
         return 1
 
+    if verdict := attachment.verdict:
+        outcome = "the engine has not passed" if verdict.problem else "the engine has passed"
+        print(f"Build      no official release; {outcome} its test against this build's own guards")
+        print(
+            f"Verdict    {f'kept in {verdict.file}' if verdict.file else 'not kept: each start tests again'}"
+        )
+
     off = [it for it in FEATURES if not attachment.confirm(it) and attachment.why_off(it)]
     for kind in ("protection", "report", "shortcut"):
         print(f"\n{kind.capitalize()}s")

@@ -1,6 +1,7 @@
 """Attaches each feature whose rows match, and keeps the reason for each that stays off."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tripguard._dynamo.hooks.features import FEATURES
 from tripguard._dynamo.hooks.patches import Patches
@@ -12,6 +13,8 @@ class Attachment:
     def __init__(self) -> None:
         self.survey = Survey.take()
         self._reasons = {key: "; ".join(found) for key in FEATURES if (found := self.survey.obstacles(key))}
+        self.verdict: Any = None
+        """For a build that is no official release: its `verdicts.Verdict`, if the engine got that far."""
         self._attached: list[Patches] = []
         self._confirmed: set[str] = set()
 

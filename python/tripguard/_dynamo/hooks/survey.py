@@ -28,6 +28,12 @@ def ported_release(text: str) -> int | None:
     return int(found[1]) if found and int(found[1]) in RELEASES else None
 
 
+def is_official(text: str) -> bool:
+    """Whether it is a known release as PyTorch's own project builds it, and not a vendor's build of one."""
+    label = text.partition("+")[2]
+    return ported_release(text) is not None and bool(re.fullmatch(r"|cpu|xpu|cu\d+|rocm[\d.]+", label))
+
+
 def problems(release: int, *, trusting: bool, late_too: bool = False) -> dict[Hook, str]:
     """The rows in which the installed PyTorch is not like that release."""
     rows = (it for it in all_rows() if late_too or not it.is_late)
