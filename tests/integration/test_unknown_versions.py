@@ -37,6 +37,10 @@ def test_a_pytorch_that_is_too_different_to_attach_to(stock, monkeypatch):
     assert tripguard.stats() == before
 
 
+def test_the_command_prints_the_version():
+    assert python("-m", "tripguard", "--version").strip() == f"tripguard {tripguard.__version__}"
+
+
 def test_free_threaded_python(stock, monkeypatch):
     monkeypatch.setattr(sys, "abiflags", "t")
     expect_stock_after_one_warning("free-threaded")
