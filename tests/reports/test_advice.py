@@ -3,11 +3,16 @@
 import functools
 import logging
 import os
+import sys
+import sysconfig
+import time
+import types
 import warnings
 from unittest import mock
 
 import pytest
 
+import tripguard
 from tripguard._reports import remedies
 
 torch = pytest.importorskip("torch")
@@ -16,6 +21,12 @@ nn = torch.nn
 X = torch.ones(2, 2)
 CASES = {}
 eager = functools.partial(torch.compile, backend="eager")
+
+
+@pytest.fixture(autouse=True)
+def every_recompile_counts(monkeypatch):
+    """These programs are so small that a recompile which shares its graph would be too quick to mention."""
+    monkeypatch.setattr(remedies, "LEAST_EASED_SECONDS", 0.0)
 
 
 def case(kind, remedy):
@@ -45,6 +56,61 @@ def branch_on_a_size(mended):
     step = eager(lambda x: x + 1 if len(x) > 4 else x, dynamic=True)  # here
     for size in (3, 6):
         step(torch.ones(8 if mended else size))
+
+
+@case("recompiles", "pad it to 2")
+def size_of_one(mended):
+    step = eager(lambda x: x + 1, dynamic=True)
+    for size in (31, 1):
+        step(torch.ones(max(size, 2) if mended else size))  # here
+
+
+@case("recompiles", "assume_static_by_default = False")
+def sizes_under_a_library(mended):
+    with torch._dynamo.config.patch(assume_static_by_default=not mended):
+        step = eager(lambda x: x + 1)
+        for size in (2, 3, 4):
+            step(torch.ones(size))  # here
+
+
+@case("recompiles", "dynamic=True")
+def size_with_a_copy(mended):
+    step = eager(lambda x, batch: x.reshape(batch, 1), dynamic=mended or None)
+    for size in (2, 3, 4):
+        step(torch.ones(size), size)  # here
+
+
+@case("recompiles", "use tensor operators")
+def loop_over_a_size(mended):
+    def function(x):
+        x = x + 1
+        return x.sum() if mended else sum(x[index] for index in range(len(x)))  # here
+
+    step = eager(function, dynamic=mended or None)
+    for size in (2, 3, 4, 5):
+        step(torch.ones(size))
+
+
+@case("recompiles", "force_parameter_static_shapes = False")
+def sizes_of_parameters(mended):
+    step = eager(lambda weight: weight + 1, dynamic=True)  # here
+    with torch._dynamo.config.patch(force_parameter_static_shapes=not mended):
+        for size in (2, 3):
+            step(nn.Parameter(torch.ones(size)))
+
+
+@case("recompiles", ".clone()")
+def views(mended):
+    step = eager(lambda x: x + 1, dynamic=True)
+    for x in (torch.ones(5, 4)[:3], torch.ones(3, 4), torch.ones(6, 4)[3:]):
+        step(x.clone() if mended else x)  # here
+
+
+@case("recompiles", "in one order")
+def order_of_keywords(mended):
+    step = eager(lambda **given: torch.cat(list(given.values())))
+    for names in ("ab", "ab" if mended else "ba"):
+        step(**{name: X.clone() for name in names})  # here
 
 
 @case("recompiles", "reshape")
@@ -359,6 +425,102 @@ def test_training_and_evaluating_is_nothing_to_change(profiler):
     with torch.no_grad():
         step(torch.ones(3, 2))
     assert (profiler.report()["advice"], costs(profiler.report())) == ([], 1)
+
+
+FRAMEWORK = """
+import torch
+
+class Metric(torch.nn.Module):
+    updates = 0
+
+    def forward(self, x):
+        self.updates += 1
+        return x.mean()
+
+def log(name, value):
+    value = value.detach() * len(name)
+    torch._dynamo.graph_break()
+
+def fit(step, sizes):
+    for size in sizes:
+        step(torch.ones(size))
+"""
+
+
+@pytest.fixture
+def framework(monkeypatch):
+    """A module that reports take for an installed package. It has a metric and a loop, as Lightning does."""
+    module = types.ModuleType("framework")
+    monkeypatch.setitem(sys.modules, "framework", module)
+    exec(compile(FRAMEWORK, f"{sysconfig.get_path('purelib')}/framework.py", "exec"), vars(module))
+    return module
+
+
+def advised_seconds_fit(report):
+    spent = sum(it["compile_seconds"] + it["guard_seconds"] for it in report["functions"])
+    return sum(it["seconds"] for it in report["advice"]) <= spent
+
+
+@pytest.mark.parametrize("mended", [False, True])
+def test_a_metric_under_a_framework_is_traced_to_the_line_that_calls_it(profiler, framework, mended):
+    metric = framework.Metric()
+    metric.updates = 0
+    measure = torch.compiler.disable(lambda x: metric(x)) if mended else metric
+
+    def step(x):
+        measure(x + 1)
+        framework.log("loss", x)
+        framework.log("accuracy", x)
+
+    framework.fit(eager(step), [2] * 6)
+    report = profiler.report()
+    by_line = {it["at"]["text"]: it for it in report["advice"]}
+    assert by_line.keys() <= {"measure(x + 1)", 'framework.log("loss", x)', 'framework.log("accuracy", x)'}
+    assert advised_seconds_fit(report)
+    (logging,) = (it for text, it in by_line.items() if "framework.log" in text)
+    assert logging["kind"] == "graph_break" and "1 recompile of log" in logging["problem"]
+    assert "also reached from" in logging["problem"] and "move this line's call" in logging["remedy"]
+    (function,) = (it for it in report["functions"] if it["name"].endswith("step"))
+    assert function["recompiles"] == (0 if mended else 5)
+    if not mended:
+        assert "torch.compiler.disable" in by_line["measure(x + 1)"]["remedy"]
+        assert "reached from" in str(tripguard.explain())
+
+
+def test_a_recompile_that_ends_at_a_graph_break_counts_once(profiler):
+    def step(x, name):
+        x = x * len(name)
+        torch._dynamo.graph_break()
+
+    compiled = eager(step)
+    for name in ("a", "bb", "ccc", "dddd"):
+        compiled(X, name)
+    report = profiler.report()
+    (function,) = (it for it in report["functions"] if it["graph_breaks"])
+    seconds = {it["kind"]: it["seconds"] for it in report["advice"]}
+    first, *later = (it["seconds"] for it in function["compiles"])
+    assert seconds["recompiles"] == pytest.approx(sum(later))
+    assert seconds.get("graph_break", 0) <= first + function["guard_seconds"]
+
+
+def test_an_eager_call_within_another_counts_once(profiler):
+    def inner(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            time.sleep(0.01)
+        return x + 1
+
+    def outer(x):
+        for _ in range(2):
+            print(end="")
+            x = inner(x + 1)
+        return x
+
+    twice(outer)
+    rows = {it["name"]: it for it in profiler.report()["functions"]}
+    assert rows["inner"]["own_eager_seconds"] == rows["inner"]["eager_seconds"] > 0
+    own = rows["outer"]["eager_seconds"] - rows["inner"]["eager_seconds"]
+    assert rows["outer"]["own_eager_seconds"] == pytest.approx(own)
 
 
 def test_the_dearest_few_come_first(profiler):

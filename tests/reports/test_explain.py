@@ -1,4 +1,5 @@
 import collections
+import enum
 import gc
 import io
 import os
@@ -243,6 +244,80 @@ def test_a_dict_that_is_guarded_in_order_is_spelled_by_key():
 
     compiled(total, X, collections.OrderedDict(a="1", b="2"))(X, collections.OrderedDict(a="1", b="3"))
     assert told() == {"table['b']": ("'2'", "'3'")}
+
+
+def walk(x, **kwargs):
+    for key, value in kwargs.items():
+        x = x + len(key) + value
+    return x
+
+
+@pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        (
+            {"mask": X, "keep": 1, "use_cache": True},
+            {"len(kwargs)": ("2", "3"), "kwargs['mask']": ("absent", "present")},
+        ),
+        ({"use_cache": True}, {"len(kwargs)": ("2", "1"), "kwargs['keep']": ("present", "absent")}),
+        (
+            {"use_cache": False, "keep": 1},
+            {
+                "order of kwargs": ("'keep' before 'use_cache'", "'use_cache' before 'keep'"),
+                "kwargs['use_cache']": ("True", "False"),
+            },
+        ),
+    ],
+)
+def test_keyword_arguments_are_compared_by_name(keywords, expected):
+    step = torch.compile(walk, backend="eager")
+    step(X, keep=1, use_cache=True)
+    step(X, **keywords)
+    assert told() == expected
+
+
+def test_an_argument_that_has_become_a_keyword_is_not_called_absent():
+    step = compiled(nn.Softmax(0), X)
+    step(input=X)
+    assert told()["input"] == ("passed by position", "not passed by position")
+
+
+@pytest.mark.parametrize(("first", "second"), [((1, 31), (1, 1)), ((1, 4), (3, 4)), ((2, 4), (0, 4))])
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_dynamic_shapes_are_not_advised_for_a_size_of_zero_or_one(first, second, dynamic):
+    compiled(lambda x: x + 1, torch.ones(first), dynamic=dynamic)(torch.ones(second))
+    assert {(it.kind, "dynamic=True" in it.advice) for it in tripguard.explain()[-1].changes} == {
+        ("size_0_or_1", False)
+    }
+
+
+def test_a_size_that_is_fixed_only_by_matching_another_still_gets_dynamic_shapes_advised():
+    first = torch.ones(4)
+    torch._dynamo.maybe_mark_dynamic(first, 0)
+    compiled(lambda x, y: x + y, first, torch.ones(4))(torch.ones(5), torch.ones(5))
+    assert {it.kind for it in tripguard.explain()[-1].changes} == {"size"}
+
+
+@pytest.mark.parametrize(
+    ("second", "change"),
+    [
+        (torch.ones(3, 4), ("x is a view", "True", "False")),
+        (torch.ones(12).view(3, 4), ("x._base.dim()", "more than 1", "1")),
+    ],
+)
+def test_the_base_of_a_view_is_not_called_a_constant(second, change):
+    step = compiled(lambda x: x + 1, torch.ones(5, 4)[:3], dynamic=True)
+    with pytest.raises(tripguard.RecompileError), tripguard.no_recompiles():
+        step(second)
+    changes = tripguard.explain()[-1].changes
+    assert change in [(it.source, it.before, it.after) for it in changes]
+    assert all(it.kind == "view" and ".clone()" in it.advice for it in changes)
+
+
+def test_a_member_of_an_enum_is_one_change():
+    mode = enum.Enum("Mode", ["TRAIN", "TEST"])
+    compiled(lambda x, it: x + it.value * len(it.name), X, mode.TRAIN)(X, mode.TEST)
+    assert told() == {"it": ("TRAIN", "TEST")}
 
 
 def test_another_backend():

@@ -55,6 +55,12 @@ class Account:
         self.eager = _core.Timer()
         self.untimed_eager_calls = 0
         self.compiling_while_eager = 0.0
+        self.last_timed = 0.0
+        """When its last timed eager call began."""
+        self.timed_within: collections.Counter[Account | None] = collections.Counter()
+        """How many of its timed eager calls were made by an eager call of each other function, or of none."""
+        self.modules: set[int] = set()
+        """The addresses of the modules that have been among the arguments of its compiles."""
         self._dropped = Measures()
         self.breaks = self._dropped.breaks
         self._busiest_dropped: tuple[int, list[dict[str, Any]]] = -1, []

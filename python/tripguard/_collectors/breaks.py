@@ -15,6 +15,7 @@ from tripguard._phrases.values import clipped
 from tripguard._reports.records import Line
 
 _LONGEST_REASON = 300
+_LONGEST_HINT = 700  # a hint often ends with the name of the setting to change
 _NO_WORK = re.compile(r"No ops traced|no tensor-related objects")
 _FOLLOWED_BY = "*** While handling this graph break, another graph break occurred: ***"
 
@@ -77,7 +78,7 @@ def _logged(_translator: Any, _code_options: Any, reason: str = "", *more: Any, 
     places = [(it.filename, it.lineno or 0, it.name) for it in reversed(stack)]
     at, hint = lines.own(places), re.search(r"^\s*Hint: (.+)", message, re.MULTILINE)
     inside = lines.line(*places[0]) if places else None
-    hint_text = clipped(hint[1], _LONGEST_REASON) if hint else ""
+    hint_text = clipped(hint[1], _LONGEST_HINT) if hint else ""
     found = Break(_summary(message), hint_text, at, None if inside == at else inside)
     clock.breaks.setdefault(found, clock.traced_so_far())
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import re
 import types
 from collections.abc import Callable, Iterator
@@ -10,10 +9,10 @@ from typing import Any
 
 import torch
 
-from tripguard._collectors import lines
+from tripguard._collectors import dict_keys, lines, sizes, writers
 from tripguard._collectors.functions import Function
 from tripguard._dynamo.lowering.draft import Note
-from tripguard._engine import guards, relations
+from tripguard._engine import guards, relations, steps
 from tripguard._engine.builder import Built, Failure
 from tripguard._engine.kinds import UNKNOWN, GuardKind, Mismatch, ObjectAt, StepKind
 from tripguard._phrases import failures
@@ -25,6 +24,7 @@ from tripguard._reports.wording import counted
 _CALLABLES = (types.CodeType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _FUNCTION_PARTS = {".__code__", ".__closure__", ".__defaults__", ".__kwdefaults__"}
 _HOOK_TABLE = re.compile(r"\._(?:global_)?(?:forward|backward)(?:_pre)?_hooks")
+_VIEWED = re.compile(r"\._base\b")
 _GONE = object()
 _FLAGS: dict[str, Callable[[], bool]] = {
     "grad_mode": torch.is_grad_enabled,
@@ -80,8 +80,10 @@ def _change(source: SourceText, name: str, mismatch: Mismatch, value: object, na
         case "length" if type(new) is int and _HOOK_TABLE.search(name):
             return Change(str(source), counted(old, "hook"), counted(new, "hook"), "hook")
         case "shape" | "stride()":
-            cause = "stride" if cause != "shape" else "size" if len(old) == len(new) else "rank"
+            cause = "size" if cause == "shape" else "stride"
             return Change(name, guards.extents(old), guards.extents(new), cause)
+        case "order":
+            return Change(name, before, after, "hook" if _HOOK_TABLE.search(name) else cause)
         case "device" | "layout":
             return Change(name, str(old), str(new), "dtype")
         case "dispatch_keys":
@@ -92,7 +94,7 @@ def _change(source: SourceText, name: str, mismatch: Mismatch, value: object, na
         name = name.removesuffix(".__code__")
     elif before == after:
         after = f"{after} (not the same)"
-    cause = cause or _cause_of(source, value)
+    cause = "hook" if _HOOK_TABLE.search(name) else cause or _cause_of(source, value)
     return Change(name, before, after, "attribute" if value is _GONE and cause == "value" else cause)
 
 
@@ -109,40 +111,147 @@ def _thread_state(guard: GuardKind, names: ObjectNames) -> Iterator[Change]:
         yield Change("torch function modes", f"[{before}]", f"[{', '.join(modes)}]", "state")
 
 
+def _cause_of_arithmetic(operands: dict[str, object]) -> str:
+    """The kind of a guard with arithmetic, from the names and the values of its operands."""
+    if any(_VIEWED.search(name) or name.endswith(".storage_offset()") for name in operands):
+        return "view"
+    extents = [value for name, value in operands.items() if re.search(r"\.size\(\d+\)$", name)]
+    if 0 in extents or 1 in extents:  # a symbolic size stands for 2 or more
+        return "size_0_or_1"
+    if any(re.search(r"\.stride\(\d+\)$", name) for name in operands):
+        return "stride"
+    return "shape" if extents else "number"
+
+
 class Describer:
     """Describes the failures of one tree on one call."""
 
-    def __init__(self, built: Built[Note], function: Function) -> None:
-        self._built = built
-        self.speller = function.speller(built.tree)
+    def __init__(
+        self,
+        built: Built[Note],
+        failures: list[Failure],
+        function: Function,
+        variables: dict[str, Any],
+        fixed_sizes: sizes.Fixed | None = None,
+    ) -> None:
+        if any(dict_keys.is_of_a_key(built, it) for it in failures):
+            built = dict_keys.by_key(built)
+            failures = built.failures(variables)
+        self._built, self._failures, self._variables = built, failures, variables
+        self._fixed_sizes = fixed_sizes or {}
+        self._speller = function.speller(built.tree)
+        self._parameters = {name for way, name in function.aliases if len(way) > 1}
+        """Those that a wrapper has in its `*args`."""
         self._names = ObjectNames()
+        self._key_changes: dict[int, list[Change]] = {}
 
-    def changes(self, failure: Failure, changed_at: Line | None = None) -> list[Change]:
+    def changes(self, since: int | None = None) -> list[Change]:
+        """With `since`, a time in the journal of writes, each has the line that made it."""
+        found: list[Change] = []
+        for failure in self._failures:
+            line = writers.writer(self._built, self._speller, failure, self._variables, since)
+            found += self._of(failure, line)
+        kinds = {it.kind for it in found}
+        if "fixed_size" in kinds and kinds & {"size", "size_0_or_1", "number"}:
+            # The size may have been fixed only by having to match that one, which was not yet symbolic.
+            self._fixed_sizes, self._key_changes = {}, {}
+            return self.changes(since)
+        return found
+
+    def _of(self, failure: Failure, changed_at: Line | None) -> Iterator[Change]:
         notes, position = self._built.notes_of(failure), failure.position
         try:
             # Keep user overrides from running. Not for the root's guards, which check this very setting.
-            with torch._C.DisableTorchFunction() if failure.values else contextlib.nullcontext():
+            with torch._C.DisableTorchFunction() if failure.values or position else contextlib.nullcontext():
                 found = list(self._relation(failure) if failure.what == "relation" else self._value(failure))
         except Exception:  # any operation on a user's value may raise
             found = []
         if not found:
-            text = (notes and condition(*notes[0].verbose_parts)) or str(self.speller.at(position))
+            text = (notes and condition(*notes[0].verbose_parts)) or str(self._speller.at(position))
             found = [Change(text, "True", "False", "other")]
         strict = bool(notes) and all(note.strict for note in notes)
         nearby = self._built.notes_below(position) if position else []
-        relied_on_at = next(filter(None, map(lines.relied_on, notes + nearby)), None)
-        placed = functools.partial(dataclasses.replace, relied_on_at=relied_on_at, changed_at=changed_at)
-        return [placed(it, strict=it.strict or strict) for it in found]
+        note = next(filter(lines.relied_on, notes + nearby), None)
+        for it in found:
+            yield dataclasses.replace(
+                it,
+                strict=it.strict or strict,
+                relied_on_at=it.relied_on_at or (note and lines.relied_on(note)),
+                reached_from=lines.reached_from(note) if note and not it.relied_on_at else None,
+                changed_at=changed_at,
+            )
+
+    def _parent(self, position: int) -> int:
+        """The position of the value that this one is a part of."""
+        node, at = self._built.tree.root, 0
+        while True:
+            below = at + 1
+            for _, child in node.edges:
+                if position < below + child.size:
+                    break
+                below += child.size
+            if below == position:
+                return at
+            node, at = child, below
 
     def _value(self, failure: Failure) -> Iterator[Change]:
-        if failure.position == 0:
+        position = failure.position
+        if position == 0:
             yield from _thread_state(GuardKind.of(self._built.tree.root.guards[failure.number]), self._names)
-        source, value = self.speller.at(failure.position), next(iter(failure.values), _GONE)
+        if dict_keys.is_of_a_key(self._built, failure) and (keys := self._keys(self._parent(position))):
+            yield from keys
+            return
+        if failure.what == "step" and (missing := self._missing(position)):
+            yield missing
+            return
+        source, value = self._speller.at(position), next(iter(failure.values), _GONE)
         found = failures.mismatches(self._built, failure, str(source), source.then)
         explains_strides = any(it.cause in ("shape", "layout") for _, it in found)
         for name, mismatch in found:
-            if mismatch.cause != "stride()" or not explains_strides:
-                yield _change(source, name, mismatch, value, self._names)
+            if mismatch.cause == "stride()" and explains_strides:
+                continue
+            change = _change(source, name, mismatch, value, self._names)
+            yield self._resized(failure, mismatch, change) if change.kind == "size" else change
+            if change.kind == "length" and issubclass(type(value), dict):
+                yield from self._keys(position)
+
+    def _keys(self, position: int) -> list[Change]:
+        """What has become of the keys of the dict at this position. Each key's guard may ask."""
+        if position not in self._key_changes:
+            source, node = self._speller.at(position), self._built.node(position)
+            value = writers.value_at(self._built.tree, position, self._variables)
+            self._key_changes[position] = found = []
+            for it in dict_keys.mismatches(node, value):
+                name = it.part.format(source) if isinstance(it.part, str) else str(source.then(it.part))
+                found.append(_change(source, name, it, value, self._names))
+            return found
+        return self._key_changes[position][:1]  # enough to say that the key is accounted for
+
+    def _missing(self, position: int) -> Change | None:
+        """Why a value is not there, where "absent" would mislead."""
+        name, parent = str(self._speller.at(position)), self._parent(position)
+        if name in self._parameters and len(self._built.tree.path(position)) == 2:
+            return Change(name, "passed by position", "not passed by position", "attribute")
+        if not parent:
+            return None
+        owner = str(self._speller.at(parent))
+        value = writers.value_at(self._built.tree, parent, self._variables)
+        step = StepKind.of(self._built.tree.path(position)[-1][0])
+        if value is None and owner.endswith("._base"):
+            return Change(f"{owner.removesuffix('._base')} is a view", "True", "False", "view")
+        if value is None and not self._built.node(parent).guards:
+            return Change(owner, "not None", "None", "value")
+        if isinstance(step, steps.Size | steps.Stride) and issubclass(type(value), torch.Tensor):
+            cause = "view" if _VIEWED.search(owner) else "rank"
+            return Change(f"{owner}.dim()", f"more than {value.dim()}", str(value.dim()), cause)
+        return None
+
+    def _resized(self, failure: Failure, mismatch: Mismatch, change: Change) -> Change:
+        holder = [step.arguments for step, _ in self._built.tree.path(failure.position)[-2:-1]]
+        is_weight = type(failure.values[0]) is torch.nn.Parameter or holder == [("_buffers",)]
+        note = self._built.note(failure.position, failure.number)
+        cause, line = sizes.cause(mismatch.old, mismatch.new, is_weight, note, self._fixed_sizes)
+        return dataclasses.replace(change, kind=cause, relied_on_at=line)
 
     def _relation(self, failure: Failure) -> Iterator[Change]:
         index, values = failure.number, failure.values
@@ -150,7 +259,7 @@ class Describer:
         relation = self._built.relation_kinds[index]
 
         def name(operand: int) -> str:
-            return str(self.speller.at(operands[operand])).removesuffix(".untyped_storage()")
+            return str(self._speller.at(operands[operand])).removesuffix(".untyped_storage()")
 
         if isinstance(relation, relations.Apart):
             first: dict[int, int] = {}
@@ -163,7 +272,7 @@ class Describer:
                     )
         elif values and all(type(value) in (int, float, bool) for value in values):
             now = ", ".join(dict.fromkeys(f"{name(i)} = {summary(it)}" for i, it in enumerate(values[:6])))
-            cause = "shape" if re.search(r"\.(size|stride|storage_offset)\(", now) else "number"
+            cause = _cause_of_arithmetic({name(index): it for index, it in enumerate(values)})
             yield Change(condition(*note.verbose_parts), "True", f"False, as {now}", cause)
         elif isinstance(relation, relations.Same):
             yield Change(f"{name(0)} is {name(1)}", "True", "False", "aliasing")

@@ -1,6 +1,7 @@
 """What a compiled frame is called in reports."""
 
 import inspect
+import re
 import types
 from typing import Any, NamedTuple, cast
 
@@ -32,6 +33,14 @@ class Function(NamedTuple):
 
     def speller(self, tree: _core.Tree) -> Speller:
         return Speller(tree, self.namespace, dict(self.aliases))
+
+    def respell(self, source: str) -> str:
+        """A source that starts at one of the frame's variables, with the user's name for that."""
+        for (variable, *indices), alias in self.aliases:
+            start = f"{variable}{''.join(f'[{it}]' for it in indices)}"
+            if re.match(rf"{re.escape(start)}(?!\w)", source):
+                return alias + source.removeprefix(start)
+        return source
 
     def is_like(self, other: "Function") -> bool:
         """False for two functions that only share a wrapper's code, and so do not recompile each other."""

@@ -35,6 +35,10 @@ class BreakCost:
     count: int = 0
     calls: int = 0
     seconds: float = 0.0
+    recompile_seconds: float = 0.0
+    """The part of `seconds` that lies within recompiles."""
+    guard_seconds: float = 0.0
+    """The part that went to checking guards."""
 
 
 class Measures:
@@ -80,6 +84,7 @@ class Inventory:
         if self._ends_at and meter.calls:
             measures.breaks[self._ends_at].calls += meter.calls
             measures.breaks[self._ends_at].seconds += meter.nanoseconds * 1e-9
+            measures.breaks[self._ends_at].guard_seconds += meter.nanoseconds * 1e-9
         measures.sampled_calls += meter.fast_calls if meter.samples else 0
         for work, position, index, nanoseconds in meter.spent():
             if work == "relations" and not tree.relations:

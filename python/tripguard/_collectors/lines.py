@@ -62,12 +62,25 @@ def _whole_path(short: str) -> str | None:
     return min((file for file in list(linecache.cache) if file.endswith(short)), key=len, default=None)
 
 
-def relied_on(note: Note) -> Line | None:
-    """The user's innermost line, or PyTorch's if the user has none, as in a compiled `nn.Sequential`."""
+def _stack(note: Note) -> list[tuple[str, int, str]]:
+    """Where the trace was when it added the guard, the innermost place first."""
     stack = [(it.filename, it.lineno or 0, it.name) for it in reversed(note.user_stack or ())]
     if not stack and note.verbose_parts:  # a shape guard has its location only in its text
         found = _IN_COMMENT.findall(note.verbose_parts[0][:2000])
         stack = [(file, int(number), name) for short, number, name in found if (file := _whole_path(short))]
+    return stack
+
+
+def relied_on(note: Note) -> Line | None:
+    """The user's innermost line, or PyTorch's if the user has none, as in a compiled `nn.Sequential`."""
+    stack = _stack(note)
     place = next((it for it in stack if not is_machinery(it[0])), None)
     place = place or next((it for it in stack if f"{os.sep}_dynamo{os.sep}" not in it[0]), None)
     return place and line(*place)
+
+
+def reached_from(note: Note) -> Line | None:
+    """If an installed package relied on the value, the traced line of the program that called into it."""
+    stack = [it for it in _stack(note) if not is_machinery(it[0])]
+    place = next((it for it in stack if is_own(it[0])), None)
+    return line(*place) if place and place is not stack[0] else None

@@ -10,7 +10,7 @@ from typing import Any
 from torch._dynamo import eval_frame
 
 from tripguard import _core
-from tripguard._collectors import breaks, lines, recompiles, saved_entries, warmth, writers
+from tripguard._collectors import breaks, lines, recompiles, saved_entries, sizes, warmth, writers
 from tripguard._collectors.breaks import SharedLimit, Skip
 from tripguard._collectors.observers import Miss, notify, observers, tell_served
 from tripguard._collectors.phases import Clock
@@ -148,7 +148,7 @@ def _end(
         result = "failed" if outcome is None else "eager" if skip else "compiled"
         miss.recompile = dataclasses.replace(miss.recompile, outcome=result, seconds=clock.seconds)
         if result == "compiled" and (is_shared or generalised):
-            miss.recompile = recompiles.remedied(miss.recompile, is_shared, generalised)
+            miss.recompile = recompiles.remedied(miss.recompile, miss.function, is_shared, generalised)
         tally.recompiles += result == "compiled"
         history.add(miss.recompile)
     tell_served(miss, manager, managed, clock)
@@ -173,6 +173,8 @@ def _count_its_calls_as_eager(variant: ManagedEntry) -> None:
 
 def guarded(managed: ManagedEntry, output_graph: Any, as_stock: Callable[[Any], None]) -> None:
     managed.journal_time = writers.follow(managed.built.tree, output_graph.local_scope)
+    if (manager := managed.manager()) and (shape_env := getattr(output_graph, "shape_env", None)):
+        manager._tripguard_fixed_sizes = sizes.fixed_by_the_code(shape_env)
     notify(lambda observer: observer.guarded(managed, output_graph, as_stock))
 
 

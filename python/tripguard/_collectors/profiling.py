@@ -9,6 +9,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from tripguard import _core
 from tripguard._collectors import functions, lines, warmth
 from tripguard._collectors.accounts import Account, as_data
@@ -85,7 +87,7 @@ class Profiler(Observer):
         self._charge(account, clock)
         account.skip = miss.skip or account.skip
         account.cache_notes.update(dict.fromkeys(clock.cache_notes))
-        ends_at = self._note_breaks(account, clock, has_entry=manager is not None)
+        ends_at = self._note_breaks(account, miss, clock, has_entry=manager is not None)
         account.unchecked_calls += manager is not None and not miss.skip
         account.entries += manager is not None
         account.fallback_entries += manager is not None and not (managed and managed.thin_root)
@@ -108,6 +110,9 @@ class Profiler(Observer):
         account.abandoned_recompiles += miss.recompile is not None and told["outcome"] != "compiled"
         row = self._when(clock) | {name: told[name] for name in first}
         row |= {"own_line": as_data(lines.own()), "backward_seconds": 0.0}
+        modules = {id(it) for it in miss.variables.values() if issubclass(type(it), torch.nn.Module)}
+        row["new_module"] = not modules <= account.modules
+        account.modules |= modules
         account.compiles.append(row)
         clock.on_backward.append(functools.partial(self._backward_compiled, account, row))
 
@@ -117,7 +122,7 @@ class Profiler(Observer):
         account.backward_compiles.append(self._when(clock))
         self._on_news()
 
-    def _note_breaks(self, account: Account, clock: Clock, *, has_entry: bool) -> Break | None:
+    def _note_breaks(self, account: Account, miss: Miss, clock: Clock, *, has_entry: bool) -> Break | None:
         """Record a compile's graph breaks, and return the first.
 
         The first is charged for the second trace up to it, and for one more set of guards. Any others came up
@@ -127,8 +132,9 @@ class Profiler(Observer):
             account.breaks[found].count += 1
         first: Break | None = next(iter(clock.breaks), None)
         if first is not None:
-            retraced = clock.phases["tracing"] - clock.breaks[first]
-            account.breaks[first].seconds += retraced + clock.phases["guards"]
+            seconds = clock.phases["tracing"] - clock.breaks[first] + clock.phases["guards"]
+            account.breaks[first].seconds += seconds
+            account.breaks[first].recompile_seconds += seconds if miss.recompile else 0.0
             account.breaks[first].calls += has_entry
         return first
 
@@ -166,6 +172,9 @@ class Profiler(Observer):
             account.skip = skip
         elif not (account.skip and account.skip.shared is skip.shared):  # its line may be another function's
             account.skip = skip._replace(at=lines.own())
+        running = [it for it in list(self._accounts.values()) if it.eager.is_running and it is not account]
+        account.timed_within[max(running, key=lambda it: it.last_timed, default=None)] += 1
+        account.last_timed = time.perf_counter()
         return _core.Lap(account.eager)
 
     def _eager_code(self, frame: Any) -> _EagerCode:
@@ -206,12 +215,24 @@ class Profiler(Observer):
     def report(self) -> dict[str, Any]:
         self._share_out()
         names, accounts = ObjectNames(), list(self._accounts.values())
-        rows = [
-            account.report(names) | {"name": name}
+        rows = {
+            account: account.report(names) | {"name": name}
             for account, name in zip(accounts, _names([it.function for it in accounts]), strict=True)
             if not account.is_idle
-        ]
-        return profiles.assemble(rows, list(self._without_work.values()), time.perf_counter() - self._began)
+        }
+        _add_own_eager_seconds(rows)
+        seconds = time.perf_counter() - self._began
+        return profiles.assemble(list(rows.values()), list(self._without_work.values()), seconds)
+
+
+def _add_own_eager_seconds(rows: dict[Account, dict[str, Any]]) -> None:
+    """Each function's eager time without that of the eager functions that it calls, which have their own."""
+    inside: collections.defaultdict[Account | None, float] = collections.defaultdict(float)
+    for account, row in rows.items():
+        for caller, laps in list(account.timed_within.items()):
+            inside[caller] += row["eager_seconds"] * laps / account.timed_within.total()
+    for account, row in rows.items():
+        row["own_eager_seconds"] = max(row["eager_seconds"] - inside[account], 0.0)
 
 
 def _names(listed: list[Function]) -> list[str]:

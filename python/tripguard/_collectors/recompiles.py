@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch._C._dynamo import eval_frame as frame_hooks
 
-from tripguard._collectors import lines, writers
+from tripguard._collectors import lines
 from tripguard._collectors.changes import Describer, condition
 from tripguard._collectors.functions import Function
 from tripguard._collectors.observers import Miss
@@ -17,7 +17,7 @@ from tripguard._dynamo.runtime.entries import ManagedEntry, managed_entry
 from tripguard._engine import guards
 from tripguard._engine.builder import Failure
 from tripguard._phrases.values import summary
-from tripguard._reports.grouping import essential, grouped
+from tripguard._reports.grouping import essential, grouped, is_about
 from tripguard._reports.records import Change, Recompile
 
 _MOST_COMPARED = 8
@@ -78,8 +78,8 @@ def _nearest(
 
     def distance(pair: tuple[ManagedEntry, list[Failure]]) -> int:
         managed, failures = pair
-        describer = Describer(managed.built, miss.function)
-        changes, omitted = grouped(essential(it for failure in failures for it in describer.changes(failure)))
+        describer = Describer(managed.built, failures, miss.function, miss.variables)
+        changes, omitted = grouped(essential(describer.changes()))
         return len(changes) + omitted + max(_hidden(managed, it) for it in failures)
 
     if len(failing) == 1:
@@ -92,10 +92,9 @@ def _nearest(
 def changes_of(
     managed: ManagedEntry, failures: list[Failure], function: Function, variables: dict[str, Any]
 ) -> Iterator[Change]:
-    describer, since = Describer(managed.built, function), managed.journal_time
-    for failure in failures:
-        line = writers.writer(managed.built, describer.speller, failure, variables, since)
-        yield from describer.changes(failure, line)
+    fixed_sizes = getattr(managed.manager(), "_tripguard_fixed_sizes", None)
+    describer = Describer(managed.built, failures, function, variables, fixed_sizes)
+    yield from describer.changes(managed.journal_time)
 
 
 def _by_stock(manager: Any, variables: dict[str, Any]) -> Iterator[Change]:
@@ -143,10 +142,13 @@ def refusal(miss: Miss, change: Change) -> Recompile:
     return dataclasses.replace(record, changes=(*record.changes, *grouped([change])[0]))
 
 
-def remedied(record: Recompile, is_shared: bool, generalised: Sequence[str]) -> Recompile:
-    """The record of a recompile whose cost Tripguard has removed, and which so needs no advice."""
-    changes = tuple(dataclasses.replace(it, advice="") for it in record.changes)
-    names = tuple(map(condition, generalised))
+def remedied(record: Recompile, function: Function, is_shared: bool, generalised: Sequence[str]) -> Recompile:
+    """The record of a recompile whose cost Tripguard has removed. What that covers needs no advice."""
+    names = tuple(function.respell(condition(it)) for it in generalised)
+    changes = tuple(
+        dataclasses.replace(it, advice="") if is_shared or is_about(it.sources, names) else it
+        for it in record.changes
+    )
     return dataclasses.replace(record, changes=changes, shared=is_shared, generalised=names)
 
 

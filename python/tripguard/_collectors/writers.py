@@ -37,10 +37,21 @@ def is_wanted() -> bool:
 def _fetch(step: _core.Step, parent: object, variables: dict[str, Any]) -> Any:
     if step.kind == steps.Local.name:
         return variables.get(step.arguments[0], _NOTHING)
+    if step.kind == steps.Locals.name:
+        return variables
     try:
         return step(parent)
     except LookupError:
         return _NOTHING
+
+
+def value_at(tree: _core.Tree, position: int, variables: dict[str, Any]) -> Any:
+    """Raises LookupError if this call has no value there."""
+    value = None
+    for step, _ in tree.path(position):
+        if (value := _fetch(step, value, variables)) is _NOTHING:
+            raise LookupError(position)
+    return value
 
 
 def _namespaces(value: Any) -> Iterator[dict[str, Any]]:

@@ -105,8 +105,10 @@ class Length(GuardKind):
     requirement = "len == {length}"
 
     def mismatches(self, value: Any) -> Found:
-        differs = issubclass(type(value), Sized) and len(value) != self.length
-        yield Mismatch(self.length, len(value) if differs else value, "len({0})", "length")
+        if issubclass(type(value), Sized) and len(value) != self.length:
+            yield Mismatch(self.length, len(value), "len({0})", "length")
+        else:
+            yield Mismatch(Described(f"a container of length {self.length}"), value, cause="value")
 
 
 class DictLength(Length):
@@ -127,7 +129,10 @@ class DictHas(GuardKind):
 
     def mismatches(self, value: Any) -> Found:
         old, new = (PRESENT, ABSENT) if self.wanted else (ABSENT, PRESENT)
-        yield Mismatch(old, new, steps.DictItem(self.key), "attribute")
+        if issubclass(type(value), dict):
+            yield Mismatch(old, new, steps.DictItem(self.key), "attribute")
+        else:
+            yield Mismatch(Described("a dict"), value, cause="value")
 
 
 class SetHas(GuardKind):
@@ -136,7 +141,10 @@ class SetHas(GuardKind):
     requirement = vars(DictHas)["requirement"]
 
     def mismatches(self, value: Any) -> Found:
-        yield Mismatch(self.wanted, not self.wanted, "{key} in {0}", "value")
+        if issubclass(type(value), set | frozenset):
+            yield Mismatch(self.wanted, not self.wanted, "{key} in {0}", "value")
+        else:
+            yield Mismatch(Described("a set"), value, cause="value")
 
 
 class DictItemIsEmpty(GuardKind):

@@ -109,6 +109,17 @@ def _name(value: object) -> str:
     return "<a freed object>" if value is None else str(getattr(value, "_qualname", None) or summary(value))
 
 
+def keys_by_index(node: _core.Node) -> dict[int, object]:
+    """For a dict that is guarded by position, the keys that must equal a constant."""
+    return {
+        step.arguments[0]: guard.expected
+        for step, child in node.edges
+        if step.kind == steps.DictKeyAt.name
+        for guard in map(GuardKind.of, child.guards)
+        if isinstance(guard, guards.Equals)
+    }
+
+
 class Speller:
     """Spells the sources of one tree.
 
@@ -144,13 +155,7 @@ class Speller:
         if not isinstance(step := StepKind.of(native), steps.DictValueAt):
             return step
         if parent not in self._keys:
-            self._keys[parent] = {
-                way.index: guard.expected
-                for edge, child in parent.edges
-                if isinstance(way := StepKind.of(edge), steps.DictKeyAt)
-                for guard in map(GuardKind.of, child.guards)
-                if isinstance(guard, guards.Equals)
-            }
+            self._keys[parent] = keys_by_index(parent)
         return steps.DictItem(self._keys[parent][step.index]) if step.index in self._keys[parent] else step
 
     def _follow(self, source: SourceText, step: StepKind) -> SourceText:

@@ -1,10 +1,21 @@
 """One line of advice for each usual cause of a recompile."""
 
+SIZES = ("size", "size_0_or_1", "fixed_size", "weight_size")
+"""The kinds of change to a tensor's sizes. Dynamic shapes remove only the first."""
+
 ADVICE = {
-    "size": "A size varies: call torch._dynamo.mark_dynamic(tensor, dim) before the first call, compile with "
-    "dynamic=True, or pad to a few fixed sizes.",
-    "shape": "The code branches on a size, or a size is 0 or 1, which is always compiled apart: pad, or warm "
-    "up each case.",
+    "size": "A size varies: call torch._dynamo.mark_dynamic(tensor, dim) before the first call, or pad to a "
+    "few fixed sizes. Or make every size dynamic, at the price of slower compiles: pass dynamic=True or, if "
+    "a library calls torch.compile for you, set torch._dynamo.config.assume_static_by_default = False.",
+    "size_0_or_1": "A size of 0 or 1 is compiled apart from all others, even with dynamic shapes: pad it to "
+    "2, or send only one of the two cases through the compiled code. If both need it, warm up each.",
+    "fixed_size": "The code needs this size's exact value, as for a loop over it, so dynamic shapes cannot "
+    "help: use tensor operators there, or pad to a few fixed sizes.",
+    "weight_size": "The sizes of parameters and buffers are compiled in, even with dynamic shapes: keep them "
+    "fixed, or set torch._dynamo.config.force_parameter_static_shapes = False and compile with dynamic=True.",
+    "shape": "The code or an operator branches on a size: pad, or warm up each case.",
+    "view": "Dynamic shapes also guard the tensor that an input is a view of, and its offset there: pass a "
+    ".clone() of the view.",
     "rank": "Each number of dimensions is compiled apart: reshape before the call.",
     "stride": "The memory layout varies: call .contiguous() before the call.",
     "dtype": "Convert to one dtype and device before compiling, and before each call.",
@@ -20,6 +31,10 @@ ADVICE = {
     "state": "Each grad mode, autocast setting and the like takes one compile: warm up under the one in use.",
     "length": "Lists and dicts are unrolled: keep their length fixed, stack the items into a tensor, or "
     "append outside the compiled code.",
+    "attribute": "The code depends on which keys, attributes and arguments there are: give it the same ones, "
+    "in the same way, on each call.",
+    "order": "The code walks this dict, so its order is compiled in: give the keys or the keyword arguments "
+    "in one order.",
     "aliasing": "Pass either one object or separate ones, the same way on each call.",
     "environment": "Read the environment variable once, outside the compiled code.",
     "backend": "Each backend and set of options is compiled apart: call torch.compile once, and reuse "
@@ -37,6 +52,12 @@ FOR_ANY_CHANGE = (
     "The value is compiled in as a constant: keep it the same from call to call, or use it outside the "
     "compiled code."
 )
+
+MOVE_THE_CALL = (
+    "move this line's call out of the compiled code: compile only the network, or make the call in a "
+    "function under @torch.compiler.disable."
+)
+"""For a cause inside an installed package, whose code the user cannot change."""
 
 FOR_A_SHARED_LIMIT = (
     "For a limit of its own, compile a plain function that calls it, such as `lambda x: model(x)`."

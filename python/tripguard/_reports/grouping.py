@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterable
 
-from tripguard._reports.advice import ADVICE
+from tripguard._reports.advice import ADVICE, SIZES
 from tripguard._reports.records import Change
 
 MOST_CHANGES = 100
@@ -12,6 +12,9 @@ MOST_SOURCES = 64
 
 # Matches an index such as `[3]`. Quoted keys are matched too, so that brackets inside them are skipped.
 _INDEX = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\[(\d{1,18})\]""")
+
+
+_ENUM_PARTS = ("_name_", "_value_", "_sort_order_", "__objclass__")
 
 
 def pattern(source: str) -> str:
@@ -36,25 +39,54 @@ def _subject(change: Change) -> str:
     return change.source.removeprefix("dispatch keys of ").rpartition(".")[0] or change.source
 
 
+def is_about(sources: Iterable[str], names: Iterable[str]) -> bool:
+    """Whether each source is about one of the named values, as `len(self.log)` is about `self.log`."""
+    named = re.compile("|".join(rf"(?<![\w.]){re.escape(it)}(?!\w)" for it in names) or "(?!)")
+    return all(map(named.search, sources))
+
+
 def essential(changes: Iterable[Change]) -> list[Change]:
     """Drops the changes that only follow from others in the list."""
     listed = list(changes)
-    reshaped = {_subject(it) for it in listed if it.kind in ("size", "rank")}
+    reshaped = {_subject(it) for it in listed if it.kind in (*SIZES, "rank") and it.source.endswith(".shape")}
     moved = {_subject(it) for it in listed if it.kind == "dtype"}
+    retyped = [it.source[5:-1] for it in listed if it.source.startswith("type(")]
+    parts_of_retyped = tuple(name + mark for name in retyped for mark in ".[")
+    unusable = retyped + [it.source for it in listed if it.after == "absent"]
     replaced = {it.source for it in listed if it.before != "True"}
+    named = (it for it in listed if it.source.endswith("._name_") and it.after != "absent")
+    names = {it.source.removesuffix("._name_"): it for it in named}
 
     def follows(change: Change) -> bool:
         if change.source.startswith("dispatch keys of "):
             return change.source.removeprefix("dispatch keys of ") in moved
+        if change.after == "absent" and change.source.startswith(parts_of_retyped):
+            return True
+        # A condition on a value that is gone, or of another type, may have failed only by raising.
+        is_condition = change.kind == "other" or change.after.startswith("False, as ")
+        if is_condition and is_about([change.source], unusable):
+            return True
+        if (table := change.source.removesuffix(" keeps its order")) != change.source:
+            return not replaced.isdisjoint((f"len({table})", f"order of insertion into {table}"))
+        owner, _, part = change.source.rpartition(".")
+        if part in _ENUM_PARTS and owner in replaced:
+            return True
+        if change.kind == "aliasing" and change.before == "True":
+            return not replaced.isdisjoint(change.source.split(" is "))
         if change.before == "True" and change.after.startswith("False, as "):  # a guard with arithmetic
             operands = re.findall(r"(?:as|,) (\S+) = ", change.after)
             return bool(operands) and all(
                 it in replaced or it.rpartition(".")[0] in reshaped for it in operands
             )
-        tensor, _, part = change.source.rpartition(".")  # a size of a dimension that is gone
-        return tensor in reshaped and part.startswith(("size(", "stride(")) and change.kind != "stride"
+        return part == "dim()" and owner in reshaped
 
-    return [it for it in listed if not follows(it)]
+    def by_name(change: Change) -> Change:
+        """The guard on an enum's member knows only its address, but the one on its name knows more."""
+        if not (name := names.get(change.source)) or change.before != "(as compiled)":
+            return change
+        return dataclasses.replace(change, before=name.before.strip("'"), after=name.after.strip("'"))
+
+    return [by_name(it) for it in listed if not follows(it)]
 
 
 def grouped(changes: Iterable[Change]) -> tuple[tuple[Change, ...], int]:

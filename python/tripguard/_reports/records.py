@@ -36,6 +36,8 @@ class Change:
     count: int = 1
     sources: tuple[str, ...] = ()
     """Each of the values that `source` stands for, up to a limit."""
+    reached_from: Line | None = None
+    """If `relied_on_at` is in an installed package, the compiled line of the program that led there."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -61,7 +63,8 @@ class Recompile:
 
 def change_from(data: Data) -> Change:
     """The reverse of `dataclasses.asdict`."""
-    lines: Data = {name: data[name] and Line(**data[name]) for name in ("relied_on_at", "changed_at")}
+    names = ("relied_on_at", "changed_at", "reached_from")
+    lines: Data = {name: Line(**data[name]) if data.get(name) else None for name in names}
     fields: Data = data | lines | {"sources": tuple(data["sources"])}
     return Change(**fields)
 

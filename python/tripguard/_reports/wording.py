@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
+from tripguard._reports.grouping import is_about
 from tripguard._reports.records import Change, Line, Recompile
 
 Span = tuple[str, str]
@@ -97,6 +98,8 @@ def changes(listed: Iterable[Change], omitted: int = 0, *, advise: bool = True) 
         yield row
         if change.relied_on_at:
             yield [("note", f"      relied on at {quoted(change.relied_on_at)}")]
+        if change.reached_from:
+            yield [("note", f"      reached from {quoted(change.reached_from)}")]
         if change.changed_at:
             yield [("note", f"      changed at {quoted(change.changed_at)}")]
         if advise and change.advice and change.advice not in given:
@@ -130,9 +133,11 @@ def _recompile(record: Recompile, later: Sequence[Recompile]) -> Iterator[Row]:
     if record.entries > 1:
         rest += f"; against the nearest of {record.entries} entries"
     yield [("title", record.function), ("", rest)]
-    ended = (it for it in later if it.generalised and it.defined_at == record.defined_at)
-    solved = {change.source for it in ended for change in it.changes}
-    listed = (dataclasses.replace(it, advice="") if it.source in solved else it for it in record.changes)
+    solved = [name for it in later if it.defined_at == record.defined_at for name in it.generalised]
+    listed = (
+        dataclasses.replace(it, advice="") if is_about(it.sources or [it.source], solved) else it
+        for it in record.changes
+    )
     yield from changes(listed, record.omitted)
     yield from remedies_applied(record.shared, record.generalised)
 
