@@ -173,8 +173,8 @@ def _count_its_calls_as_eager(variant: ManagedEntry) -> None:
 
 def guarded(managed: ManagedEntry, output_graph: Any, as_stock: Callable[[Any], None]) -> None:
     managed.journal_time = writers.follow(managed.built.tree, output_graph.local_scope)
-    if (manager := managed.manager()) and (shape_env := getattr(output_graph, "shape_env", None)):
-        manager._tripguard_fixed_sizes = sizes.fixed_by_the_code(shape_env)
+    with contextlib.suppress(Exception):  # a failing explanation must not break the call
+        vars(managed.manager())["_tripguard_fixed_sizes"] = sizes.fixed_by_the_code(output_graph.shape_env)
     notify(lambda observer: observer.guarded(managed, output_graph, as_stock))
 
 
