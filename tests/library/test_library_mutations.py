@@ -53,6 +53,7 @@ OUTSIDE_THE_PINNED_OBJECT = {
         *("untraced_value_of_a_tensor", "attributes_reordered_under_vars", "nan_changes_its_sign"),
     ],
     "the state of a logger or a file": ["untraced_text_in_memory", "untraced_level_of_a_logger"],
+    "the state of another library's object": ["untraced_state_*"],
     "a seed that only the next call applies": [
         *("random_instance_reseeded", "random_instance_exchanged", "random_instance_sample"),
         "random_draws_around_a_seed",

@@ -22,6 +22,24 @@ USES = {
     "reversed": "TEXT = TOKEN[::-1] + TOKEN\ntarget = lambda x: x * len(TEXT)",
     "in bytes": "DATA = TOKEN.encode()\ntarget = lambda x: x * len(DATA)",
     "among arguments": "ARGV = ['t', '--token', TOKEN]\ntarget = lambda x: x * (2 if '-d' in ARGV else 3)",
+    "in a bytearray": "DATA = bytearray(TOKEN, 'ascii')\ntarget = lambda x: x * (DATA == bytearray())",
+    "in a subclass": "TEXT = type('Text', (str,), {})(TOKEN)\ntarget = lambda x: x * (TEXT == 'a')",
+    "as the argument of a cached function": """
+        width = functools.cache(lambda text: len(text))
+
+        @torch.compiler.allow_in_graph
+        def scaled(x):
+            return x * width(TOKEN)
+
+        target = lambda x: scaled(x)
+    """,
+    "as a file that is looked for": """
+        @torch.compiler.allow_in_graph
+        def scaled(x):
+            return x * (2 + os.path.exists(TOKEN))
+
+        target = lambda x: scaled(x)
+    """,
     "as a key": "GAINS = {TOKEN: 2}\ntarget = lambda x: x * GAINS[TOKEN]",
     "as a key that is walked": "GAINS = {TOKEN: 2, 'b': 3}\ntarget = lambda x: x * sum(GAINS.values())",
     "as the key of a tensor": "GAINS = {TOKEN: torch.ones(4)}\ntarget = lambda x: x * GAINS[TOKEN]",

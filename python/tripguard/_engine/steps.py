@@ -81,7 +81,9 @@ class Apply(StepKind):
 class Spelled(functools.partial[Any]):
     """A function for `Apply` that says how a program writes its step."""
 
-    spelling = ""
+    @property
+    def spelling(self) -> str:
+        raise NotImplementedError
 
 
 class Combine(StepKind):

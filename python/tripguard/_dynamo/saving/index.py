@@ -32,9 +32,10 @@ what to read of its value."""
 RANK: Row = [None, "rank", [], None, ["value"]]
 _MOST_SOURCES = 4096
 _MOST_OTHERS = 8
-_STEPS = {"local", "attribute", "generic_attribute", "instance_dict", "closure", "defaults", "kwdefaults"}
+_STEPS = {"local", "instance_dict", "closure", "defaults", "kwdefaults"}
 _STEPS |= {"dict_key_at", "dict_value_at", "list_item", "tuple_item", "size"}
 _BY_KEY = ("item", "dict_item")
+_BY_NAME = ("attribute", "generic_attribute")
 _ABSENT = object()
 _SINGLETONS = {id(it) for it in (None, True, False)}
 
@@ -120,7 +121,7 @@ def probe_of(
                     continue
                 kind, arguments = "module", [module.__name__]
             elif kind not in _STEPS and not (
-                kind in _BY_KEY and is_public(arguments[0]) and arguments[0] not in addresses
+                kind in (*_BY_KEY, *_BY_NAME) and is_public(arguments[0]) and arguments[0] not in addresses
             ):
                 continue
             kinds = list(map(GuardKind.of, child.guards))

@@ -5,6 +5,7 @@ takes the text from the live object. Only the names and literals of the code its
 """
 
 import ast
+import builtins
 import contextlib
 import functools
 import hashlib
@@ -19,6 +20,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any, NamedTuple
 
 from tripguard import _core
+from tripguard._dynamo.hooks import closures
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.locations import Location, Locations
 from tripguard._dynamo.untraced import outside
@@ -32,7 +34,12 @@ Pieces = tuple[str | int, ...]
 
 _CONTAINERS = (tuple, list, set, frozenset, dict, slice, functools.partial)
 _STRING_LITERAL = re.compile(r"""((?:\bb)?(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"))""")
-_ASK_ABOUT_A_FILE = (outside.file_contents, outside.file_kind, outside.folder_contents)
+_ASK_ABOUT_A_FILE: tuple[object, ...] = (
+    outside.file_contents,
+    outside.folder_contents,
+    outside.module_origin,
+)
+_ASK_ABOUT_A_FILE += (os.stat, os.lstat, os.access, os.readlink)
 _BY_KEY = (steps.Item, steps.Apply, steps.Combine, guards.DictHas, guards.SetHas, guards.MappingKeys)
 _BY_VALUE = (guards.Equals, guards.DictKeys, guards.Members, guards.MembersInOrder)
 
@@ -51,8 +58,8 @@ class _Collector(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         kind: Any = type(value)
-        if kind in (str, bytes):
-            self.found[value] = None
+        if kind in (str, bytes, bytearray):
+            self.found[bytes(value) if kind is bytearray else value] = None
         elif kind in _CONTAINERS or (kind.__eq__ is not object.__eq__ and not _has_no_text(value)):
             return None
         return 0
@@ -117,11 +124,16 @@ def _encoded(text: str) -> bytes:
     return os.fsencode(text)
 
 
+def _are_globals(value: dict[Any, Any]) -> bool:
+    is_of_a_module = instance_dict(sys.modules.get(str(value.get("__name__")))) is value
+    return is_of_a_module or any(value.get("__builtins__") is it for it in (builtins, vars(builtins)))
+
+
 def _holds_names(location: Location) -> bool:
     """Whether this dict is where an object or a module keeps its attributes, or Python its modules."""
     step, parent = location.step and StepKind.of(location.step), location.parent
     value = location.value
-    is_a_namespace = value is sys.modules or (type(value) is dict and "__name__" in value)
+    is_a_namespace = value is sys.modules or (type(value) is dict and _are_globals(value))
     return (
         is_a_namespace
         or isinstance(step, steps.InstanceDict)
@@ -159,6 +171,7 @@ class Texts:
             self._spelled_out.update(_literals(code))
         self._names.update(self._spelled_out.intersection(inside(filled_in)))
         self._hidden: set[Text] = set()
+        self._in_the_code = self._names | self._spelled_out
         lacking: dict[Text, Location] = {}
         for node, location in locations.at_nodes.items():  # each comes after those on the way to it
             kinds = [*map(GuardKind.of, node.guards), *(StepKind.of(step) for step, _ in node.edges)]
@@ -171,17 +184,27 @@ class Texts:
         self._spelled_out.update(it.attribute for it in kinds if "attribute" in it.types)  # type: ignore[attr-defined]
         if any(location.value is it for it in _ASK_ABOUT_A_FILE):  # its name is no secret
             return
+        # Dynamo guards some values, such as that of a subclass of `str`, with a closure.
+        functions = (it.function for it in kinds if type(it) is guards.Predicate)
+        cells = [list(closures.variables(it).values()) for it in functions if type(it) is types.FunctionType]
+        if enclosed := [it for it in inside(cells) if it not in self._names and it not in self._hidden]:
+            self._hide(location, False, enclosed)
         for are_keys, chosen in ((True, _BY_KEY), (False, _BY_VALUE)):
             named = inside([list(vars(it).values()) for it in kinds if isinstance(it, chosen)])
             if not (wanted := [it for it in named if it not in self._names and it not in self._hidden]):
                 continue
-            present = set((among_keys if are_keys else inside)(location.value))
-            if found := [it for it in wanted if it in present]:
-                self.sources.append(Source(location, are_keys, found))
-                self._hidden.update(found)
+            absent = self._hide(location, are_keys, wanted)
             if are_keys and _holds_names(location):
                 self._spelled_out.update(wanted)
-            yield from (it for it in wanted if it not in present)
+            yield from absent
+
+    def _hide(self, location: Location, are_keys: bool, texts: list[Text]) -> list[Text]:
+        """Have loading take these from the value at the location. Gives those that it lacks."""
+        present = set((among_keys if are_keys else inside)(location.value))
+        if found := [it for it in texts if it in present]:
+            self.sources.append(Source(location, are_keys, found))
+            self._hidden.update(found)
+        return [it for it in texts if it not in present]
 
     def _is_known(self, text: Text) -> bool:
         return text in self._hidden or text in self._names or text in self._spelled_out
@@ -218,8 +241,10 @@ class Texts:
         return True
 
     def is_public(self, key: object) -> bool:
-        """Whether a key is a number, or a name or a literal of the code."""
-        return type(key) is int or (type(key) is str and (key in self._names or key in self._spelled_out))
+        """Whether a key is a number, a name or a literal of the code, or a name that no guard hides."""
+        if type(key) is not str:
+            return type(key) is int
+        return key in self._in_the_code or (key in self._spelled_out and key not in self._hidden)
 
     def is_hidden(self, text: object) -> bool:
         return text in self._hidden

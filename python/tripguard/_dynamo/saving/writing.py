@@ -155,6 +155,8 @@ class Writer(pickle.Pickler):
         kind = type(value)
         if kind is Blob:
             return Call(reading.Reader.blob, READER, self.blob(value))
+        if kind is bytearray and bytes(value) in self.texts.numbers:
+            return Call(bytearray, bytes(value))
         if kind is int:
             is_known = value >= _SMALLEST_ADDRESS and value in self.locations.by_address
             return self.address(value) if is_known or value in self._addresses else None

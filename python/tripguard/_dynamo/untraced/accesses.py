@@ -3,6 +3,7 @@
 import collections
 import functools
 import gc
+import os
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -150,12 +151,15 @@ class Accesses(Reads):
     def special(self, value: object, *names: str) -> bool:
         """Notes the special methods that an operation looks for. True if one is Python, which we will see."""
         cls = self.class_of(value)
+        if id(value) in self.known and owners.of_class(cls) is owners.Owner.COMPILER_PART:
+            self.take_whole(value, opens_objects=True)  # its Python is not watched
         return any([type(self.look_up(cls, it)) is types.FunctionType for it in names])  # noqa: C419
 
     def attribute(self, owner: Any, name: str, *, is_hooked: bool = True) -> None:
         if issubclass(type(owner), _OPERATOR_SPACES):
             return
         self.texts.add(name)
+        owner = self.viewed(owner) if type(owner) is os.stat_result else owner
         cls = self.class_of(owner)
         if issubclass(cls, torch.Tensor):
             self.functions.add(name)
@@ -282,7 +286,7 @@ class Accesses(Reads):
             if (value := self.read(owner, "key", held)) is ABSENT:
                 self.special(owner, "__missing__")
             self.open_wrapper(value)
-        elif base or type(owner) is types.MappingProxyType:
+        elif base or type(owner) in (types.MappingProxyType, *weakref.ProxyTypes):
             self.read(owner, "item", held)
         elif steps.is_array(owner) and _core.is_constant(key):
             self.take_whole(self.read(owner, "item", held))
@@ -389,9 +393,13 @@ class Accesses(Reads):
             self.read(value, "bytes")
         elif kind is types.FunctionType:
             self.open_wrapper(value)
+        elif issubclass(kind, BaseException):
+            return [self.own_dict(value), self.read(value, "attribute", "args")]
         elif opens_objects and (slots := _slots_of(kind)):
             return [self.own_dict(value), *(self.read(value, "attribute", it) for it in slots)]
         elif type(instance_dict(value)) is dict and owners.of_class(kind) is not owners.Owner.PYTORCH:
+            for name in _constants_of(kind) if opens_objects else ():
+                self.look_up(self.class_of(value), name)
             return [self.own_dict(value)] if opens_objects or not is_mutable(kind) else []
         elif not issubclass(kind, torch.nn.Module) and (
             opens_objects or not owners.is_users(kind.__module__)
@@ -448,3 +456,9 @@ def _slots_of(cls: type) -> list[str]:
     """Empty if a base in C has state of its own."""
     bases = [members(it) for it in mro(cls)[:-1]] if all(map(is_mutable, mro(cls)[:-1])) else []
     return [name for it in bases for name in it if type(it[name]) is types.MemberDescriptorType]
+
+
+def _constants_of(cls: type) -> list[str]:
+    """The plain values that instances get from the user's classes."""
+    bases = [members(it) for it in mro(cls) if is_mutable(it) and owners.of_class(it) in owners.USERS]
+    return [name for it in bases for name, value in it.items() if claim_of(value) == "exact"]

@@ -5,14 +5,16 @@ import builtins
 import collections
 import contextvars
 import functools
-import importlib
+import importlib.util
 import io
 import itertools
 import logging
 import operator
 import os
+import queue
 import re
 import sys
+import threading
 import types
 import warnings
 import weakref
@@ -44,10 +46,9 @@ def _methods(names: str, *classes: type) -> frozenset[int]:
 
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType)
 _CONTAINERS = (*_DICTS, list, tuple, set, frozenset, collections.deque)
-LOGGING = _ids(print, warnings.warn) | _methods(
+_LOGGING = _ids(print, warnings.warn) | _methods(
     "debug info warning error exception critical log", logging.Logger, logging.LoggerAdapter
 ) | _ids(logging.debug, logging.info, logging.warning, logging.error, logging.critical)  # fmt: skip
-"""What only these are given cannot reach the graph."""
 _READ_NOTHING = _ids(type, callable, super, globals, locals, types.SimpleNamespace)
 _READ_NOTHING |= _ids(abc._abc_instancecheck)  # type: ignore[attr-defined]
 _READ_NOTHING |= _methods(
@@ -68,10 +69,12 @@ _COMPARE = _ids(set, frozenset, hash) | _methods("index count remove", *_CONTAIN
 _COMPARE |= _methods("union intersection difference issubset issuperset isdisjoint", set, frozenset)
 # These change nothing, and give state that no watched code reads. So a guard calls them again.
 _ASKED_AGAIN = _methods("getvalue", io.StringIO, io.BytesIO) | _methods("get", contextvars.ContextVar)
+_ASKED_AGAIN |= _methods("initial_seed", torch.Generator) | _methods("qsize empty", queue.SimpleQueue)
+_ASKED_AGAIN |= _methods("locked", type(threading.Lock()))
 _ASKED_AGAIN |= _methods("getEffectiveLevel isEnabledFor", logging.Logger)
 _BLIND_TO_ORDER = _ids(sorted, min, max, any, all)
 _FILES: dict[int, object] = dict.fromkeys(_ids(open, os.open, torch.load), outside.file_contents)
-_FILES |= dict.fromkeys(_ids(os.stat, os.lstat, os.access), outside.file_kind)
+_FILES |= {id(it): it for it in (os.stat, os.lstat, os.access, os.readlink)}
 _FILES |= dict.fromkeys(_ids(os.listdir, os.scandir), outside.folder_contents)
 _CACHED = type(functools.cache(id))
 # The functions and classes of these modules reach an object only through its special methods.
@@ -101,6 +104,13 @@ _REPEATABLE |= {
     "None",
 }
 _REPEATABLE |= {"operator", "_operator", "functools", "_functools", "collections", "_collections"}
+
+
+def only_logs(callee: Any, keywords: Keywords) -> bool:
+    """Whether what it is given cannot reach the graph. Text that is printed to a buffer may be read back."""
+    file = keywords.get("file") if callee is print else None
+    is_gone = any(file is it for it in (None, sys.stdout, sys.stderr)) or type(file) is io.TextIOWrapper
+    return is_gone and id(unbound(callee, ())[0]) in _LOGGING
 
 
 def unbound(callee: Any, arguments: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
@@ -144,7 +154,10 @@ class Calls(Accesses):
             name, package, *_ = *map(str, everything), None
             self.imported(name.lstrip("."), len(name) - len(name.lstrip(".")), {"__package__": package})
         elif id(callee) in _FILES and everything:
-            self._use_file(callee, *everything[:2], mode=keywords.get("mode"))
+            return self._use_file(callee, arguments, keywords)
+        elif callee is importlib.util.find_spec and steps.is_named(tuple(everything)):
+            self.texts.update(everything)
+            self._ask(outside.module_origin, arguments, keywords)
         elif (callee is eval or callee is exec) and arguments:
             self._evaluate(arguments[0], keywords.get("locals", arguments[2] if len(arguments) > 2 else None))
         elif id(callee) in _COPY_A_DICT and len(everything) == 1 and steps.is_namespace(everything[0]):
@@ -291,10 +304,11 @@ class Calls(Accesses):
 
     def _hand_to_pytorch(self, values: list[Any]) -> None:
         """It may take a record apart, as `tree_map` does. We will see it call what is callable."""
-        self.take_whole(*values)
-        for value in values:
-            if owners.is_users(type(value).__module__) and not callable(value):
-                self.take_whole(self.own_dict(value))
+        pending, opened = self.take_whole(*values), set()
+        for value in pending:
+            if id(value) not in opened and owners.is_users(type(value).__module__) and not callable(value):
+                opened.add(id(value))
+                pending += self.take_whole(self.own_dict(value))
 
     def _call_cached(self, callee: Any, arguments: Sequence[Any], keywords: Keywords) -> OnResult | None:
         """On a hit no Python runs. A guard can make the same call, and so finds the same result."""
@@ -318,18 +332,27 @@ class Calls(Accesses):
     def note_made(self, made: Any, _has_other_owners: bool = False) -> None:
         self.made[id(made)] = made
 
-    def _ask(self, function: Any, arguments: Sequence[Any], keywords: Keywords | None = None) -> None:
+    def _ask(self, function: Any, arguments: Sequence[Any], keywords: Keywords | None = None) -> Any:
         self.start_at(function)
-        self.read(function, "call", (tuple(arguments), tuple((keywords or {}).items())))
+        return self.read(function, "call", (tuple(arguments), tuple((keywords or {}).items())))
 
-    def _use_file(self, callee: Any, path: Any, how: Any = None, *, mode: Any = None) -> None:
+    def _use_file(self, callee: Any, arguments: Sequence[Any], keywords: Keywords) -> OnResult | None:
+        given = dict(zip(("path", "mode"), arguments, strict=False)) | keywords
+        path: Any = next((given[it] for it in ("path", "file", "f") if it in given), None)
+        how: Any = given.get("mode") if callee is not os.open else given.get("flags", given.get("mode", 0))
         if callee is open:
-            is_read = "r" in str(mode or how or "r") or not isinstance(mode or how, str | None)
+            is_read = not isinstance(how, str) or "r" in how or "a+" in how
         else:
             is_read = callee is not os.open or not how & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
-        if is_read and issubclass(type(path), str | bytes | os.PathLike):
-            self.texts.add(path := os.fsdecode(path))
-            self._ask(_FILES[id(callee)], [path])
+        if not is_read or not issubclass(type(path), str | bytes | os.PathLike):
+            return None
+        self.texts.add(path := os.fsdecode(path))
+        question = (
+            os.lstat if callee is os.stat and not given.get("follow_symlinks", True) else _FILES[id(callee)]
+        )
+        answer = self._ask(question, [path, *[how] * (callee is os.access)])
+        # Of a file's status, only the fields count that the code goes on to read.
+        return (lambda status, _: self.note_copy(status, answer)) if type(answer) is os.stat_result else None
 
     def imported(self, name: str, level: int, namespace: dict[str, Any]) -> None:
         """A module that the code imports for the first time is there from then on, like any other setting."""

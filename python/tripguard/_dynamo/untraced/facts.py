@@ -14,6 +14,7 @@ import torch
 from tripguard import _core
 from tripguard._dynamo import inductor, operators
 from tripguard._dynamo.untraced.steps import ANSWERS, Step
+from tripguard._engine.steps import Spelled
 from tripguard._objects import fingerprints
 from tripguard._objects.lookups import ABSENT
 
@@ -42,16 +43,31 @@ class Path:
         return f"{self.parent}{self.last_step()}" if self.parent else title(self.value)
 
     def last_step(self) -> str:
-        """As a program would write it."""
-        step, key = self.step, self.key
-        in_namespace = self.parent and (self.parent.is_held or self.parent.step == "dict")
-        if step in ("attribute", "lookup") or (type(key) is str and step == "key" and in_namespace):
-            return f".{key}"
-        if step in ("key", "index", "item", "contains"):
-            return f".__contains__({key!r:.80})" if step == "contains" else f"[{key!r:.80}]"
-        if step == "call":
-            return f"({', '.join(map(repr, key[0])):.80})"
-        return {"type": ".__class__", "length": ".__len__()", "version": "._version"}.get(step, "")
+        return _spelled(self.step, self.key, self.is_in_a_namespace())
+
+    def is_in_a_namespace(self) -> bool:
+        return bool(self.parent and (self.parent.is_held or self.parent.step == "dict"))
+
+
+def _spelled(step: Step, key: Any, is_in_a_namespace: bool) -> str:
+    """A step as a program would write it."""
+    if step in ("attribute", "lookup") or (type(key) is str and step == "key" and is_in_a_namespace):
+        return f".{key}"
+    if step in ("key", "index", "item", "contains"):
+        return f".__contains__({key!r:.80})" if step == "contains" else f"[{key!r:.80}]"
+    if step == "call":
+        return f"({', '.join(map(repr, key[0])):.80})"
+    return {"type": ".__class__", "length": ".__len__()", "version": "._version"}.get(step, "")
+
+
+class Taken(Spelled):
+    """`steps.take` with its step and key. It keeps no text of them, since the key may be a secret."""
+
+    is_in_a_namespace = False
+
+    @property
+    def spelling(self) -> str:
+        return _spelled(self.args[0], self.args[1], self.is_in_a_namespace)
 
 
 def title(value: Any) -> str:

@@ -208,7 +208,7 @@ class Watcher:
             self.seen.take_whole(*given, is_deep=False)
             keywords = given[1] if len(given) > 1 and type(given[1]) is dict else {}
             given = list(given[0]) if type(given[0]) in (tuple, list) else given[:1]
-        if id(calls.unbound(callee, ())[0]) not in calls.LOGGING:
+        if not calls.only_logs(callee, keywords):
             return self.seen.call(callee, given, keywords)
         for slot, read in self.loaded:
             read.uses -= slot >= place.end - place.operands

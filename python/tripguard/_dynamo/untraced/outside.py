@@ -1,6 +1,7 @@
 """What untraced code learns from outside Python's objects. A guard asks each of these questions again."""
 
 import hashlib
+import importlib.util
 import os
 import stat
 import time
@@ -17,6 +18,7 @@ _SWITCHES = """
     flash_sdp_enabled
 """
 _GETTERS = [getattr(torch._C, f"_get_{it}", None) for it in _SWITCHES.split()] + [torch.is_anomaly_enabled]
+_GETTERS += [torch.get_autocast_dtype, torch.initial_seed, torch.cuda.initial_seed, os.getcwd]
 if torch.distributed.is_available():
     _GETTERS += [getattr(torch.distributed, it) for it in ("is_initialized", "get_rank", "get_world_size")]
 GETTERS = {id(it) for it in _GETTERS if it}
@@ -41,9 +43,9 @@ def file_contents(path: Any) -> str:
     return digest
 
 
-def file_kind(path: Any) -> tuple[int, int]:
-    found = os.stat(path)
-    return stat.S_IFMT(found.st_mode), found.st_size * stat.S_ISREG(found.st_mode)
+def module_origin(name: str, package: str | None = None) -> object:
+    """None if the module cannot be found."""
+    return (spec := importlib.util.find_spec(name, package)) and str(spec.origin)
 
 
 def folder_contents(path: Any) -> tuple[Any, ...]:

@@ -80,7 +80,7 @@ class Read:
             return may_be_kept
         if not self.is_read_first or not self.uses or self.changed_in in memo_runs:
             return False
-        return may_be_kept if Use.BOUNDED in self.used_as else is_kept and self.written_in != self.last_run
+        return may_be_kept
 
 
 def _is_for_the_compile(read: Read) -> bool:
@@ -177,6 +177,14 @@ class Reads:
         read.see(value)
         read.last_run, self.kept_facts = self.run, None
         return read
+
+    def has_own_state(self) -> bool:
+        """Whether the code has changed a value that it had read, other than to fill it in."""
+        reads = (it for by_place in self._reads.values() for it in by_place.values())
+        changed = (
+            it for it in reads if not steps.is_same(it.step, it.value, steps.take(it.step, it.key, it.owner))
+        )
+        return any(it.is_read_first and not it.is_first_use for it in changed)
 
     def _lasting(self) -> list[Read]:
         """Without the code's own state: what it has changed for good, as it does a counter.

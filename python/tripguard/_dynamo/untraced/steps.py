@@ -2,8 +2,10 @@
 
 import array
 import collections
+import ctypes
 import enum
 import gc
+import os
 import sys
 import types
 import weakref
@@ -26,6 +28,7 @@ ANSWERS = frozenset(
 """These give plain data about an object, and not a part of it."""
 
 _SCALARS = (int, float, complex, str, bytes, bytearray, array.array)
+_C_DATA = ctypes.Array.__mro__[1]
 added_globals = {"__warningregistry__"}
 """Globals that are not the program's: the one that a warning adds, and each that Dynamo is seen to add."""
 
@@ -61,7 +64,7 @@ def is_array(value: object) -> bool:
 
 def is_data(value: object) -> bool:
     """Whether all of its state is a string of bytes."""
-    return is_array(value) or issubclass(type(value), _SCALARS)
+    return is_array(value) or issubclass(type(value), (*_SCALARS, _C_DATA))
 
 
 def is_empty(value: object) -> bool:
@@ -103,6 +106,8 @@ def _take(step: Step, key: Any, owner: Any) -> Any:
             return owner(*key[0], **dict(key[1]))
         case "bytes" if is_array(owner):
             return str(owner.dtype), owner.shape, owner.tobytes()
+        case "bytes" if issubclass(type(owner), _C_DATA):
+            return bytes(owner)
         case "bytes":
             return next(it for it in _SCALARS if issubclass(type(owner), it)).__repr__(owner)
         case "version" | "identity" if storage_key(owner) != key:
@@ -145,6 +150,10 @@ def is_same(step: Step, old: Any, new: Any) -> bool:
         olds, news = ([*it, *it.values()] if type(it) is dict else it for it in (old, new))
         return len(olds) == len(news) and all(
             a is b or is_same("key", a, b) for a, b in zip(olds, news, strict=True)
+        )
+    if type(old) is os.stat_result:  # reading a file moves its time of access
+        return all(
+            getattr(old, it) == getattr(new, it) for it in ("st_mode", "st_ino", "st_size", "st_mtime_ns")
         )
     if type(old) in (types.MethodType, types.BuiltinMethodType):
         return old.__self__ is new.__self__ and old.__name__ == new.__name__

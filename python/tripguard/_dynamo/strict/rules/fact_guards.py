@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tripguard._dynamo.untraced import steps as ways
-from tripguard._dynamo.untraced.facts import Fact, Path
+from tripguard._dynamo.untraced.facts import Fact, Path, Taken
 from tripguard._engine import guards, steps
 from tripguard._engine.kinds import GuardKind, StepKind
 from tripguard._objects.lookups import ABSENT
@@ -88,9 +88,9 @@ def _step(root: GuardCursor, path: Path, sources: Sources) -> GuardCursor:
     if path not in managers:
         parent = _follow(root, path.parent, sources)
         native = _native_step(path, parent.value) if path.value is not ABSENT else None
-        step = native.native() if native else steps.Spelled(ways.take, path.step, path.key)
-        if isinstance(step, steps.Spelled):
-            step.spelling = path.last_step()
+        step = native.native() if native else Taken(ways.take, path.step, path.key)
+        if isinstance(step, Taken):
+            step.is_in_a_namespace = path.is_in_a_namespace()
         # PyTorch would merge two steps that have the same text.
         managers[path] = parent.step("lambda", f"{path.way()} <{len(managers)}>", path.value, step).manager
     return GuardCursor(root.builder, root.guard, managers[path], path.way(), path.value)
