@@ -216,18 +216,15 @@ def test_a_load_builds_no_kernel_and_runs_no_compiler(job, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("config", "name", "has_a_record"),
-    [
-        (torch._inductor.config, "fx_graph_cache", True),
-        (torch._functorch.config, "enable_autograd_cache", False),
-    ],
+    ("config", "name"),
+    [(torch._inductor.config, "fx_graph_cache"), (torch._functorch.config, "enable_autograd_cache")],
     ids=["Inductor's", "AOTAutograd's"],
 )
-def test_a_graph_starts_warm_without_one_of_pytorchs_caches(job, replays, config, name, has_a_record):
+def test_a_graph_starts_warm_without_one_of_pytorchs_caches(job, replays, config, name):
     with config.patch({name: False}):
         assert job.run("target = lambda x: x @ x", "inductor").traced and job.said == []
         assert not job.run("target = lambda x: x @ x", "inductor").traced
-    assert bool(replays) is not has_a_record
+    assert replays  # a change to the compiler must take effect, as on stock
 
 
 CUSTOM = """
@@ -387,6 +384,17 @@ def test_a_formula_that_is_given_to_pytorchs_operator_before_enable_misses(job):
         torch.ops.aten.cosh.default._dispatch_cache.clear()  # a new process has chosen no kernel yet
         assert job.run(source).traced
     torch.ops.aten.cosh.default._dispatch_cache.clear()
+    assert not job.run(source).traced
+
+
+def test_a_rule_that_is_given_to_pytorchs_operator_in_python_misses(job):
+    operator, source = torch.ops.aten.hardswish.default, "target = lambda x: F.hardswish(x)"
+    job.run(source)
+    with mock.patch.dict(operator.py_kernels):
+        operator.py_impl(torch._C.DispatchKey.Autograd)(lambda x: x * 5)
+        torch.compile(job.start(source).target, backend="aot_eager")(torch.ones(4))
+        assert job.traced
+    operator._dispatch_cache.clear()
     assert not job.run(source).traced
 
 

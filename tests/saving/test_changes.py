@@ -224,13 +224,14 @@ def test_a_package_that_is_installed_or_upgraded(job, tmp_path, monkeypatch):
 
 def test_a_constant_result_is_asked_for_again(job, tmp_path):
     source = f"""
+        from numpy import fromfile  # it opens the file in C, where no guard looks
+
         path = {str(tmp_path / "f")!r}
-        gain = torch.compiler.assume_constant_result(lambda power: len(os.readlink(path)) ** power)
+        gain = torch.compiler.assume_constant_result(lambda power: len(fromfile(path, "u1")) ** power)
         target = lambda x: x * gain(2)
     """
     for text, traced in (("ab", 1), ("cd", 0), ("abc", 1)):
-        (tmp_path / "f").unlink(missing_ok=True)
-        (tmp_path / "f").symlink_to(text)
+        (tmp_path / "f").write_text(text)
         assert job.run(source).traced == traced
     assert "gives another result" in job.said[0]
 

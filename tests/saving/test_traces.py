@@ -123,6 +123,79 @@ def test_a_constant_result_is_asked_for_once_even_if_the_entry_is_rejected(job, 
     assert compiled(torch.ones(1, dtype=torch.double)).item() == 0
 
 
+def on_stock_and_twice(job, source, seeds=(0, 0)):
+    """What the second of two starts gives, and what stock gives in its place."""
+
+    def start(seed, is_stock=False):
+        module = job.start(source)
+        if is_stock:
+            tripguard.disable()
+        torch.manual_seed(seed), random.seed(seed)
+        result = torch.compile(module.target, backend="aot_eager")(torch.ones(1))
+        return result.tolist(), result.dtype, getattr(module, "state", None)
+
+    expected = start(seeds[1], is_stock=True)
+    start(seeds[0])
+    return start(seeds[1]), expected
+
+
+@pytest.mark.parametrize(
+    ("question", "context", "is_loaded"),
+    [
+        ("torch.is_grad_enabled()", "torch.no_grad()", False),
+        ("torch.is_autocast_enabled('cpu')", "torch.autocast('cpu')", False),
+        ("torch.compiler.is_compiling()", "torch.enable_grad()", True),
+    ],
+)
+def test_a_constant_result_is_asked_for_in_the_state_of_the_trace(job, question, context, is_loaded):
+    source = f"""
+        gain = torch.compiler.assume_constant_result(lambda: 2 + {question})
+
+        def target(x):
+            with {context}:
+                return x * gain()
+    """
+    actual, expected = on_stock_and_twice(job, source)
+    assert actual == expected and job.loaded_entries == is_loaded
+
+
+@pytest.mark.parametrize("draw", ["random.random()", "torch.rand(1).item()"])
+def test_a_trace_after_a_rejected_entry_draws_as_on_stock(job, draw):
+    source = f"""
+        import random
+
+        draw = torch.compiler.assume_constant_result(lambda: {draw})
+        target = lambda x: x * draw() - draw()
+    """
+    actual, expected = on_stock_and_twice(job, source, seeds=(0, 1))
+    assert actual == expected and job.rejected_entries
+
+
+def test_untraced_code_runs_as_often_before_a_graph_break(job):
+    source = """
+        state = 0
+
+        @torch.compiler.allow_in_graph
+        def counted(x):
+            global state
+            state += 1
+            return x * state
+
+        def target(x):
+            y = counted(x)
+            torch._dynamo.graph_break()
+            return y + 1
+    """
+    actual, expected = on_stock_and_twice(job, source)
+    assert actual == expected
+
+
+def test_a_replaced_kernel_draws_its_own_numbers(job, monkeypatch):
+    monkeypatch.setattr(torch, "relu", lambda x: x * random.random())
+    actual, expected = on_stock_and_twice(job, "target = lambda x: F.relu(x)", seeds=(0, 1))
+    assert actual == expected
+
+
 def test_untraced_code_fills_in_its_settings_as_in_a_trace(job):
     source = """
         GAIN, MEMO = None, {}

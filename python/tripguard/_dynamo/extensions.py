@@ -10,6 +10,7 @@ import functools
 import hashlib
 import os
 import re
+import types
 import uuid
 from collections.abc import Iterable
 
@@ -17,7 +18,7 @@ import torch
 from torch._library import custom_ops
 
 from tripguard._objects import owners
-from tripguard._objects.fingerprints import digest
+from tripguard._objects.fingerprints import code_digest, digest
 
 _PYTORCHS = ("aten", "prim", "prims", "profiler", "streams", "_c10d_functional", "_c10d_functional_autograd")
 _DISPATCHER = "_ZN3c1010Dispatcher13realSingletonEv"
@@ -89,4 +90,17 @@ def overrides() -> str:
     found = _foreign_kernels({f"aten::{name}" for _, name, key in in_python if key != "Meta"})
     if (libraries := _all()) and (in_cpp := [it for it in _kernels_in_cpp(libraries) if it not in found]):
         found += [*in_cpp, libraries]
+    return digest(found) if found else ""
+
+
+def rules_in_python() -> str:
+    """A digest of the rules that others have given to PyTorch's own operators with `py_impl`."""
+    packets = (it for it in vars(torch.ops.aten).values() if type(it) is torch._ops.OpOverloadPacket)
+    overloads = (vars(it)[name] for it in packets for name in it._dir if name in vars(it))
+    rules = ((it, key, rule) for it in overloads for key, rule in it.py_kernels.items())
+    found = sorted(
+        f"{operator} {key} {code_digest(rule.__code__)}"
+        for operator, key, rule in rules
+        if type(rule) is types.FunctionType and owners.of_file(rule.__code__.co_filename) in owners.USERS
+    )
     return digest(found) if found else ""

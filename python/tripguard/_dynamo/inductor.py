@@ -37,6 +37,12 @@ def _refresh(ignored: str) -> None:
     texts[ignored] = ", ".join(map("=".join, kept))
 
 
+def caches_graphs(backend: Any) -> bool:
+    from torch._inductor import config
+
+    return bool((options_of(backend) or {}).get("fx_graph_cache", config.fx_graph_cache))
+
+
 def options_of(backend: Any) -> dict[str, Any] | None:
     """The settings that `options=` and `mode=` override, or None for a backend that is not Inductor."""
     while not isinstance(backend, torch._TorchCompileInductorWrapper):

@@ -88,7 +88,7 @@ class Keys:
             # Inputs that overlap are compiled as views of their base.
             overlaps = (it for group in self._bases.values() if len(group) > 1 for it in group)
             bases = tuple(it is not None and self._tensor(it, None) for it in list(overlaps))
-        return graph, given, bases, self._known_of_symbols(), self._settings(backend), _thread_state()
+        return graph, given, bases, self._known_of_symbols(), self._settings(backend), thread_state()
 
     def _all(self, values: Iterable[object]) -> Hashable:
         return tuple(map(self.of, values))
@@ -255,7 +255,7 @@ def _pairs(symbolic: list[Any], real: list[int]) -> Iterable[tuple[Any, int]]:
     return zip(symbolic, real, strict=True)
 
 
-def _thread_state() -> Hashable:
+def thread_state() -> Hashable:
     C = torch._C
     if C._len_torch_dispatch_stack() or C._functorch.peek_interpreter_stack() is not None:
         raise Unequal("it is compiled under a dispatch mode or a function transform")

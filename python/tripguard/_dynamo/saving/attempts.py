@@ -18,6 +18,7 @@ from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.runtime.entries import managed_entry
 from tripguard._dynamo.saving import frozen, observations
+from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.strict.framework.trace import takes_guards
 from tripguard._dynamo.variants import budget
 
@@ -74,7 +75,13 @@ def _tracing(original: Any, translator: Any) -> None:
             original(translator)
     except (exc.SpeculationRestartAnalysis, exc.Unsupported, exc.SkipFrame) as error:
         is_the_last = not isinstance(error, exc.RestartAnalysis)
-        if not budget.current_variant() and not (is_the_last and translator.one_graph):
+        watch = assumptions.of(translator.output).scratch.watch
+        if watch and watch.graph.users_frames and (watch.graph.unknown_calls or watch.graph.has_own_state()):
+            reason = (
+                "its untraced code counts or draws numbers before a graph break, and would run less often"
+            )
+            seen.obstacles.append(NotSaveable(reason, "Mend that graph break"))
+        elif not budget.current_variant() and not (is_the_last and translator.one_graph):
             seen.failure = getattr(error, "gb_type", None) if isinstance(error, exc.Unsupported) else None
             # If these cannot be saved, the entry still can. Its files and its own guards keep it right.
             with contextlib.suppress(Exception):

@@ -20,7 +20,7 @@ from torch.fx._lazy_graph_module import _make_graph_module, _use_lazy_graph_modu
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
-from tripguard._dynamo import assumptions, extensions, names, operators
+from tripguard._dynamo import assumptions, extensions, inductor, names, operators
 from tripguard._dynamo.hooks.patches import first_line
 from tripguard._dynamo.saving import fakes, fx_graphs, graphs, kernels, settings, shared_graphs
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
@@ -38,6 +38,8 @@ def _is_known(used: Any) -> bool:
         return extensions.is_pytorchs(operators.name_of(used))
     if issubclass(type(used), torch._ops.HigherOrderOperator):
         return used.name() in operators.OF_GRAPHS
+    if type(used) is types.FunctionType:  # as when a program has replaced a function that `F.relu` calls
+        return owners.of_namespace(used.__globals__) not in owners.USERS
     return (
         type(used) is not types.BuiltinFunctionType
         or not used.__module__
@@ -112,6 +114,8 @@ class BackendCall:
         self.is_vouched_for = _is_plain(module, inputs)
         # The user's untraced code may ask C for the time or a random number, which no guard sees.
         self.is_vouched_for &= not assumptions.of(output).graph_functions
+        # Who turns Inductor's cache off wants it to compile again, as after a change to its lowerings.
+        self.is_vouched_for &= backend != "inductor" or inductor.caches_graphs(output.compiler_fn)
         self.recording = graphs.Recording(backend) if self.is_vouched_for and backend != "eager" else None
 
     def run(self, call: Callable[[], Any]) -> Any:

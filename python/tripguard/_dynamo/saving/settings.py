@@ -132,7 +132,7 @@ def of_compile(callback: Any, backend: Any) -> dict[str, str]:
     found = {**_installation(), **dict(_devices()), "the backend": _backend_name(backend)}
     found["fullgraph"] = str(isinstance(callback._torchdynamo_orig_backend, convert_frame.ConvertFrameAssert))
     found["override_cudagraphs"] = str(utils._get_cudagraph_override())
-    found["the kernels that replace PyTorch's"] = f"#{extensions.overrides()}"
+    found["the kernels that replace PyTorch's"] = f"#{extensions.overrides()}{extensions.rules_in_python()}"
     found["error_on_graph_break"] = str(utils._get_error_on_graph_break())
     if found["the backend"] == "inductor" and inductor.freezes(backend):
         raise NotSaveable("Inductor's freezing compiles in the values of its parameters", "Turn freezing off")
