@@ -354,6 +354,7 @@ def ranks():
         fake = types.SimpleNamespace(real_obj=None, wrapped_obj=None, script_class_name="")
         torch._inductor.codecache.FxGraphCachePickler._reduce_fake_script_object(None, fake)
         torch.distributed.tensor._utils.compute_local_shape_and_global_offset((2,), mesh, [])
+        run(lambda x, group: x * group.size() * (group == group), X, torch.distributed.group.WORLD)
         torch.distributed.destroy_process_group()
 
 

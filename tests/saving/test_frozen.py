@@ -11,8 +11,10 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import tripguard
+from tripguard._cli import main
 
 from .test_folder import OTHER, PLAIN, warnings_of
+from .test_traces import frames_shown_to_dynamo
 
 SCALED = "SCALE = {}\ndef target(x):\n    return x * SCALE"
 BREAKS = """
@@ -69,6 +71,56 @@ def test_the_error_names_other_causes(job, tmp_path):
         tripguard.enable(frozen=True)
 
 
+UNSAVEABLE = "def target(x):\n    return x + id(target) % 1"
+
+
+def test_the_error_names_the_line_that_the_bake_could_not_save(job, tmp_path, monkeypatch):
+    assert job.run(UNSAVEABLE).unsaveable_entries == 1 and job.files() == []
+    monkeypatch.setenv("TRIPGUARD_CACHE_KEY", "one secret")
+    assert main(["cache", "copy", str(job.folder), url := f"file://{tmp_path}/store"]) == 0
+    monkeypatch.setenv("TRIPGUARD_CACHE_LOCAL", str(tmp_path / "local"))
+    for cache in (job.folder, url):
+        with pytest.raises(
+            tripguard.FrozenError, match=r"could not save it, because of program\.py:3\. Move"
+        ):
+            job.run(UNSAVEABLE, cache=cache, frozen=True)
+    assert main(["cache", "clear", str(job.folder)]) == 0 and list(job.folder.iterdir()) == []
+
+
+GIVES_UP = """
+    def target(x):
+        x = x + id(target) % 1 if USES_AN_ADDRESS else x
+        for _ in range(2):
+            x = x.sin()
+            if IS_LOUD:
+                torch._dynamo.graph_break()
+        return x
+
+    USES_AN_ADDRESS, IS_LOUD = True, {}
+"""
+
+
+@pytest.mark.parametrize("suppresses", [False, True])
+def test_a_frame_that_dynamo_gives_up_on_passes_though_its_guards_cannot_be_saved(job, suppresses):
+    with torch._dynamo.config.patch(suppress_errors=suppresses):
+        assert job.run(GIVES_UP.format(True)).files() == []
+        assert job.run(GIVES_UP.format(True), frozen=True).traced == 0
+        with pytest.raises(tripguard.FrozenError, match="target"):
+            job.run(GIVES_UP.format(False), frozen=True)
+        assert job.entries == 0
+
+
+def test_a_frame_is_given_up_on_for_good_whatever_objects_it_has_met(job):
+    source = """
+        def target(x, steps):
+            return x if steps is not None else -x
+
+        run = lambda it: it(torch.ones(2), (step for step in range(2)))
+    """
+    assert len(job.run(source).files()) == 1
+    assert frames_shown_to_dynamo(lambda: job.run(source, frozen=True)) == 0
+
+
 def test_a_backward_graph_that_the_bake_never_ran_is_named_and_then_added(job):
     from torch._inductor.utils import fresh_cache
 
@@ -99,6 +151,13 @@ def test_each_hit_miss_and_key_is_logged(job, caplog):
     assert [it.split()[1].rstrip(",") for it in said] == ["miss", "saved", "hit", "miss", "saved"]
     key = job.files()[0].parts[-4]
     assert all(key in it for it in said) and "SCALE: 2 -> 3" in said[3] and "PyTorch's version" in caplog.text
+
+
+def test_a_frame_with_no_tensor_is_no_miss(job, caplog):
+    helper = "def helper():\n    for _ in range(2):\n        print(end='')\n"
+    with caplog.at_level(logging.INFO, "tripguard"):
+        job.run(f"{helper}def target(x):\n    helper()\n    return x + 1")
+    assert "target: miss" in caplog.text and "helper" not in caplog.text
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")

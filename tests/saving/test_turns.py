@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch")
 
 import torch.distributed as dist
 
-from tripguard._dynamo.saving import events, turns
+from tripguard._dynamo.saving import events, remarks, turns
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")
@@ -79,6 +79,14 @@ def test_one_waiter_takes_over_from_a_compiler_that_dies(job, ranks):
     ranks.start(lambda: (ranks.await_waiters(3), os.kill(os.getpid(), signal.SIGKILL)))
     ranks.others(3)
     assert ranks.traces(3) == [0, 0, 1] and not any(job.folder.glob("*.lock"))
+
+
+def test_nobody_waits_for_an_entry_that_could_not_be_saved_before(job, monkeypatch):
+    source = "def target(x):\n    return x + (id(target) % 1 if USES_AN_ADDRESS else 1)\nUSES_AN_ADDRESS = {}"
+    monkeypatch.setattr(turns.Turn, "take", lambda *_, asked=(asked := []): asked.append(None) or "alone")
+    for uses_an_address, turns_so_far in ((True, 1), (True, 1), (False, 1), (0, 2)):
+        remarks._made_here.clear()
+        assert job.run(source.format(uses_an_address), "eager").traced == 1 and len(asked) == turns_so_far
 
 
 def spin():

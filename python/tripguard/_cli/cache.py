@@ -138,7 +138,7 @@ def _copy(source: Place, target: Place) -> int:
     left_out: collections.Counter[str] = collections.Counter()
     columns = "Copying", progress.BarColumn(), progress.TaskProgressColumn(), progress.DownloadColumn()
     with progress.Progress(*columns, console=console.Console(stderr=True)) as bar:
-        kinds = [[it for it in files if it.kind == kind] for kind in ("blob", "index", "entry")]
+        kinds = [[it for it in files if it.kind == kind] for kind in ("blob", "index", "remark", "entry")]
         task = bar.add_task("", total=sum(it.size for alike in kinds for it in alike))
         for batch in (it for alike in kinds for it in _contents(source, alike)):
             ready: dict[str, bytes] = {}
@@ -167,8 +167,8 @@ def _for_the_target(
         _opened(data, blobs)
     if file.kind == "blob" or key is None:
         return file.name, data
-    renamed = f"{file.name.rpartition('/')[0]}/{archives.index_name(key)}"
-    return renamed if file.kind == "index" else file.name, archives.signed(data, key)
+    renamed = archives.named_for(file.name.rpartition("-")[0], key)
+    return file.name if file.kind == "entry" else renamed, archives.signed(data, key)
 
 
 def _clear(cache: Place) -> int:

@@ -81,7 +81,7 @@ MODULE_METHOD = Hook(_MODULE, _METHOD, "lookups")
 OPTIMIZER_METHOD = Hook(".variables.optimizer:OptimizerVariable", _METHOD, "lookups", inherited_since=15)
 AUTOGRAD_FUNCTION_METHOD = Hook(".variables.misc:AutogradFunctionVariable", _METHOD, "autograd_functions")
 TORCH_FUNCTION_CALL = Hook(
-    ".variables.torch:TorchInGraphFunctionVariable", _CALL, "torch_state untraced_code"
+    ".variables.torch:TorchInGraphFunctionVariable", _CALL, "torch_state untraced_code saving"
 )
 TENSOR_INIT = Hook(_TENSOR, "__init__(self, ...)", "tensor_methods")
 TENSOR_GETATTR = Hook(_TENSOR, _GETATTR, "tensor_methods tensor_properties hidden_methods blind_spots")
@@ -517,6 +517,9 @@ SHARD_SIZED = Hook(
 OBJECT_HASHED = Hook(
     "torch._inductor.codecache:FxGraphCachePickler", {14: "_reduce_fake_script_object(self, t)"}, "saving"
 )
+_OPAQUE = ".variables.script_object:CustomClassObjectVariable"
+OPAQUE_METHOD = Hook(_OPAQUE, {14: _METHOD}, "saving")
+OPAQUE_COMPARED = Hook(_OPAQUE, {14: "tp_richcompare_impl(self, tx, other, op)"}, "saving")
 _MESH = "torch.distributed.device_mesh:DeviceMesh"
 RANK_ASKED = (
     Hook("torch.distributed:ProcessGroup", {14: Name("rank")}, "saving"),
@@ -532,6 +535,7 @@ def _called_for_saving(owner: str, signature: str) -> Hook:
 
 SAVING = (
     _called_for_saving(".convert_frame", "get_compile_id(frame_state)"),
+    _called_for_saving(".convert_frame", "has_tensor_in_frame(frame)"),
     _called_for_saving(".convert_frame", "preserve_global_state(fn)"),
     _called_for_saving(".trace_rules", "_maybe_init_lazy_module(obj)"),
     _called_for_saving(".trace_rules", "lookup_callable(obj)"),

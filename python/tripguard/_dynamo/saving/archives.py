@@ -77,8 +77,9 @@ def signed(data: bytes, key: bytes | None) -> bytes:
     return _sealed(data[: -2 * _DIGITS], key)
 
 
-def index_name(key: bytes | None) -> str:
-    return f"index-{_signature(key, b'index').decode()[:8] if key else '0' * 8}"
+def named_for(stem: str, key: bytes | None) -> str:
+    """Each key has a file of its own, so that a job with the wrong one spoils nothing for the others."""
+    return f"{stem}-{_signature(key, b'index').decode()[:8] if key else '0' * 8}"
 
 
 def pack(archive: Archive, key: bytes | None) -> tuple[bytes, dict[str, bytes]]:

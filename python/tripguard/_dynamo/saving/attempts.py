@@ -5,7 +5,6 @@ what caused the break, and a frame that Dynamo gives up on has no entry at all. 
 inherit either once the cause is gone, so loading checks the guards of the failed attempts too.
 """
 
-import contextlib
 from typing import Any, NamedTuple
 
 from torch._C._dynamo import eval_frame as frame_hooks
@@ -19,6 +18,7 @@ from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.runtime.entries import managed_entry
 from tripguard._dynamo.saving import frozen, observations
 from tripguard._dynamo.saving.errors import NotSaveable
+from tripguard._dynamo.saving.events import log
 from tripguard._dynamo.strict.framework.trace import takes_guards
 from tripguard._dynamo.variants import budget
 
@@ -42,10 +42,21 @@ class GaveUp(NamedTuple):
         return ConvertFrameReturn(frame_exec_strategy=strategy)
 
 
-def _guard_the_calls(output: Any, seen: observations.Observations) -> None:
+def _leads_somewhere(translator: Any, source: Any) -> bool:
+    """Dynamo makes up some sources that it never guards. It would log a guard on one as an error."""
+    try:
+        source.get_value({"G": translator.f_globals, "L": translator.f_locals}, {}, {})
+    except Exception as error:
+        return isinstance(error, NameError)  # of a helper that only guards have
+    return True
+
+
+def _guard_the_calls(translator: Any, seen: observations.Observations) -> None:
     """Dynamo has no guard on a function that it skips, nor yet on an operator. Either may cause a break."""
+    output = translator.output
     for source in filter(takes_guards, seen.called):
-        output.guards.add(source.make_guard(GuardBuilder.TYPE_MATCH))
+        if _leads_somewhere(translator, source):
+            output.guards.add(source.make_guard(GuardBuilder.TYPE_MATCH))
     for value in seen.wrapped.values():
         if issubclass(type(value), operators.KINDS) and not operators.is_builtin(value):
             operators.registrations.setdefault(operators.name_of(value), 0)
@@ -63,10 +74,12 @@ def _guard_manager(translator: Any) -> Any:
 
 def _tracing(original: Any, translator: Any) -> None:
     seen = observations.current()
-    if seen and seen.is_frozen:
+    if seen:
+        seen.was_traced = True
+    if seen and seen.is_frozen and not seen.may_look():
         seen.was_halted, translator.step = True, frozen.halt  # `run` has to clean up after it
         original(translator)
-    if seen is None or seen.obstacles:
+    if seen is None or seen.obstacles or seen.is_frozen:
         original(translator)
         return
     seen.called.clear()
@@ -84,13 +97,15 @@ def _tracing(original: Any, translator: Any) -> None:
         elif not budget.current_variant() and not (is_the_last and translator.one_graph):
             seen.failure = getattr(error, "gb_type", None) if isinstance(error, exc.Unsupported) else None
             # If these cannot be saved, the entry still can. Its files and its own guards keep it right.
-            with contextlib.suppress(Exception):
-                _guard_the_calls(translator.output, seen)
+            try:
+                _guard_the_calls(translator, seen)
                 parts = seen.dump_attempt(seen, managed_entry(_guard_manager(translator)))
                 if is_the_last:
                     seen.last_attempt = parts
                 else:
                     seen.failed_attempts.append(parts)
+            except Exception as obstacle:
+                log.debug("the guards of a failed attempt cannot be saved: %s", str(obstacle))
         raise
 
 

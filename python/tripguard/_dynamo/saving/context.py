@@ -15,6 +15,7 @@ from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.folder import Folder
 from tripguard._dynamo.saving.index import Index
 from tripguard._dynamo.saving.reading import Reader
+from tripguard._dynamo.saving.remarks import Remarks
 from tripguard._dynamo.untraced.steps import is_empty
 from tripguard._engine.builder import Built, Failure, Place, TreeBuilder
 from tripguard._engine.guards import DictHas
@@ -92,9 +93,17 @@ class Context:
         return Index(self.cache.folder, self.subfolder, self.key, self.frame, self.prepare)
 
     @functools.cached_property
+    def remarks(self) -> Remarks:
+        return Remarks(self.cache.folder, f"{self.subfolder[:16]}/{self.key[:16]}")
+
+    @functools.cached_property
     def prepare(self) -> Callable[[], object]:
         """To be called before an entry is compared with the call."""
         return functools.cache(functools.partial(optimizers.fill_in_state, self.frame))
+
+    @property
+    def has_a_key(self) -> bool:
+        return "the function's code" in self.settings
 
     @property
     def title(self) -> str:

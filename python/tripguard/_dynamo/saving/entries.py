@@ -112,6 +112,7 @@ def dump(
     generated = {name: frame.f_globals[name] for name in seen.generated if name in frame.f_globals}
     with torch._C.DisableTorchFunction():
         writer = _writer_for(frame, built, seen, speller(frame, built), generated)
+        writer.guards_code = guarded is not None
         for name in generated.keys() & seen.resumes.keys():
             generated[name] = bytecode.resume_function(writer, *seen.resumes[name], resumes_directly)
         parts = {"texts": writer.write_texts()}

@@ -14,7 +14,7 @@ from typing import Any
 from tripguard._dynamo.assumptions import Question, assumed
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
-from tripguard._dynamo.saving import descriptions
+from tripguard._dynamo.saving import descriptions, opaque
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.reading import Reader
 from tripguard._dynamo.saving.writing import READER, Call, Writer
@@ -60,9 +60,12 @@ def checks(asked: Iterable[Question], writer: Writer) -> Iterator[Call]:
         _, function, arguments = question
         # Skip a question about a class that cannot be found: the traced code, which is guarded, made it.
         if all(writer.locations.find(it) for it in (function, *arguments) if isinstance(it, type)):
-            writer.texts.require_known(arguments)
-            yield Call(_same_answer, READER, question, digest(writer.salt, _answer(function, arguments)))
+            writer.texts.require_known(tuple(it for it in arguments if not opaque.is_opaque(it)))
+            if (written := opaque.as_written(arguments, writer)) is not None:
+                expected = digest(writer.salt, _answer(function, arguments))
+                yield Call(_same_answer, READER, question._replace(arguments=written), expected)
 
 
 def install(patches: Patches) -> None:
     patches.before([manifest.SKIPPED_FUNCTION_CALL, manifest.CLASS_CALL], _called)
+    opaque.install(patches)

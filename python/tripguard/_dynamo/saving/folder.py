@@ -2,6 +2,7 @@
 
 FUNCTION/KEY/PROBE/index-SIGNER           what to read from a call (see `index`)
 FUNCTION/KEY/PROBE/ANSWER/NNN-ID.tripguard  an entry. Its time of modification is that of its last use
+FUNCTION/KEY/WHAT-SIGNER                  a remark on a compile that has left no entry (see `remarks`)
 blobs/DIGEST                              a part of any number of entries
 DIGEST.lock                               some process is compiling (see `turns`)
 """
@@ -27,6 +28,7 @@ _KINDS = {
     "entry": rf"{_HEX}/{_HEX}/{_HEX}/[0-9a-f]{{4}}/\d{{3}}-{_HEX}\.tripguard",
     "old": rf"{_HEX}/{_HEX}-\d{{3}}-{_HEX}\.tripguard",  # of format 1
     "index": rf"{_HEX}/{_HEX}/{_HEX}/index-[0-9a-f]{{8}}",
+    "remark": rf"{_HEX}/{_HEX}/(?:unsaved|given-up)-[0-9a-f]{{8}}",
     "blob": "blobs/[0-9a-f]{64}",
     "lock": rf"{_HEX}\.lock",
 }
@@ -242,7 +244,9 @@ class Folder:
 
     def _evict(self, files: list[File], newest: str, wanted: float) -> int:
         """Remove the least recently used entries, with all that only they need. Returns the bytes freed."""
-        entries = sorted((it for it in files if it.kind in ("entry", "old")), key=lambda it: it.used)
+        entries = sorted(
+            (it for it in files if it.kind in ("entry", "old", "remark")), key=lambda it: it.used
+        )
         shared = {it.name: it for it in files if it.kind in ("blob", "index")}
         indexes = collections.defaultdict(list)
         for name in shared:

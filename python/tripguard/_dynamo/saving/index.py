@@ -183,8 +183,7 @@ def _answer(branch: str, rows: list[Row], frame: Any) -> str:
 
 
 def file_name(branch: str, key: bytes | None) -> str:
-    """Each key has a file of its own, so that a job with the wrong one spoils nothing for the others."""
-    return f"{branch}/{archives.index_name(key)}"
+    return archives.named_for(f"{branch}/index", key)
 
 
 class Index:
@@ -220,7 +219,7 @@ class Index:
     def matches(self, *, is_local: bool = False) -> Iterator[str]:
         """The entries that may fit. The remote store is asked only once the folder's are used up."""
         for children in self._listers()[: 1 if is_local else None]:
-            places = filter(None, map(self._place, list(children(self._top))))
+            places = filter(None, map(self._place, [it for it in children(self._top) if not kind_of(it)]))
             found = [it for place in places for it in children(place) if kind_of(it) == "entry"]
             # In the order of their compiles: one for fixed sizes comes first, and runs faster.
             yield from sorted(found, key=lambda it: (it.rpartition("/")[2][:3], -self._folder.last_use(it)))

@@ -105,6 +105,8 @@ class Loader:
             name = index.turn_name()
             if not may_wait or self._folder.is_read_only or name in waited or len(waited) == _MOST_WAITS:
                 return None
+            if context.remarks.expect_no_entry():
+                return None
             say = functools.partial(log.info, "%s: waiting for another process to compile it", context.name)
             self.turn, asked = Turn(self._folder.path / name), time.perf_counter()
             state = self.turn.take(deadline, say)

@@ -84,6 +84,9 @@ class Observations:
     is_awaited: Callable[[], bool] = bool
     """Whether other processes need this entry as soon as it is compiled."""
     is_frozen: bool = False
+    may_look: Callable[[], bool] = bool
+    """Whether a frozen job may let Dynamo trace the frame, as long as it compiles nothing."""
+    was_traced: bool = False
     was_halted: bool = False
     """Whether Dynamo has begun a trace that is forbidden."""
     probes: dict[bytes, list[Any]] = dataclasses.field(default_factory=dict)
@@ -183,6 +186,9 @@ def _among_ranks(seen: Observations, call: backend_calls.BackendCall, module: An
 
 def _calling_backend(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     seen = _current.get()
+    if seen and seen.is_frozen:
+        seen.was_halted = True
+        frozen.halt()
     if seen and seen.addresses and _has_an_address(module, seen.addresses):
         seen.obstacles.append(NotSaveable(_COMPUTES_WITH_AN_ADDRESS))
     if seen is None and (carried := cargo.current.get()):  # an entry is being loaded

@@ -80,7 +80,9 @@ def _write(context: Context, seen: Observations, parts: entries.Parts, number: i
 
 
 def save_giving_up(context: Context, seen: Observations, outcome: Any) -> None:
-    if outcome.apply_to_code and seen.last_attempt:
+    if outcome.apply_to_code and seen.was_traced and not seen.last_attempt and context.has_a_key:
+        context.remarks.add("given-up")
+    elif outcome.apply_to_code and seen.last_attempt:
         with contextlib.suppress(OSError):  # saving an entry will warn of it
             at_the_limit = bool((miss := history.current.get()) and miss.gives_up)
             gave_up = GaveUp.of(outcome, seen.failure)
@@ -130,11 +132,13 @@ def save_entry(context: Context, seen: Observations, guarded: Any) -> None:
             )
         tally.unsaveable_entries += 1
         obstacle = obstacle_of(error)
-        reason = (
-            f"{obstacle}, at {context.cache.wording.line(context.frame, obstacle.stack)}. {obstacle.remedy}."
-        )
+        line = context.cache.wording.line(context.frame, obstacle.stack)
+        reason = f"{obstacle}, at {line}. {obstacle.remedy}."
+        if context.has_a_key and not isinstance(error, OSError):
+            context.remarks.add("unsaved", f"{line}. {obstacle.remedy}")  # the reason may spell out a key
         log.info("%s: not saved: %s", context.name, reason)
         context.report(Event("unsaveable", (reason,), time.perf_counter() - began))
     else:
+        context.remarks.withdraw()
         tally.saved_entries += 1
         context.report(Event("saved", (), time.perf_counter() - began))

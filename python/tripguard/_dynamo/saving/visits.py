@@ -77,6 +77,15 @@ def _require_saveable(code: Any, callback: Any, wording: Wording) -> None:
             raise NotSaveable(reason, remedy)
 
 
+def _settle_config() -> None:
+    """Inductor's first compile patches this setting, which leaves it marked as set by the user.
+
+    The guards of a traced collective read that mark. So a process that only loads must have it too.
+    """
+    with torch.compiler.config.patch(compile_on_one_rank=torch.compiler.config.compile_on_one_rank):
+        pass
+
+
 class Visit:
     """It holds the frame, so it must not outlive the miss."""
 
@@ -94,6 +103,8 @@ class Visit:
         try:
             _require_saveable(code, callback, cache.wording)
             context.settings = settings.of_compile(callback, backend)
+            if context.settings["the backend"] == "inductor":
+                _settle_config()
             context.settings["the function's code"] = f"#{bytecode.fingerprint(frame.f_code)}"
         except Exception as error:
             self._obstacles.append(saver.obstacle_of(error))
@@ -119,10 +130,12 @@ class Visit:
     def raise_if_frozen(self) -> None:
         """Call this last: it turns the end of a forbidden trace into the user's error."""
         if self._seen.was_halted:
-            hint = "Fill the cache with a run that makes this call; explain() there names what it cannot save"
-            raise frozen.error(
-                self._context.title, f"would be traced: {self._why_it_missed()}. {hint}."
-            ) from None
+            context, hint = self._context, "Fill the cache with a run that makes this call"
+            if context.has_a_key and (cause := context.remarks.find("unsaved")):
+                hint = (
+                    f"An earlier run could not save it, because of {cause}; explain() in such a run says more"
+                )
+            raise frozen.error(context.title, f"would be traced: {self._why_it_missed()}. {hint}.") from None
 
     def _is_at_the_limit(self) -> bool:
         """Whether the function is at a recompile limit. Loading then leaves the miss to Dynamo."""
@@ -144,6 +157,7 @@ class Visit:
         seen, turn, cache = self._seen, self._loader.turn, context.cache
         log.info("%s: miss, under the key %s: %s", context.name, context.key[:16], self._why_it_missed())
         seen.is_frozen = cache.is_frozen and not self._loader.to_verify
+        seen.may_look = lambda: context.has_a_key and context.remarks.find("given-up") is not None
         if not cache.folder.is_read_only:
             is_shared = ranks.are_many() or ranks.may_change_device() or isinstance(cache.folder, Mirror)
             seen.is_awaited = lambda: is_shared or bool(turn and turn.is_awaited())
@@ -160,7 +174,9 @@ class Visit:
     def _end_compile(self, outcome: Any) -> None:
         context, seen, rejected = self._context, self._seen, self._loader.rejected
         seen.__exit__()
-        if outcome and self._loader.to_verify:
+        if seen.is_frozen:
+            seen.was_halted |= bool(outcome and outcome.guarded_code)
+        elif outcome and self._loader.to_verify:
             path, saved = self._loader.to_verify
             verification.compare(saved, seen.graph, context.name, path)
             tally.loaded_entries += 1
@@ -192,6 +208,8 @@ def visit(
     """Start a visit for a miss. None for a frame that Dynamo will not compile."""
     is_passed_over = config.disable or torch._C._len_torch_dispatch_stack() > 0
     if is_passed_over or trace_rules.check(frame.f_code, frame=frame):
+        return None
+    if convert_frame.is_generator(frame.f_code) or not convert_frame.has_tensor_in_frame(frame):
         return None
     if pending := trace_rules._lazy_module_init.keys() & sys.modules.keys():
         convert_frame.preserve_global_state(_prepare_libraries)(pending)

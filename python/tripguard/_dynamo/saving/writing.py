@@ -103,6 +103,8 @@ class Writer(pickle.Pickler):
         self.bound: dict[int, Any] = {}
         """The objects written by reference, by address. `Reader.bound` will have their counterparts."""
         self.blobs: dict[str, bytes] = {}
+        self.guards_code = True
+        """False for a failed attempt, whose guards only decide whether to trace again."""
         self._ties: list[Call] = []
         self._calls: dict[object, tuple[Call | None, object]] = {}
 
@@ -225,10 +227,13 @@ class Writer(pickle.Pickler):
             return Call(reading.attribute, self.way(location), "value")
         # Tripguard's own rules hold objects too, and guard all that they have seen read of those.
         is_only_held = id(value) in self.locations.held and id(value) not in self._wrapped
-        bound = Call(
-            reading.bind,
-            *self.check(location, descriptions.outline if is_only_held else descriptions.describe),
-        )
+        try:
+            check = self.check(location, descriptions.outline if is_only_held else descriptions.describe)
+        except NotSaveable:
+            if self.guards_code:
+                raise
+            check = self.check(location, descriptions.outline)
+        bound = Call(reading.bind, *check)
         self.bound[id(value)] = value
         # A trace may pin an object at one source, and read it through another.
         is_a_value = _core.is_constant(value) and not isinstance(value, type)
