@@ -4,11 +4,13 @@ It has a process of its own, since Dynamo's caches keep some hooks from firing t
 """
 
 import collections
+import contextlib
 import copy
 import ctypes
 import dataclasses
 import functools
 import gc
+import importlib
 import json
 import math
 import os
@@ -156,6 +158,13 @@ def hashed(x):
 class Passing(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         return operator(*args, **(kwargs or {}))
+
+
+@program
+def before_inductor_is_imported():
+    if survey.release() >= 14:
+        torch.compile(torch.neg)
+        assert not any(hasattr(it.owner(), "absent") for it in manifest.INDUCTOR_PACKAGES)
 
 
 @program
@@ -340,6 +349,10 @@ def the_backends_cache():
         torch.compile(torch.neg, options={"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})(X)
         config = types.SimpleNamespace(kwargs={}, num_warps=1, num_stages=1)  # only a GPU's kernels are tuned
         torch._inductor.runtime.autotune_cache.AutotuneCache("").save(config, 0)
+        torch._inductor.runtime.autotune_cache.AutotuneCache._prepare_key("")
+        with contextlib.suppress(AttributeError, TypeError):
+            importlib.import_module("torch._inductor.runtime.triton_heuristics")
+            torch._inductor.runtime.triton_heuristics.CachingAutotuner._precompile_config(None, config)
         wrappers = torch._inductor.codecache.CppWrapperCodeCache
         with mock.patch.object(wrappers, "load_async"):  # building one takes many seconds
             wrappers.load_pybinding_async([], "")

@@ -62,6 +62,42 @@ def wrapped(_backend):
     compare(torch.compile(function, options={"cpp_wrapper": True}), function, torch.ones(9))
 
 
+def multiplies(_backend):
+    """Returns whether that has taken Inductor's compiler, which a program may still use without an import."""
+    x, weight = torch.ones(2, 2), torch.ones(2, 2, requires_grad=True)
+    functions = [torch.compile(it) for it in (lambda x: x @ weight, lambda x: x @ x)]
+    torch.autograd.grad(functions[0](x), weight, x), functions[1](x)
+    was_imported, config = "torch._inductor.lowering" in sys.modules, functions[0].get_compiler_config()
+    torch._inductor.select_algorithm.extern_kernels.mm = lambda *_, out: out.fill_(7)
+    assert functions[1](x).sum() == 28 and config == torch.compile(torch.neg).get_compiler_config()
+    return was_imported
+
+
+def tunes(_backend):
+    """As one of two ranks on the null GPU. Returns how many configs were timed, and the last launches."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from torch.testing._internal.distributed import fake_pg
+
+    from null_gpu.stand_in import take_log
+
+    from .triton_kernel import doubled
+
+    def prefer_many_warps(_kernel, launcher, *_, **__):
+        timed.append(launcher)
+        return 1 / launcher.config.num_warps
+
+    dist.init_process_group("fake", rank=0, world_size=2, store=fake_pg.FakeStore())
+    timed, CachingAutotuner.bench = [], prefer_many_warps
+    searches = {"coordinate_descent_tuning": True}
+    functions = [torch.compile(it, options=searches) for it in (lambda x: x.sin(), lambda x: twice(x).cos())]
+    functions += [torch.compile(doubled), torch.compile(lambda x: x.exp() * dist.get_world_size())]
+    for _ in range(2):
+        take_log()
+        for function in functions:
+            function(torch.ones(4096, device="cuda"))
+    return len(timed), [it for it in take_log() if "triton" in it or "double" in it]
+
+
 def on_a_gpu(_backend, device="0"):
     """On the null GPU, which computes nothing. Returns the kernels that were launched."""
     from null_gpu.stand_in import take_log
@@ -111,7 +147,7 @@ def reads_of_the_rank(backend):
     from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
     mesh, group = dist.init_device_mesh("cpu", (dist.get_world_size(),)), dist.new_group()
-    x = torch.arange(8.0)
+    x, (alone_in, _) = torch.arange(8.0), dist.new_subgroups(1)
     opaque = torch.compiler.allow_in_graph(lambda x: x + dist.get_rank())
 
     uneven = distribute_tensor(torch.ones(dist.get_world_size() + 1), mesh, [Shard(0)])
@@ -125,9 +161,9 @@ def reads_of_the_rank(backend):
         return whole.redistribute(mesh, [Shard(0)]).to_local() + 1
 
     functions = {
+        "a collective": summed,  # first, since Inductor's first compile changes what its guards read
         "nothing": lambda x: x + 1,
         "the size": lambda x: x + dist.get_world_size(),
-        "a collective": summed,
         "a DTensor": lambda x: DTensor.from_local(x, mesh, [Replicate()]) + 1,
         "get_rank": lambda x: x + dist.get_rank(),
         "a group": lambda x: x + dist.get_rank(group),
@@ -135,6 +171,7 @@ def reads_of_the_rank(backend):
         "a mesh": lambda x: x + mesh.get_local_rank(),
         "a coordinate": lambda x: x + mesh.get_coordinate()[0],
         "a mesh's attribute": lambda x: x + mesh._coordinate_on_dim[0],
+        "its own group": lambda x: x + dist.get_process_group_ranks(alone_in)[0],
         "untraced code": lambda x: opaque(x),
         "the backend": sharded,
         "uneven shards": lambda x: torch.ones_like(uneven).view(-1, 1).to_local().sum() + x,

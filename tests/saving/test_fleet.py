@@ -10,6 +10,8 @@ import pytest
 from integration.harness import python
 from null_gpu.stand_in import NullGpu, obstacle
 from tripguard._dynamo.hooks import survey
+from tripguard._dynamo.saving.archives import Archive
+from tripguard._dynamo.saving.folder import Folder
 
 slow = pytest.mark.slow
 NOTHING_BUILT = {"traced": 0, "generated": 0, "programs": [], "unsaveable": []}
@@ -56,6 +58,11 @@ def test_a_machine_with_only_the_cache_runs_no_program(job, name):
     assert on_a_new_machine(job, name, "inductor") == [NOTHING_BUILT | {"result": None}]
 
 
+def test_a_load_does_without_inductors_compiler(job):
+    assert run(job, "multiplies", "inductor")[0]["result"]
+    assert on_a_new_machine(job, "multiplies", "inductor") == [NOTHING_BUILT | {"result": False}]
+
+
 @slow
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "tensor_parallel"])
 def test_four_ranks_compile_once(job, name):
@@ -67,37 +74,64 @@ def test_four_ranks_compile_once(job, name):
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=slow)])
 def test_the_rank_is_part_of_an_entry_only_if_the_compile_read_it(job, backend):
     first, second = (it["result"] for it in run(job, "reads_of_the_rank", backend, ranks=2))
-    assert sorted(set(first) ^ set(second)) == sorted(READS_NO_RANK) and len({*first, *second}) == 13
+    assert sorted(set(first) ^ set(second)) == sorted(READS_NO_RANK) and len({*first, *second}) == 14
     if backend == "inductor":
         assert [it["result"] for it in on_a_new_machine(job, "reads_of_the_rank", backend, ranks=2)] == [
             []
         ] * 2
 
 
+def on_the_null_gpu(job, folder, *arguments, options=(), **variables):
+    if reason := obstacle():
+        pytest.skip(f"the null GPU {reason}")
+    folder.mkdir()
+    if "--frozen" in options:  # no compiler, and no home for Triton's own cache
+        variables |= {"PATH": str(folder / "none"), "HOME": "/dev/null"}
+    gpu = NullGpu(folder)
+    del gpu._variables["TRITON_CACHE_DIR"]
+    done = gpu.python(
+        *command(job, *arguments, options=options), variables=variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-8000:]
+    (report,) = reports(done.stdout)
+    if "--frozen" in options:
+        assert (report["traced"], report["generated"]) == (0, 0)
+        assert [it for it in report["programs"] if "--version" not in it and "'file'" not in it] == []
+    assert report["unsaveable"] == []
+    return report["result"]
+
+
 @slow
 @pytest.mark.parametrize("names_no_device", [False, True])
 def test_tritons_kernels_are_carried(job, tmp_path, names_no_device):
-    if reason := obstacle():
-        pytest.skip(f"the null GPU {reason}")
     if names_no_device and survey.release() < 16:
         pytest.skip("PyTorch's guards name the device")
 
-    def start(machine, device, options=(), **variables):
-        (tmp_path / machine).mkdir()
-        variables["TORCH_COMPILE_ON_ONE_RANK"] = str(int(names_no_device))
-        words = command(job, "on_a_gpu", "inductor", device, options=options)
-        done = NullGpu(tmp_path / machine).python(*words, variables=variables, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr[-8000:]
-        return reports(done.stdout)[0]
+    def start(machine, device, **settings):
+        settings["TORCH_COMPILE_ON_ONE_RANK"] = str(int(names_no_device))
+        return on_the_null_gpu(job, tmp_path / machine, "on_a_gpu", "inductor", device, **settings)
 
-    cold = start("first", 0)
-    warm = start("second", int(names_no_device), ["--frozen"], PATH=str(tmp_path / "none"))
-    assert cold["traced"] and cold["unsaveable"] == [] and (warm["traced"], warm["generated"]) == (0, 0)
-    assert [it for it in warm["programs"] if "--version" not in it and "'file'" not in it] == []
-    assert len(warm["result"]) == len(cold["result"]) > 0
+    cold, warm = start("first", 0), start("second", int(names_no_device), options=["--frozen"])
+    assert len(warm) == len(cold) > 0
     if names_no_device:
-        assert (
-            warm["result"] == start("third", 1, ["--read-only"], TORCH_COMPILE_CACHE_KEY_TAG="miss")["result"]
-        )
+        assert warm == start("third", 1, options=["--read-only"], TORCH_COMPILE_CACHE_KEY_TAG="miss")
     else:
-        assert warm["result"] == cold["result"]
+        assert warm == cold
+
+
+@slow
+def test_tuning_is_carried_with_the_binaries_that_it_has_added(job, tmp_path):
+    def start(machine, *options):
+        return on_the_null_gpu(job, tmp_path / machine, "tunes", "inductor", options=options)
+
+    timed, launches = start("first")
+    assert timed and launches and start("second", "--frozen") == [0, launches]
+    for file in job.files():
+        cache, name = Folder(job.folder), str(file.relative_to(job.folder))
+        manifest, parts = cache.read(name)
+        manifest["blobs"] = {part: it for part, it in manifest["blobs"].items() if "binary of" not in part}
+        cache.write(name, Archive(manifest, parts.inline))
+    with pytest.raises(
+        AssertionError, match=r"FrozenError.*<lambda>.*would have the Triton kernel \w+ built"
+    ):
+        start("third", "--frozen")

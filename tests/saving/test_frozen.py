@@ -77,7 +77,8 @@ UNSAVEABLE = "def target(x):\n    return x + id(target) % 1"
 def test_the_error_names_the_line_that_the_bake_could_not_save(job, tmp_path, monkeypatch):
     assert job.run(UNSAVEABLE).unsaveable_entries == 1 and job.files() == []
     monkeypatch.setenv("TRIPGUARD_CACHE_KEY", "one secret")
-    assert main(["cache", "copy", str(job.folder), url := f"file://{tmp_path}/store"]) == 0
+    url = f"file://{tmp_path}/store"
+    assert main(["cache", "copy", str(job.folder), url]) == 0
     monkeypatch.setenv("TRIPGUARD_CACHE_LOCAL", str(tmp_path / "local"))
     for cache in (job.folder, url):
         with pytest.raises(

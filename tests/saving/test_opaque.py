@@ -1,4 +1,4 @@
-"""An entry serves another rank or job only if its groups and meshes give the answers that were compiled in."""
+"""An entry serves another rank or job only if its groups and meshes give the answers that it relies on."""
 
 import pytest
 

@@ -1,10 +1,13 @@
 """Remote stores and signatures. `test_s3.py` has a real server."""
 
+import logging
 import os
 import pickle
 import threading
 import time
 import uuid
+import warnings
+from pathlib import Path
 
 import pytest
 
@@ -155,6 +158,58 @@ def test_a_failing_store_costs_one_warning(job, machine, monkeypatch, method, fa
     assert machine(source, local="here", read_only=True, waits=False).traced == 0
 
 
+@pytest.mark.parametrize(
+    "url",
+    [
+        "faulty://me:hunter2@host/x",
+        "faulty://me:hunter2/more@host/x",
+        "faulty://me:hunter2?more@host/x",
+        "faulty://hunter2@host/x",
+        "faulty://host/x?token=hunter2",
+    ],
+)
+def test_no_message_has_the_password_of_a_store(job, machine, url, caplog, capsys):
+    def complain():
+        raise OSError(f"{url.partition('://')[2]}/blobs refuses 'hunter2'")
+
+    Faulty.faults["ls"] = complain
+    with caplog.at_level(logging.DEBUG, "tripguard"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with pytest.raises(tripguard.FrozenError, match=r"the store faulty://host/x cannot be read") as error:
+            machine(cache=url, frozen=True)
+    assert main(["cache", "info", url]) == 2
+    said = [*(str(it.message) for it in caught), caplog.text, str(error.value), *capsys.readouterr()]
+    assert "refuses" in said[0] and "hunter2" not in "".join(said)
+
+
+def test_a_process_that_can_start_no_thread_goes_on(job, machine, monkeypatch):
+    def refuse_a_thread(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse_a_thread)
+    assert "new thread" in warnings_of(lambda: machine(local="here"))[0] and job.saved_entries == 1
+    assert machine(local="here").traced == 0
+
+
+def test_a_mounted_store_never_shows_half_a_file(machine, store, monkeypatch):
+    def write_half(_, path, data):
+        Path(path).write_bytes(data[: len(data) // 2])
+        refuse()
+
+    monkeypatch.setattr(Faulty, "pipe_file", write_half)
+    assert len(warnings_of(machine)) == 1
+    assert {it.kind for it in folder.Folder(store).files()} == {"draft"}
+
+
+def test_a_volume_that_has_one_mode_for_all_files_is_written_to(job, monkeypatch):
+    def deny(*_, **__):
+        raise PermissionError("not permitted")
+
+    for name in ("chmod", "fchmod"):
+        monkeypatch.setattr(os, name, deny)
+    assert job.run(PLAIN, "eager").saved_entries == 1 and job.run(PLAIN, "eager").traced == 0
+
+
 def test_a_slow_store_uses_up_its_time(job, machine, monkeypatch):
     machine()
     monkeypatch.setenv("TRIPGUARD_CACHE_TIMEOUT", "0.3")
@@ -205,6 +260,7 @@ def test_copy_signs_and_moves_a_cache(job, machine, store, tmp_path, monkeypatch
         patch.delenv("TRIPGUARD_CACHE_KEY")
         assert job.run(WITH_BLOBS, cache=back, frozen=True).loaded_entries == 1
     assert main(["cache", "clear", url]) == 0 and list(folder.Folder(store).files()) == []
+    assert main(["cache", "copy", url, str(back)]) == 2 and "has no cache" in capsys.readouterr().err
 
 
 def test_copy_signs_nothing_that_it_cannot_trust(job, machine, store, monkeypatch, capsys):

@@ -132,9 +132,11 @@ def _copy(source: Place, target: Place) -> int:
     """Blobs go first and entries last, so a job may read the target meanwhile. What is there is replaced."""
     from rich import console, progress
 
+    files, blobs, copied = list(source.files()), set[str](), list[File]()
+    if not files and isinstance(source, Remote):  # a store cannot tell an empty folder from a misspelt one
+        raise UsageError(f"{source} has no cache")
     if isinstance(target, Folder):
         target.open()
-    files, blobs, copied = list(source.files()), set[str](), list[File]()
     left_out: collections.Counter[str] = collections.Counter()
     columns = "Copying", progress.BarColumn(), progress.TaskProgressColumn(), progress.DownloadColumn()
     with progress.Progress(*columns, console=console.Console(stderr=True)) as bar:

@@ -54,6 +54,8 @@ def _start_at(place: Hook) -> None:
 def start_at_first_compile() -> None:
     """Enable Tripguard later: Dynamo is only half imported now, and many processes never compile."""
     _start_at(manifest.CONTEXT_MADE)
+    if os.environ.get("TRIPGUARD_CACHE"):  # a little earlier, in time to spare the import of Inductor
+        _start_at(manifest.BACKEND_CHOSEN)
 
 
 def start_at_first_graph() -> None:

@@ -340,6 +340,7 @@ EVENT_ENDED = Hook(".utils:ChromiumEventLogger", "log_event_end(self, event_name
 BREAK_LOGGED = Hook(_TRANSLATOR, "log_graph_break(self, code_options, reason, ...)", "graph_breaks")
 
 # The call path.
+BACKEND_CHOSEN = Hook(".eval_frame", {14: "get_compiler_fn(compiler_fn)"}, "startup")
 CONTEXT_MADE = Hook(".eval_frame:OptimizeContext", "__init__(self, ...)", "startup")
 FUNCTION_COMPILED = Hook(".eval_frame:_TorchDynamoContext", "__call__(self, fn)", "engine")
 
@@ -505,7 +506,31 @@ CPP_KERNEL_LOADED = Hook(
 CPP_WRAPPER_LOADED = Hook(
     "torch._inductor.codecache:CppWrapperCodeCache", {14: Name("load_pybinding_async")}, "saving"
 )
-CODE_GENERATED = Hook("torch._inductor.compile_fx", {14: "fx_codegen_and_compile(gm, ...)"}, "saving")
+CODE_GENERATED = Hook(
+    "torch._inductor.compile_fx", {14: "fx_codegen_and_compile(gm, ...)"}, "saving", is_late=True
+)
+CONFIG_ASKED = Hook("torch:_TorchCompileInductorWrapper", {14: "get_compiler_config(self)"}, "saving")
+RESULT_FINISHED = Hook(
+    "torch._inductor.codecache:FxGraphCache",
+    {14: "cache_hit_post_compile(graph, cache_info, constants)"},
+    "saving",
+)
+INDUCTOR_PACKAGES = tuple(
+    Hook(f"torch._inductor{it}", {14: Builtin("__getattr__")}, "saving")
+    for it in ("", ".codegen", ".runtime")
+)
+KERNEL_COMPILED = Hook(
+    "torch._inductor.runtime.triton_heuristics:CachingAutotuner",
+    {14: "_precompile_config(self, cfg, ...)"},
+    "saving",
+    is_late=True,
+)
+EXTERN_KERNELS = Hook(
+    "torch._inductor.select_algorithm", {14: Name("extern_kernels")}, "saving", patched=False, is_late=True
+)
+TUNING_KEY = Hook(
+    "torch._inductor.runtime.autotune_cache:AutotuneCache", {14: "_prepare_key(filename)"}, "saving"
+)
 ARTIFACT_RECORDED = Hook(
     "torch.compiler._cache:CacheArtifactRecorder", {14: "record(self, content)"}, "saving"
 )

@@ -66,15 +66,16 @@ def start_triton(parts: Mapping[str, bytes]) -> None:
         return
     from triton import knobs, runtime
 
-    before = knobs.build.impl
-    knobs.build.impl = lambda name, *_: str(_file_of(parts[_TRITONS + name]))
     try:
-        runtime.driver.active  # noqa: B018
+        with knobs.build.scope(), knobs.cache.scope():
+            knobs.build.impl = lambda name, *_: str(_file_of(parts[_TRITONS + name]))
+            knobs.cache.dir = (
+                f"{cache_dir()}/tripguard/triton"  # the default is in a home, which may be absent
+            )
+            runtime.driver.active  # noqa: B018
     except (KeyError, ImportError) as error:
         log.info("Triton cannot use its saved library: %r", error)
         frozen.forbid(f"would have Triton's library built, since the saved one does not load ({error})")
-    finally:
-        knobs.build.impl = before
 
 
 @contextlib.contextmanager

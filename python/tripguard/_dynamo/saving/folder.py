@@ -64,6 +64,11 @@ def _require_private(path: Path, status: os.stat_result) -> None:
         raise UnsafeError(f"{path} belongs to another user; give the cache to root or to this user, {sign}")
 
 
+def _set_mode(file: Path | int, mode: int) -> None:
+    with contextlib.suppress(OSError):  # some volumes have one mode for all, as those on SMB do
+        os.chmod(file, mode)
+
+
 @dataclasses.dataclass
 class Folder:
     path: Path
@@ -160,7 +165,7 @@ class Folder:
         for part in reversed(Path(name).parents[:-1]):
             with contextlib.suppress(FileExistsError):
                 (self.path / part).mkdir(0o755)
-                (self.path / part).chmod(0o755 | shared)
+                _set_mode(self.path / part, 0o755 | shared)
         if self.key is None:
             self._require_private(name)
         path = self.path / name
@@ -168,7 +173,7 @@ class Folder:
         try:
             with open(descriptor, "wb") as file:
                 file.write(data)
-                os.fchmod(descriptor, 0o644 | shared & _SHARED)
+                _set_mode(descriptor, 0o644 | shared & _SHARED)
             os.replace(draft, path)
         except BaseException:
             with contextlib.suppress(OSError):

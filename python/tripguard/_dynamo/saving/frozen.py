@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
+from tripguard._dynamo.saving import late_imports
 from tripguard._dynamo.saving.errors import FrozenError
 
 
@@ -60,4 +61,5 @@ def _generating(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def install(patches: Patches) -> None:
-    patches.around(manifest.CODE_GENERATED, _generating)
+    hook = manifest.CODE_GENERATED
+    late_imports.once_imported(patches, hook, lambda: patches.around(hook, _generating))

@@ -23,7 +23,7 @@ from tripguard._dynamo import extensions, saving
 from tripguard._dynamo.hooks import closures, manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.plans import planner, training
-from tripguard._dynamo.saving import binaries, cargo, tuning
+from tripguard._dynamo.saving import binaries, cargo, extern_kernels, tuning
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.pickles import Pickled, pickled
 from tripguard._dynamo.saving.writing import READER, Call, Writer
@@ -204,7 +204,7 @@ def _saved(record: Any, made: Recording) -> Pickled:
         record = _bundled(record)
         generated = "\n".join(it.source_code for it in _inductors(record))
         beside = made.cudagraphs, binaries.used_by(generated), tuning.collect(generated, made.keep)
-        return pickled((record, *beside), _is_set_aside)
+        return pickled((record, *beside, extern_kernels.used_by(generated)), _is_set_aside)
     except Exception as error:  # as when AOTAutograd has kept no record
         raise NoRecord(f"its compiled graph cannot be saved ({error!s:.200})") from error
 
@@ -214,9 +214,10 @@ def _runtime_function(reader: Any, backend: str, saved: Pickled) -> Any:
     from torch._inductor.cudagraph_utils import BoxedDeviceIndex
     from torch._inductor.utils import BoxedBool
 
-    record, (cudagraphs, override), built, tuned = saved.load()
+    record, (cudagraphs, override), built, tuned, externs = saved.load()
     for code in _inductors(record):
         tuning.restore(code, tuned, reader.parts)
+        extern_kernels.lighten(code, externs)
     options = {
         "cudagraphs": BoxedBool(cudagraphs),
         "cudagraphs_bwd_override": override,

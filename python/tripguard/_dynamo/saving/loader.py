@@ -21,6 +21,7 @@ from tripguard._dynamo.saving import (
     cargo,
     entries,
     frozen,
+    late_imports,
     ranks,
     settings,
     shapes,
@@ -59,7 +60,9 @@ class Loader:
         """Returns Dynamo's answer to the miss, or a `GaveUp`, or None to have the frame traced."""
         outcome = None
         try:
-            outcome = self._search(may_wait) or (None if self.to_verify else self._look_at_others())
+            outcome = self._search_without_the_compiler()
+            if not (outcome or self.to_verify):
+                outcome = self._search(may_wait) or (None if self.to_verify else self._look_at_others())
         except OSError as error:
             self._unloadable = str(self._folder), first_line(error)
         except BaseException:
@@ -94,6 +97,17 @@ class Loader:
     def _is_new(self, name: str) -> bool:
         """A frozen job's error has to say how an entry differs even if it has served an earlier call."""
         return self._folder.path / name not in self._met or self._context.cache.is_frozen
+
+    def _search_without_the_compiler(self) -> Any:
+        """Each entry was saved with Inductor imported. That takes long, and few guards can tell."""
+        if late_imports.has_the_compiler():
+            return None
+        outcome = self._first_that_fits(self._context.index.matches())
+        if not outcome:
+            late_imports.import_the_compiler()
+            self._tried.clear()
+            del self._context.index
+        return outcome
 
     def _search(self, may_wait: bool) -> Any:
         """After a wait that has not helped, the index knows more, and only like calls wait for each other."""

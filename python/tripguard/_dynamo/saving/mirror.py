@@ -46,7 +46,11 @@ class _Link:
         if not self.may_write or (name in self.is_there and not replaces):
             return
         if self._last is None:
-            self._in_order, self._at_once = Threads(1), Threads(_UPLOADERS)
+            try:
+                self._in_order, self._at_once = Threads(1), Threads(_UPLOADERS)
+            except RuntimeError as error:  # no thread can be started
+                self.fail("upload to", error)
+                return
             # Drivers need this module, which shuts down before `atexit` runs. Later hooks of its kind run
             # first. A child of `multiprocessing` runs those too, though no `atexit` function.
             import concurrent.futures.thread  # noqa: F401
@@ -137,7 +141,7 @@ class Mirror(Folder):
             found = None
             self._failed(error)
         if found is None:
-            raise FileNotFoundError(self.url)
+            raise FileNotFoundError(str(self))
         fetched = [link.remote.checked(name, data) for name, data in zip(sizes, found, strict=True)]
         link.is_there.update(sizes)
         for name, data in zip(sizes, fetched, strict=True):

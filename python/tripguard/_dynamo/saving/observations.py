@@ -24,9 +24,11 @@ from tripguard._dynamo.saving import (
     backend_calls,
     cargo,
     constant_results,
+    extern_kernels,
     folded,
     frozen,
     graphs,
+    late_imports,
     ranks,
     verification,
 )
@@ -234,5 +236,5 @@ def install(patches: Patches) -> None:
     patches.around(manifest.BACKEND_CALLED, _calling_backend)
     patches.before(manifest.GUARDS_BUILT, _building_guards)
     folded.install(patches)
-    for part in (graphs, cargo, ranks, frozen):
+    for part in (graphs, cargo, ranks, frozen, extern_kernels, late_imports):
         part.install(patches)

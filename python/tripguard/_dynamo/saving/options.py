@@ -5,8 +5,11 @@ import dataclasses
 import math
 import os
 import re
+import urllib.parse
 
 _URL = re.compile(r"[A-Za-z][\w+.-]*(://|::)")
+# A user with a password, which may have any character in it; a user alone, who may be a token; and a query.
+_PRIVATE = re.compile(r"(?<=://)(?:[^/]*:.*|[^/]*)@|\?.*", re.DOTALL)
 
 
 def is_url(location: str) -> bool:
@@ -19,7 +22,17 @@ def absolute(location: str) -> str:
 
 def shown(location: str) -> str:
     """For messages: a URL less its password and its query, which may be a token."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if is_url(location) else location
+    return _PRIVATE.sub("", location) if is_url(location) else location
+
+
+def hidden_in(text: str, url: str) -> str:
+    """A driver's message, less each part of the URL that is not shown. It may have taken the URL apart."""
+    text = text.replace(url, shown(url))
+    parts = {part for it in _PRIVATE.findall(url) for part in re.split("[:@/?&=#]", it) if part}
+    parts |= {change(it) for it in parts for change in (urllib.parse.quote, urllib.parse.unquote)}
+    for part in sorted(parts, key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(part)}(?![^\W_])", "...", text)
+    return text
 
 
 def is_set(variable: str) -> bool:
@@ -64,7 +77,9 @@ def require_usable(url: str) -> None:
         for link in filter(is_url, url.split("::")):
             fsspec.get_filesystem_class(link.partition("://")[0])
     except (ImportError, ValueError) as error:
-        raise ValueError(f"the remote cache {shown(url)} cannot be opened: {error}") from error
+        raise ValueError(
+            f"the remote cache {shown(url)} cannot be opened: {hidden_in(str(error), url)}"
+        ) from None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -157,6 +157,12 @@ def tagged(rank: int | None) -> Any:
     return torch.compiler.config.patch(tag)
 
 
+def without_the_tag(original: Any, *arguments: Any) -> Any:
+    """For a key that has all that it depends on, as that of a kernel's tuning does."""
+    with torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag.partition(_TAG)[0]):
+        return original(*arguments)
+
+
 def _hashing_an_input(original: Any, pickler: Any, fake: Any) -> Any:
     """PyTorch's keys have all of a mesh, with this rank's place in it. The tag stands in for that."""
     if _TAG in torch.compiler.config.cache_key_tag and type(fake.real_obj) is dist.DeviceMesh:

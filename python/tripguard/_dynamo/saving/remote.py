@@ -6,6 +6,7 @@ import functools
 import queue
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from typing import Any, TypeVar
@@ -80,12 +81,15 @@ class Remote:
         return system, f"{root}/{name}".rstrip("/")
 
     def failure(self, error: BaseException) -> Unavailable:
-        text = f"{type(error).__name__}: {error}".replace(self.url, str(self))
+        text = f"{type(error).__name__}: {options.hidden_in(str(error), self.url)}"
         return error if isinstance(error, Unavailable) else Unavailable(text.splitlines()[0][:200])
 
     def each(self, function: Callable[..., T], calls: Iterable[tuple[Any, int]]) -> list[T]:
         """Call a function on many arguments at once. With each comes the number of bytes that it moves."""
-        started = [(self._threads.submit(function, argument), size) for argument, size in calls]
+        try:
+            started = [(self._threads.submit(function, argument), size) for argument, size in calls]
+        except RuntimeError as refusal:  # no thread can be started
+            raise self.failure(refusal) from None
         try:
             for future, size in started:
                 began, allowed = time.monotonic(), self._credit + allowance(size)
@@ -93,7 +97,7 @@ class Remote:
                     raise Unavailable(f"it has kept this process waiting for over {self.patience:g} s")
                 self._credit = min(allowed - (time.monotonic() - began), self.patience)
                 if error := future.exception():
-                    raise self.failure(error) from error
+                    raise self.failure(error) from None  # its text may have a password
         finally:
             for future, _ in started:
                 future.cancel()
@@ -126,7 +130,12 @@ class Remote:
         system, path = self._at(name)
         if not system.async_impl:  # an object store has no folders, and would make a bucket
             system.makedirs(path.rpartition("/")[0], exist_ok=True)
-        system.pipe_file(path, data)
+        if not getattr(system, "local_file", False):
+            system.pipe_file(path, data)
+            return
+        # Unlike an object store, a mounted folder would show the file to readers half written.
+        system.pipe_file(draft := f"{path}.{uuid.uuid4().hex}.part", data)
+        system.mv(draft, path)
 
     def _remove_now(self, name: str) -> None:
         system, path = self._at(name)

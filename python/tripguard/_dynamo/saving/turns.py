@@ -62,6 +62,9 @@ class Turn:
             return "mine" if self._is_mine else "done"
         except OSError:  # the folder is read-only, or has no locks
             return "alone"
+        except RuntimeError:  # no thread can be started
+            self.end()
+            return "alone"
         finally:
             if not self._is_mine:
                 self.end()

@@ -125,7 +125,9 @@ class Visit:
             return f"it cannot be loaded, since {self._obstacles[0]}. {self._obstacles[0].remedy}"
         if reasons := min(filter(None, self._loader.rejected.values()), key=len, default=None):
             return f"its nearest saved entry does not fit: {'; '.join(reasons[:MOST_REASONS])}"
-        return f"{self._context.cache.folder} has no entry that could serve it"
+        if isinstance(folder := self._context.cache.folder, Mirror) and not folder.link.may_read:
+            return f"the store {folder} cannot be read"
+        return f"{folder} has no entry that could serve it"
 
     def raise_if_frozen(self) -> None:
         """Call this last: it turns the end of a forbidden trace into the user's error."""
