@@ -276,3 +276,4 @@ def test_copy_signs_nothing_that_it_cannot_trust(job, machine, store, monkeypatc
     assert "not signed" in errors and "missing or damaged" in errors and len(files(store, "entry")) == 1
     Faulty.faults["pipe_file"] = refuse
     assert main(["cache", "copy", str(job.folder), f"faulty://{store}"]) == 2
+    assert f"cannot use faulty://{store}: OSError: no space left" in capsys.readouterr().err

@@ -13,7 +13,7 @@ from tripguard._cli.program import UsageError
 from tripguard._dynamo.saving import archives, options
 from tripguard._dynamo.saving.archives import DamagedError, UnsafeError
 from tripguard._dynamo.saving.folder import File, Folder
-from tripguard._dynamo.saving.remote import Remote
+from tripguard._dynamo.saving.remote import Remote, Unavailable
 
 Place = Folder | Remote
 _AT_ONCE = 32
@@ -47,6 +47,9 @@ def _run(run: Callable[..., int], names: list[str], given: argparse.Namespace) -
         if isinstance(places[0], Folder) and not places[0].path.is_dir():
             raise UsageError(f"{places[0]} is not a folder")
         return run(*places)
+    except Unavailable as error:
+        stores = " or ".join(str(it) for it in places if isinstance(it, Remote))
+        raise UsageError(f"cannot use {stores}: {error}") from error
     except (OSError, ValueError) as error:
         raise UsageError(str(error)) from error
 

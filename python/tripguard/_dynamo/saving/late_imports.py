@@ -27,11 +27,11 @@ class _Finder:
             return None
         others: list[Any] = sys.meta_path[sys.meta_path.index(self) + 1 :]
         if spec := next(filter(None, (it.find_spec(name, path, target) for it in others)), None):
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), self._after(module))
+            spec.loader.exec_module = functools.partial(self._execute, spec.loader.exec_module)
         return spec
 
-    def _after(self, module: Any) -> None:
+    def _execute(self, original: Callable[[Any], object], module: Any) -> None:
+        original(module)
         if module.__name__ == self._name and self in sys.meta_path:
             self._then()
 
