@@ -142,7 +142,7 @@ def state_of_a_matrix_of_sympys():
 def setting_that_is_printed_to_a_buffer():
     def read():
         print(options.gain, file=(buffer := io.StringIO()))
-        print(end=options.other)
+        print(sep=options.other, end="")
         return int(buffer.getvalue())
 
     options = types.SimpleNamespace(gain=2, other="")
@@ -162,3 +162,15 @@ def record_deep_in_a_tree():
     tree = {"layers": [record := Record(2)]}
     function = scaled_by(lambda: pytree.tree_leaves(tree)[0])
     return function, setter(record, "gain", 3), setter(record, "gain", 2)
+
+
+@both_ways
+def log_that_is_tested_for_truth():
+    log = [1]
+    return scaled_by(lambda: 2 if log else 3), log.clear, lambda: log.append(1)
+
+
+@both_ways
+def last_item_of_a_log():
+    log = [2]
+    return scaled_by(lambda: log[-1]), lambda: log.append(3), lambda: log.append(2)

@@ -271,6 +271,8 @@ class Accesses(Reads):
         base = steps.builtin_base(owner := self.viewed(owner))
         if id(owner) not in self.known:
             (self.compare if base else self.take_whole)(key)
+        elif base is list and type(key) is int and key < 0:  # the last item of a log, whatever its length
+            self.open_wrapper(self.read(owner, "index", key))
         elif base in (list, tuple) and type(key) in (int, bool, slice) and _core.is_constant(key):
             ends = (key.start or 0, key.stop, key.step or 1) if type(key) is slice else (key,)
             needs_length = any(it is None or it < 0 for it in ends)
@@ -319,11 +321,17 @@ class Accesses(Reads):
         elif not is_hashed or id(key) in self.known or not issubclass(type(key), torch.Tensor):
             self.compare(key, *keys)
 
-    def measure(self, owner: Any) -> None:
-        """For `len`, and a test of truth."""
+    def measure(self, owner: Any, *, is_for_truth: bool = False) -> None:
+        """For `len`, and a test of truth. A log that grows stays true."""
         owner = self.viewed(owner)
         is_array = steps.is_array(owner) and owner.size > 1
-        if steps.builtin_base(owner) or type(owner) is types.MappingProxyType or is_array:
+        if (
+            is_for_truth
+            and steps.builtin_base(owner) not in (None, tuple)
+            and steps.take("truth", None, owner)
+        ):
+            self.read(owner, "truth")
+        elif steps.builtin_base(owner) or type(owner) is types.MappingProxyType or is_array:
             self.read(owner, "names" if steps.is_namespace(owner) else "length")
         elif steps.is_data(owner) or issubclass(type(owner), torch.Tensor):
             self.take_whole(owner)

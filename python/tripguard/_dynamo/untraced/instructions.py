@@ -13,7 +13,7 @@ from tripguard._dynamo.untraced.accesses import is_equal_only_to_itself
 from tripguard._dynamo.untraced.calls import Calls, OnResult
 from tripguard._dynamo.untraced.facts import claim_of
 from tripguard._dynamo.untraced.reads import Read, Use
-from tripguard._objects import bytecode
+from tripguard._objects import bytecode, owners
 from tripguard._objects.bytecode import Instruction
 from tripguard._objects.lookups import ABSENT, finish_import
 
@@ -120,9 +120,10 @@ class Watcher:
         if not self.seen.special(owner, "__contains__"):
             self.seen.contains(owner, key)
 
-    def test_truth(self, _place: Place, value: object) -> None:
+    def test_truth(self, place: Place, value: object) -> None:
         if not self.seen.special(value, "__bool__", "__len__"):
-            self.seen.measure(value)
+            is_users = owners.of_namespace(self.function.__globals__) in owners.USERS
+            self.seen.measure(value, is_for_truth=is_users and place.instruction.name != "GET_LEN")
             if (_core.is_constant(value) or type(value) in (list, dict, set)) and not value:
                 self.seen.note_use(Use.FOUND_UNSET, value)
 

@@ -19,11 +19,11 @@ from tripguard._dynamo import operators
 from tripguard._objects.lookups import ABSENT, FROZEN_DICTS, instance_dict, lookup, members
 
 Step = Literal[
-    "type", "lookup", "dict", "attribute", "key", "index", "item", "call", "viewed", "entries",
-    "contains", "length", "keys", "names", "contents", "members", "copy", "bytes", "version", "identity",
+    "type", "lookup", "dict", "attribute", "key", "index", "item", "call", "viewed", "entries", "copy",
+    "contains", "length", "truth", "keys", "names", "contents", "members", "bytes", "version", "identity",
 ]  # fmt: skip
 ANSWERS = frozenset(
-    {"contains", "length", "keys", "names", "contents", "members", "bytes", "version", "identity"}
+    {"contains", "length", "truth", "keys", "names", "contents", "members", "bytes", "version", "identity"}
 )
 """These give plain data about an object, and not a part of it."""
 
@@ -125,6 +125,8 @@ def _take(step: Step, key: Any, owner: Any) -> Any:
             return base.__contains__(owner, key)
         case "length":
             return base.__len__(owner)
+        case "truth":
+            return base.__len__(owner) > 0
         case "entries":
             return *base.keys(owner), *base.values(owner)
         case "members":
