@@ -1,6 +1,5 @@
 """Tells the engine what to record, and proves on host tensors that it reads PyTorch's objects right."""
 
-import concurrent.futures
 import ctypes
 import functools
 import types
@@ -12,7 +11,7 @@ from tripguard._dynamo.hooks import captures, survey
 from tripguard._dynamo.hooks.patches import first_line, target_of
 from tripguard._graphs import modules
 from tripguard._graphs.memories import OWNED
-from tripguard._torch import layout
+from tripguard._torch import layout, probes
 
 # These read only their arguments' metadata, or leave all else to operators that are seen in their turn.
 _IDLE_OPERATORS = """
@@ -29,7 +28,7 @@ _IDLE_OPERATORS = """
 
 def _knows_storages() -> bool:
     """The offsets are those in `src/capture/storages.h`."""
-    tensor = torch.empty(3)
+    tensor = probes.zeros(3)
     storage = tensor.untyped_storage()
     weak_count = ctypes.c_uint32.from_address(storage._cdata + 12)
     context = ctypes.c_uint64.from_address(storage._cdata + 32).value
@@ -47,8 +46,8 @@ def _knows_storages() -> bool:
 
 
 def _records_right() -> bool:
-    tensors = [torch.ones(size) for size in (1, 2, 3, 4, 5)]
-    if not _core.knows_operator_records(lambda: (torch.empty(1), torch.neg(tensors[0]))):
+    tensors = [probes.zeros(size) for size in (1, 2, 3, 4, 5)]
+    if not _core.knows_operator_records(lambda: (torch.empty(1, device="cpu"), torch.neg(tensors[0]))):
         return False
     recording = _core.Recording(True, False)
     try:
@@ -96,7 +95,7 @@ def _obstacle() -> str | None:
 @functools.cache
 def obstacle() -> str | None:
     """Why graphs cannot be guarded on this PyTorch, or None."""
-    # Probe in a new thread, where no fake mode, default device or inference mode is active.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        probe = pool.submit(_obstacle)
-    return first_line(error) if (error := probe.exception()) else probe.result()
+    try:
+        return probes.run(_obstacle)
+    except Exception as error:
+        return first_line(error)

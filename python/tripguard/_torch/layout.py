@@ -1,6 +1,5 @@
 """Verifies the memory layout of this PyTorch's tensors and thread state, and gives it to the engine."""
 
-import concurrent.futures
 import ctypes
 import functools
 import sys
@@ -9,6 +8,8 @@ from typing import NamedTuple
 import torch
 
 from tripguard import _core
+from tripguard._torch import probes
+from tripguard._torch.probes import zeros
 from tripguard._torch.tensors import device_index, raw_keys, read_publicly
 
 # Byte offsets, named as in src/base/torch_abi.h. The first column is for PyTorch 2.13 and later. The second
@@ -37,8 +38,8 @@ def _word(address: int) -> int:
 
 def _pointers_lead_right(layout: dict[str, int]) -> bool:
     """Verify the pointer offsets before the engine follows them. Each read stays in a live object."""
-    bare, leaf = torch.zeros(2), torch.zeros(2, requires_grad=True)
-    leaf.grad = torch.zeros(2)
+    bare, leaf = zeros(2), zeros(2, requires_grad=True)
+    leaf.grad = zeros(2)
 
     def field(tensor: torch.Tensor, name: str) -> int:
         return _word(tensor._cdata + layout[name])
@@ -52,7 +53,7 @@ def _pointers_lead_right(layout: dict[str, int]) -> bool:
         and field(bare, "autograd") == 0 != field(leaf, "autograd")
         and _word(field(leaf, "autograd") + layout["grad"]) == leaf.grad._cdata
         # The gradient's Python object is owned by its TensorImpl.
-        and sys.getrefcount(leaf.grad) > sys.getrefcount(torch.zeros(2))
+        and sys.getrefcount(leaf.grad) > sys.getrefcount(zeros(2))
     )
 
 
@@ -79,7 +80,7 @@ def _computed_tensors() -> list[torch.Tensor]:
         def __torch_dispatch__(cls, *_: object, **__: object) -> object:
             return NotImplemented
 
-    make = functools.partial(torch.Tensor._make_wrapper_subclass, Computed, (2,))
+    make = functools.partial(torch.Tensor._make_wrapper_subclass, Computed, (2,), device="cpu")
     policies = ("sizes", "strides")
     return [make(dispatch_device=True), *(make(dispatch_sizes_strides_policy=it) for it in policies)]
 
@@ -87,20 +88,20 @@ def _computed_tensors() -> list[torch.Tensor]:
 def _prove(layout: dict[str, int]) -> bool:
     if not _pointers_lead_right(layout):
         return False
-    leaf, base = torch.zeros(2, 3, requires_grad=True), torch.zeros(7, 5)
+    leaf, base = zeros(2, 3, requires_grad=True), zeros(7, 5)
     undefined = _word(_word(leaf._cdata + layout["autograd"]) + layout["grad"])
     _core.set_tensor_layout({**layout, "undefined": undefined})
-    leaf.grad = torch.zeros(2, 3)
+    leaf.grad = zeros(2, 3)
     view = base[2:, 1:].t()
     base.requires_grad_()
-    probes = [
-        *(leaf, leaf + 1, view, torch.zeros(()), torch.zeros(3).requires_grad_().requires_grad_(False)),
-        *(torch.zeros(2, 3, 4, 5, 6).transpose(0, 3), torch.zeros(1, 2, 3, 1, 2, 3, 2).transpose(1, 5)),
+    tensors = [
+        *(leaf, leaf + 1, view, zeros(()), zeros(3).requires_grad_().requires_grad_(False)),
+        *(zeros(2, 3, 4, 5, 6).transpose(0, 3), zeros(1, 2, 3, 1, 2, 3, 2).transpose(1, 5)),
     ]
     dtypes = (torch.float32, torch.float64, torch.int64, torch.bfloat16, torch.bool)
-    codes = {(_core.inspect_tensor(torch.zeros(1, dtype=dtype)) or {}).get("dtype") for dtype in dtypes}
+    codes = {(_core.inspect_tensor(zeros(1, dtype=dtype)) or {}).get("dtype") for dtype in dtypes}
     return (
-        all(map(_reads_right, probes))
+        all(map(_reads_right, tensors))
         and len(codes) == len(dtypes)
         and not any("sizes" in (_core.inspect_tensor(it) or {}) for it in _computed_tensors())
     )
@@ -123,7 +124,7 @@ def _connect_thread_state() -> str | None:
     )
     if missing is not None:
         return f"it does not export {missing}"
-    keys = torch._C._dispatch_keys(torch.zeros(1))
+    keys = torch._C._dispatch_keys(zeros(1))
     for context in (torch.no_grad(), torch.inference_mode(), torch.autocast("cpu")):
         with context:
             seen = (keys | included()) - excluded() - python
@@ -158,6 +159,4 @@ def _connect() -> Connection:
 
 @functools.cache
 def connect() -> Connection:
-    # Probe in a new thread, where no fake mode, default device or inference mode is active.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(_connect).result()
+    return probes.run(_connect)

@@ -6,7 +6,6 @@ from typing import Any
 from tripguard._dynamo.hooks.features import FEATURES
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.hooks.survey import Survey
-from tripguard._stats import tally
 
 
 class Attachment:
@@ -45,7 +44,6 @@ class Attachment:
         if self.is_on(feature) and feature not in self._confirmed:
             if found := self.survey.late_obstacles(feature):
                 self.turn_off(feature, "; ".join(found))
-                tally.unknown_wrappers[feature] += 1
             self._confirmed.add(feature)
         return self.is_on(feature)
 

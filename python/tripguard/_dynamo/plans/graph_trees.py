@@ -1,6 +1,5 @@
 """Puts a plan in place of each function that PyTorch has wrapped for CUDA graph trees."""
 
-import concurrent.futures
 import functools
 import importlib
 import sys
@@ -10,18 +9,21 @@ from typing import Any
 from tripguard._dynamo.hooks import closures, manifest
 from tripguard._dynamo.hooks.attachment import Attachment
 from tripguard._dynamo.hooks.patches import Patches
+from tripguard._stats import tally
+from tripguard._torch import probes
 
 
 @functools.cache
 def _planner() -> Callable[[Any], Any]:
     trees = importlib.import_module("tripguard._dynamo.plans.trees")
-    # It probes tensors, so it runs in a new thread, where the fake mode of a compile is not active.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return functools.partial(trees.plan_tree_call, pool.submit(trees.connect).result())
+    return functools.partial(trees.plan_tree_call, probes.run(trees.connect))
 
 
 def _planned(attachment: Attachment, function: Any) -> Any:
-    if not closures.runs(function, manifest.CUDA_GRAPH_CALL) or not attachment.confirm("graph_trees"):
+    if not closures.runs(function, manifest.CUDA_GRAPH_CALL) or not attachment.is_on("graph_trees"):
+        return function
+    if not attachment.confirm("graph_trees"):
+        tally.unknown_wrappers["graph_trees"] += 1
         return function
     return _planner()(function)
 

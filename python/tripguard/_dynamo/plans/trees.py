@@ -28,6 +28,7 @@ from tripguard._dynamo.plans.tree_descriptions import (
     TreeFunction,
     Trees,
 )
+from tripguard._torch import probes
 
 _CLASSES = (stock.CUDAGraphTreeManager, stock.CUDAGraphNode, stock.StorageWeakRefWrapper)
 _EXTRAS = ("force_cudagraphs_warmup", "fast_path_cudagraph_asserts", "force_cudagraph_sync")
@@ -151,9 +152,9 @@ def _setting(name: str) -> ConfigEntry:
 
 def _reads_addresses_right(address_of: Function) -> bool:
     """Prove on probe tensors that the engine reads `data_ptr()`, and declines where that does more."""
-    base = torch.zeros(8, dtype=torch.float64)
+    base = probes.zeros(8, dtype=torch.float64)
     plain = [base, base[3:], base[8:], base.view(torch.uint8)[5:], torch.nn.Parameter(base[1:])]
-    overwritten, released, shared = (torch.zeros(2) for _ in range(3))
+    overwritten, released, shared = (probes.zeros(2) for _ in range(3))
     torch._C._set_storage_data_ptr_access_error_msg(overwritten.untyped_storage()._cdata, "a probe")
     torch._C._set_storage_access_error_msg(released, "a probe")
     guarded = [overwritten, released, shared._lazy_clone()]
