@@ -85,3 +85,7 @@ def take_log():
         return f"{match[1]}{numbers.setdefault(match[2], len(numbers))}"
 
     return re.sub(r"(@|stream#|event#)([0-9a-f]+)", renumbered, take_text()).splitlines()
+
+
+if is_loaded():
+    take_text()  # the null GPU logs from now on
