@@ -8,6 +8,7 @@ After each action it compares what the null GPU was asked, any error, and PyTorc
 import argparse
 import concurrent.futures
 import contextlib
+import functools
 import gc
 import itertools
 import logging
@@ -210,6 +211,8 @@ def _tree(children):
         function.id: [
             (
                 it.id.id,
+                it.expected_dead_indices_before_graph,
+                it.expected_dead_indices_after_graph,
                 [output is not None and output.grad_fn is not None for output in it.cached_tensor_outputs],
                 [reference and reference.extra_ref_check is None for reference in it.outputs_weakrefs],
                 _tree(it.children),
@@ -253,7 +256,7 @@ def observe(player, action):
 
 
 @contextlib.contextmanager
-def _no_collections():
+def no_collections():
     """When an output dies must not depend on the collector."""
     gc.collect()
     torch.cuda.empty_cache()
@@ -268,7 +271,7 @@ def play(program, engine):
     with (
         fresh_compiler("stock"),
         torch._dynamo.config.patch(recompile_limit=64),
-        _no_collections(),
+        no_collections(),
         concurrent.futures.ThreadPoolExecutor(1) as pool,
     ):
         if engine == "tripguard":
@@ -281,10 +284,14 @@ def play(program, engine):
 
 
 def faults(program):
-    stock, ours = play(program, "stock"), play(program, "tripguard")
+    return differences(functools.partial(play, program), program.actions)
+
+
+def differences(play_on, actions):
+    stock, ours = play_on("stock"), play_on("tripguard")
     if stock != ours:  # the first play may have filled caches, or allocated a workspace for cuBLAS
-        stock = play(program, "stock")
-    for index, action, expected, found in zip(itertools.count(), program.actions, stock, ours):
+        stock = play_on("stock")
+    for index, action, expected, found in zip(itertools.count(), actions, stock, ours):
         for name in expected:
             if expected[name] != found[name]:
                 yield f"action {index}, {action}, {name}:\n{found[name]}\nbut stock has\n{expected[name]}"

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import copy
+import functools
 import gc
 import logging
 import weakref
@@ -19,7 +20,7 @@ from programs.tensor_player import Operators
 from tripguard import _plugin
 from tripguard._dynamo.hooks import features, manifest, survey
 
-from .. import paths
+from .. import loops, paths
 from ..scenes import empty, with_cuda_graphs
 from ..stand_in import take_log
 
@@ -125,6 +126,38 @@ def test_an_input_that_the_graph_overwrites_must_be_dead(weight):
     with pytest.raises(RuntimeError, match="did not occur during replay"):
         step(keep=True)
     assert tripguard._core.counters()["planned_replays"] == before + 2
+
+
+def test_a_graph_is_not_replayed_over_an_output_that_is_now_kept(weight):
+    """If it were, the next checkpoint of the allocator would free that memory twice, and abort."""
+    first = with_cuda_graphs(lambda x: (x @ weight, weight @ x))
+    second = with_cuda_graphs(lambda x: (x @ weight, x @ x, weight @ x, x.t() @ weight))
+
+    def overlaps(*, keeps):
+        torch.compiler.cudagraph_mark_step_begin()
+        used, spare = first(empty(8, 8))
+        address = spare.data_ptr()
+        if not keeps:
+            del spare
+        return address in [it.data_ptr() for it in second(used)]
+
+    for keeps in [False] * 5 + [True] * 4 + [False]:
+        found = overlaps(keeps=keeps)
+        assert not (found and keeps)
+    assert found
+    for keeps in (True, False):
+        assert replays_in(functools.partial(overlaps, keeps=keeps)) == (2, 2)
+
+
+@pytest.mark.parametrize("loop", loops.QUICK)
+def test_a_loop_that_is_disturbed_is_as_on_stock(loop):
+    assert next(loops.faults(loop), None) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", loops.OTHERS)
+def test_more_loops_that_are_disturbed_are_as_on_stock(loop):
+    assert next(loops.faults(loop), None) is None
 
 
 @contextlib.contextmanager
