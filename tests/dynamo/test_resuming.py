@@ -32,7 +32,8 @@ def plain(x):
 def with_a_closure(x):
     shift = x.cos()
     torch._dynamo.graph_break()
-    x = (lambda: x * SETTINGS["gain"] + shift)()
+    # If `x` were a cell too, stock would give up on this frame with PyTorch 2.14 and Python 3.13.
+    x = (lambda y: y * SETTINGS["gain"] + shift)(x)
     torch._dynamo.graph_break()
     return x - shift
 
