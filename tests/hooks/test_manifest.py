@@ -76,3 +76,9 @@ def test_the_search_for_patches_finds_one(text):
 def test_no_other_module_assigns_into_pytorch():
     files = [it for it in PACKAGE.rglob("*.py") if it != PACKAGE / "_dynamo/hooks/patches.py"]
     assert [f"{it}:{line}" for it in files for line in stores_into_pytorch(it.read_text())] == []
+
+
+def test_enable_with_no_cache_loads_neither_that_nor_inductors_compiler():
+    loaded = python("-c", "import sys, tripguard; tripguard.enable(); print(*sys.modules)").split()
+    assert "tripguard._compiles" in loaded
+    assert {"tripguard._dynamo.saving.folder", "torch._inductor.compile_fx"}.isdisjoint(loaded)

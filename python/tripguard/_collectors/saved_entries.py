@@ -11,7 +11,6 @@ from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.runtime.entries import managed_entry
 from tripguard._dynamo.saving import events
-from tripguard._dynamo.saving.context import MOST_REASONS
 from tripguard._engine.builder import Built, Failure
 from tripguard._reports import history
 from tripguard._reports.grouping import essential
@@ -32,7 +31,8 @@ def speller(frame: Any, built: Built[Note]) -> Callable[[int], str]:
 
 def differences(frame: Any, built: Built[Note], failures: list[Failure]) -> list[str]:
     changes = essential(Describer(built, failures, Miss.of(frame).function, frame.f_locals).changes())
-    return list(dict.fromkeys(f"{it.source}: {it.before} -> {it.after}" for it in changes))[:MOST_REASONS]
+    texts = dict.fromkeys(f"{it.source}: {it.before} -> {it.after}" for it in changes)
+    return list(texts)[: events.MOST_REASONS]
 
 
 def title(frame: Any) -> str:

@@ -22,8 +22,6 @@ from tripguard._engine.guards import DictHas
 from tripguard._engine.kinds import GuardKind
 from tripguard._objects.fingerprints import digest
 
-MOST_REASONS = 5
-
 
 class Wording(Protocol):
     """What the cache needs from the reports, which know the user's own names for things."""
@@ -145,7 +143,9 @@ class Context:
             return
         failures = built.failures(variables) if explains or may_be_empty else []
         if not may_be_empty or (failures := [it for it in failures if not _is_unfilled(built, it)]):
-            raise Rejected(*self.cache.wording.differences(self.frame, built, failures[:MOST_REASONS]))
+            raise Rejected(
+                *self.cache.wording.differences(self.frame, built, failures[: events.MOST_REASONS])
+            )
 
     def adder(self, name: str) -> Callable[[Mapping[str, bytes]], None]:
         """A function that adds late parts to an entry. They may have its first Triton kernel."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 log = logging.getLogger("tripguard.cache")
+MOST_REASONS = 5
 
 
 class Event(NamedTuple):

@@ -25,9 +25,9 @@ from tripguard._dynamo.saving import (
     settings,
     verification,
 )
-from tripguard._dynamo.saving.context import MOST_REASONS, Context, DiskCache, Wording, used
+from tripguard._dynamo.saving.context import Context, DiskCache, Wording, used
 from tripguard._dynamo.saving.errors import NotSaveable
-from tripguard._dynamo.saving.events import Event, log
+from tripguard._dynamo.saving.events import MOST_REASONS, Event, log
 from tripguard._dynamo.saving.loader import Loader
 from tripguard._dynamo.saving.mirror import Mirror
 from tripguard._dynamo.saving.observations import Observations
