@@ -73,7 +73,7 @@ def sizes_under_a_library(mended):
             step(torch.ones(size))  # here
 
 
-@case("recompiles", "dynamic=True")
+@case("recompiles", "a Python number with it")
 def size_with_a_copy(mended):
     step = eager(lambda x, batch: x.reshape(batch, 1), dynamic=mended or None)
     for size in (2, 3, 4):
@@ -104,6 +104,13 @@ def views(mended):
     step = eager(lambda x: x + 1, dynamic=True)
     for x in (torch.ones(5, 4)[:3], torch.ones(3, 4), torch.ones(6, 4)[3:]):
         step(x.clone() if mended else x)  # here
+
+
+@case("recompiles", "the same ones")
+def keys_that_come_and_go(mended):
+    step = eager(lambda x, batch: x * 2 if "mask" in batch else x + 1)  # here
+    for batch in ({"mask": 1}, {"mask": 1} if mended else {}):
+        step(X, batch)
 
 
 @case("recompiles", "in one order")

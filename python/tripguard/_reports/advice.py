@@ -3,10 +3,14 @@
 SIZES = ("size", "size_0_or_1", "fixed_size", "weight_size")
 """The kinds of change to a tensor's sizes. Dynamic shapes remove only the first."""
 
+_ALL_DYNAMIC = (
+    "Or make every size dynamic, at the price of slower compiles: pass dynamic=True or, if a library calls "
+    "torch.compile for you, set torch._dynamo.config.assume_static_by_default = False."
+)
+
 ADVICE = {
-    "size": "A size varies: call torch._dynamo.mark_dynamic(tensor, dim) before the first call, or pad to a "
-    "few fixed sizes. Or make every size dynamic, at the price of slower compiles: pass dynamic=True or, if "
-    "a library calls torch.compile for you, set torch._dynamo.config.assume_static_by_default = False.",
+    "size": "A size varies: call torch._dynamo.mark_dynamic(tensor, dim) on each such tensor before the "
+    f"first call, or pad to a few fixed sizes. {_ALL_DYNAMIC}",
     "size_0_or_1": "A size of 0 or 1 is compiled apart from all others, even with dynamic shapes: pad it to "
     "2, or send only one of the two cases through the compiled code. If both need it, warm up each.",
     "fixed_size": "The code needs this size's exact value, as for a loop over it, so dynamic shapes cannot "
@@ -47,6 +51,9 @@ ADVICE = {
     "torch._dynamo.config.specialize_float = True, or run with Tripguard.",
     "random": "Stock PyTorch draws while compiling, and replays that: draw outside the compiled code.",
 }
+
+# Marking the tensor alone makes PyTorch raise, if the code checks its size against the number.
+FOR_A_COPIED_SIZE = f"A size varies, and a Python number with it: pad to a few fixed sizes. {_ALL_DYNAMIC}"
 
 FOR_ANY_CHANGE = (
     "The value is compiled in as a constant: keep it the same from call to call, or use it outside the "

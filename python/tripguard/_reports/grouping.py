@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterable
 
-from tripguard._reports.advice import ADVICE, SIZES
+from tripguard._reports.advice import ADVICE, FOR_A_COPIED_SIZE, SIZES
 from tripguard._reports.records import Change
 
 MOST_CHANGES = 100
@@ -89,6 +89,18 @@ def essential(changes: Iterable[Change]) -> list[Change]:
     return [by_name(it) for it in listed if not follows(it)]
 
 
+def _with_copied_sizes(changes: list[Change]) -> list[Change]:
+    """A number that has become one of the new sizes is most likely a copy of it, as a batch size is."""
+    sizes = {size for it in changes if it.kind == "size" for size in re.findall(r"\d+", it.after)}
+    copies = [it for it in changes if it.kind == "number" and it.after in sizes]
+    return [
+        dataclasses.replace(it, advice=FOR_A_COPIED_SIZE)
+        if copies and (it.kind == "size" or it in copies)
+        else it
+        for it in changes
+    ]
+
+
 def grouped(changes: Iterable[Change]) -> tuple[tuple[Change, ...], int]:
     """Merges changes that differ only in indices, and adds advice. Also returns how many were cut."""
     groups: dict[tuple[str, str, str], dict[str, Change]] = {}
@@ -104,4 +116,4 @@ def grouped(changes: Iterable[Change]) -> tuple[tuple[Change, ...], int]:
         strict, advice = all(it.strict for it in members.values()), ADVICE.get(first.kind, "")
         whole = dataclasses.replace(first, source=common_source(sources), strict=strict, advice=advice)
         folded.append(dataclasses.replace(whole, count=len(sources), sources=tuple(sources[:MOST_SOURCES])))
-    return tuple(folded), len(groups) - len(folded)
+    return tuple(_with_copied_sizes(folded)), len(groups) - len(folded)

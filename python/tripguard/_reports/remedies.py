@@ -121,12 +121,10 @@ def _blamed(function: Data) -> Iterator[tuple[Data, Data]]:
         return is_setting, kind != "size", times, kind in advice.SIZES, kind in advice.ADVICE
 
     for row in rows:
-        sizes = [re.findall(r"\d+", it["after"]) for it in row["changes"] if it["kind"] in advice.SIZES]
-        # A number that has become one of the new sizes is most likely a copy of it, as a batch size is.
-        copies = [
-            it for it in row["changes"] if it["kind"] == "number" and any(it["after"] in s for s in sizes)
-        ]
-        change = max((it for it in row["changes"] if it not in copies), key=weight)
+        causes = (
+            it for it in row["changes"] if it["kind"] == "size" or it["advice"] != advice.FOR_A_COPIED_SIZE
+        )
+        change = max(causes, key=weight)
         yield row, fixed.get(change["source"], change) if change["kind"] == "size" else change
 
 
@@ -162,7 +160,7 @@ def _calls_into_packages(functions: list[Data]) -> dict[object, object]:
 
 
 def _for_change(change: Data) -> str:
-    remedy = advice.ADVICE.get(change["kind"], advice.FOR_ANY_CHANGE)
+    remedy: str = change["advice"] or advice.ADVICE.get(change["kind"], advice.FOR_ANY_CHANGE)
     if change["kind"] in _KEPT_BY_PACKAGES and change["reached_from"]:
         where = _where(change["relied_on_at"])
         return f"It is read in {where}. If that package keeps it, {advice.MOVE_THE_CALL} Otherwise: {remedy}"
