@@ -31,8 +31,8 @@ def _module(compiled: Compile) -> Iterator[Any]:
     step, x = compiled(model), torch.tensor([[1.0, -2.0], [-3.0, 4.0]])
     changes: list[Callable[[], object]] = [
         lambda: model[0].load_state_dict({"weight": x, "bias": x[0]}),
-        lambda: setattr(model[0], "weight", torch.nn.Parameter(x * 2)),
-        lambda: setattr(model[0], "bias", None),
+        lambda: model[0].register_parameter("weight", torch.nn.Parameter(x * 2)),
+        lambda: model[0].register_parameter("bias", None),
         torch._dynamo.reset,
     ]
     for change in changes:
