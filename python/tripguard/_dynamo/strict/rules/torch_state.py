@@ -7,10 +7,22 @@ import torch
 
 from tripguard._dynamo.operators import nodes_in
 
-from ..framework import GuardCursor, Label, Patches, Trace, assumed, backend_key, manifest, strict_guard
+from ..framework import (
+    GuardCursor,
+    Label,
+    Patches,
+    Trace,
+    assume,
+    assumed,
+    backend_key,
+    manifest,
+    strict_guard,
+)
 
 _AUTOCAST = ("get_autocast_dtype", "get_autocast_gpu_dtype")  # Stock guards them only while autocast is on.
 _PROCESS_GROUP = ("is_initialized", "get_rank", "get_world_size")
+_OF_A_GROUP = ("get_rank", "get_world_size", "get_process_group_ranks")
+_METHODS = {"rank": "get_rank", "size": "get_world_size"}
 
 
 def install(patches: Patches) -> None:
@@ -27,6 +39,32 @@ def install(patches: Patches) -> None:
 
     patches.before(manifest.TORCH_FUNCTION_CALL, called)
     patches.before(manifest.BACKEND_CALLED, _compiling)
+    if torch.distributed.is_available():
+        patches.before(manifest.TORCH_FUNCTION_CALL, _function_called)
+        patches.before(manifest.OPAQUE_METHOD, _method_called)
+
+
+def _function_called(variable: Any, _tx: Any, args: Any, kwargs: Any) -> None:
+    if any(variable.value is getattr(torch.distributed, it) for it in _OF_A_GROUP):
+        for group in (*args, *kwargs.values()):
+            _asked_of(group, variable.value)
+
+
+def _method_called(variable: Any, _tx: Any, name: str, *_: Any, **__: Any) -> None:
+    if name in _METHODS:
+        _asked_of(variable, getattr(torch.distributed, _METHODS[name]))
+
+
+def _asked_of(group: Any, query: Any) -> None:
+    """Dynamo compiles in the answer, and guards only that the next call gets some process group."""
+    if group.source:
+        label = Label("TORCH_STATE", query.__name__)
+        assume(label, group.source, _require_of_group, query, of=torch.distributed.ProcessGroup)
+
+
+def _require_of_group(cursor: GuardCursor, query: Any) -> None:
+    answer = _ask(query, (cursor.value,))
+    cursor.require(lambda it: _ask(query, (it,)) == answer, f"{query.__name__}({cursor.text}) == {answer}")
 
 
 def _compiling(output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
