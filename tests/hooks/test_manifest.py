@@ -15,7 +15,8 @@ PACKAGE = Path(tripguard.__file__).parent
 
 
 def test_this_pytorch_matches_every_row(stock):
-    assert survey.problems(survey.release(), trusting=True, late_too=True) == {}
+    # Without trust, as for a nightly, which a row that matches only on trust would cost the engine.
+    assert survey.problems(survey.release(), trusting=False, late_too=True) == {}
     tripguard.enable()
     assert [it for it in features.FEATURES if _plugin.attachment().why_off(it)] == []
 

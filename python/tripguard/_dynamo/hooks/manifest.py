@@ -554,13 +554,13 @@ RANK_ASKED = (
 
 
 # What the cache on disk calls, or does in PyTorch's place.
-def _called_for_saving(owner: str, signature: str) -> Hook:
+def _called_for_saving(owner: str, signature: Name | str) -> Hook:
     return Hook(owner, {14: signature}, "saving", patched=False)
 
 
 SAVING = (
     _called_for_saving(".convert_frame", "get_compile_id(frame_state)"),
-    _called_for_saving(".convert_frame", "has_tensor_in_frame(frame)"),
+    _called_for_saving(".convert_frame", Name("has_tensor_in_frame")),  # a decorator hides the rest
     _called_for_saving(".convert_frame", "preserve_global_state(fn)"),
     _called_for_saving(".trace_rules", "_maybe_init_lazy_module(obj)"),
     _called_for_saving(".trace_rules", "lookup_callable(obj)"),
