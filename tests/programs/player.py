@@ -111,6 +111,7 @@ def same(first, second):
 
 def faults(program, mode="verified"):
     (eager, _), (stock, stock_keeps), (ours, we_keep) = (play(program, it) for it in ("eager", "stock", mode))
+    spared_a_compile = False
     for right, theirs, mine in zip(eager, stock, ours, strict=True):
         fails_as_stock_does = not torch.is_tensor(mine.result) and not torch.is_tensor(theirs.result)
         if not same(right.result, mine.result) and not fails_as_stock_does:
@@ -123,7 +124,9 @@ def faults(program, mode="verified"):
             continue
         if mine.compiled > theirs.compiled:
             yield f"step {mine.step}: compiled {mine.compiled} graphs, stock {theirs.compiled}"
-        if mine.ran != theirs.ran:
+        # A recompile that only stock makes may give it symbolic sizes, where our entry has fixed ones.
+        spared_a_compile |= mine.compiled < theirs.compiled
+        if mine.ran != theirs.ran and not (spared_a_compile and len(mine.ran) == len(theirs.ran)):
             yield f"step {mine.step}: ran {mine.ran}, stock {theirs.ran}"
     if we_keep - stock_keeps:
         yield f"keeps alive the tensors of steps {sorted(we_keep - stock_keeps)}"
