@@ -87,7 +87,8 @@ def test_a_hook_that_is_gone_costs_one_protection(altered):
 
 
 def test_each_method_that_takes_other_parameters_turns_off_what_needs_it(altered):
-    rows = [it for it in survey.all_rows() if isinstance(it.form(survey.release()), Signature)]
+    early = [it for it in survey.all_rows() if not it.is_late]  # the others are compared on first use
+    rows = [it for it in early if isinstance(it.form(survey.release()), Signature)]
     assert len(rows) > 100
     for hook in rows[::5]:
         with altered.context() as patch:
