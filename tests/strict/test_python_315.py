@@ -63,6 +63,11 @@ def test_untraced_code_is_guarded_on_what_a_lazy_import_gives(enabled, module, t
     follows(made.f, lambda: made.package.settings.gains.__setitem__(0, 3))
 
 
+def test_untraced_code_sees_a_submodule_that_is_lazily_imported_later(enabled, module):
+    made = module("def f(x): return x * (2 + hasattr(package, 'settings'))")
+    follows(made.f, lambda: exec(f"lazy import {made.package.__name__}.settings", {}))
+
+
 def test_untraced_code_is_guarded_on_a_value_that_replaces_a_lazy_import(enabled, module):
     made = module("lazy from PACKAGE.settings import gain\ndef f(x): return x * gain")
     follows(made.f, lambda: setattr(made, "gain", 3))

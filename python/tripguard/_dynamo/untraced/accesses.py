@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import os
+import sys
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -173,6 +174,11 @@ class Accesses(Reads):
             self._call_hook(self.look_up(cls, "__getattr__"), owner, name)
             if issubclass(cls, types.ModuleType):
                 self.read(self.own_dict(owner), "key", "__getattr__")
+                if hasattr(sys, "lazy_modules") and id(owner) in self.known:
+                    self.start_at(sys)  # from 3.15, a `lazy import` gives a package an attribute at once
+                    waiting = self.read(self.own_dict(sys), "key", "lazy_modules")
+                    self.texts.add(submodule := f"{instance_dict(owner).get('__name__')}.{name}")
+                    self.read(waiting, "contains", submodule)
 
     def _found_attribute(self, owner: Any, cls: type, name: str) -> bool:
         found = self.look_up(cls, name)
