@@ -52,9 +52,10 @@ def assigned(target, value):
 
 @contextlib.contextmanager
 def with_member(members, member):
-    members.add(member)
+    added = {member} - members
+    members |= added
     yield
-    members.remove(member)
+    members -= added
 """
 
 # Each gives a number, and has the place where a program can set that. No two share a place.

@@ -547,7 +547,7 @@ def names_of_the_compiled_module():
     """Each compile adds globals to it."""
     module = namespace_with("def function(x): return scaled(x)")
     module.scaled = torch.compiler.allow_in_graph(lambda x: x * sum(it[0] == "g" for it in vars(module)))
-    exec("def other(x): return x.sin() + len(vars(x))", vars(module))
+    exec("def other(x): return abs(x.sin())", vars(module))
     other = torch.compile(module.other, backend="eager")
     return module.function, setter(module, "gain", 1), lambda: other(torch.ones(1))
 
