@@ -174,3 +174,14 @@ def log_that_is_tested_for_truth():
 def last_item_of_a_log():
     log = [2]
     return scaled_by(lambda: log[-1]), lambda: log.append(3), lambda: log.append(2)
+
+
+@both_ways
+def last_item_after_a_push_and_a_pop():
+    def read():
+        stack.append(9)
+        del stack[-1]
+        return stack[-1]
+
+    stack = [1, 2]
+    return scaled_by(read), item_setter(stack, 1, 3), item_setter(stack, 0, 3)

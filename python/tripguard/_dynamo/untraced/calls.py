@@ -194,8 +194,6 @@ class Calls(Accesses):
             self.take_whole(*rest)
             for target in rest:
                 self._test_registry(first if callee is issubclass else kind, target)
-        elif callee is list.append and rest and type(first) is list:
-            self.write(first, "index", -1, None)  # the item does not become known by being stored
         elif callee is id:
             self.pin(first)
         elif address in _KEEP_A_MEMBER:
