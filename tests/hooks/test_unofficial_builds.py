@@ -93,8 +93,9 @@ def test_a_build_that_passes_gets_the_engine_and_the_process_is_left_alone(night
         warnings.simplefilter("error", tripguard.TripguardWarning)
         tripguard.enable()
     assert has_engine()
-    main(["doctor"])
+    assert main(["doctor"]) == 0
     said = capfd.readouterr().out
+    assert "n/a  CUDA graphs that are captured by hand (it needs a known release)" in said
     assert all(it in said for it in ("engine has passed", f"kept in {verdict.file}", "on   the engine"))
 
 

@@ -30,12 +30,20 @@ def _enable() -> tuple[Any, str]:
     return plugin and plugin.attachment(), next(iter(said), disabled)
 
 
+def _why_not_offered(key: str, survey: Any) -> str | None:
+    """Such a feature is no fault of the installation, so it leaves the exit code alone."""
+    feature = FEATURES[key]
+    if feature.since > survey.release:
+        return f"it needs PyTorch 2.{feature.since}"
+    if not feature.is_written_for(survey.release):
+        return f"it is not written for PyTorch 2.{survey.release}"
+    return "it needs a known release" if key == "captured_graphs" and not survey.is_ported else None
+
+
 def _state(key: str, attachment: Any) -> str:
     feature = FEATURES[key]
-    if feature.since > attachment.survey.release:
-        return f"n/a  {feature.title} (it needs PyTorch 2.{feature.since})"
-    if not feature.is_written_for(attachment.survey.release):
-        return f"n/a  {feature.title} (it is not written for PyTorch 2.{attachment.survey.release})"
+    if why := _why_not_offered(key, attachment.survey):
+        return f"n/a  {feature.title} ({why})"
     if why := attachment.why_off(key):
         return f"off  {feature.title}: {why}"
     return f"on   {feature.title}{' (PyTorch guards this itself)' if attachment.is_in_stock(key) else ''}"
@@ -62,11 +70,15 @@ def _run(_options: argparse.Namespace) -> int:
             f"Verdict    {f'kept in {verdict.file}' if verdict.file else 'not kept: each start tests again'}"
         )
 
-    off = [it for it in FEATURES if not attachment.confirm(it) and attachment.why_off(it)]
+    offered = [it for it in FEATURES if not _why_not_offered(it, attachment.survey)]
+    off = [it for it in offered if not attachment.confirm(it) and attachment.why_off(it)]
     for kind in ("protection", "report", "shortcut"):
         print(f"\n{kind.capitalize()}s")
         for key, feature in FEATURES.items():
             if feature.kind == kind:
                 print(f"  {_state(key, attachment)}")
-    print(f"\n{len(off)} of {len(FEATURES)} are off." if off else "\nEverything is on.")
+    everything = (
+        "Everything" if len(offered) == len(FEATURES) else "Everything that is offered for this PyTorch"
+    )
+    print(f"\n{len(off)} of {len(FEATURES)} are off." if off else f"\n{everything} is on.")
     return 1 if off else 0
