@@ -87,7 +87,7 @@ def check_the_story(results, folder):
         (profile, "dynamic=True"),
         (info, "compiled: 2 entries"),
         (refused, "FrozenError: the cache is frozen, and loss (score.py:14) would be traced"),
-        (refused, "mlp._forward_hooks"),
+        (refused, "forward hook 1 of model.transformer.h[0].mlp: function <lambda> -> absent"),
     ]:
         assert words in result.shown
         assert words in result.stdout

@@ -58,6 +58,21 @@ def branch_on_a_size(mended):
         step(torch.ones(8 if mended else size))
 
 
+@case("recompiles", "use_duck_shape = False")
+def sizes_that_were_equal(mended):
+    with torch.fx.experimental._config.patch(use_duck_shape=not mended):
+        step = eager(lambda x: x + 1, dynamic=True)
+        for columns in (4, 5):
+            step(torch.ones(4, columns))  # here
+
+
+@case("recompiles", "keyword arguments")
+def another_keyword(mended):
+    step = eager(lambda x, **options: x + sum(len(it) for it, _ in options.items()))  # here
+    step(X, keep=1, **({"mask": None} if mended else {}))
+    step(X, keep=1, mask=None)
+
+
 @case("recompiles", "pad it to 2")
 def size_of_one(mended):
     step = eager(lambda x: x + 1, dynamic=True)
@@ -528,6 +543,30 @@ def test_an_eager_call_within_another_counts_once(profiler):
     assert rows["inner"]["own_eager_seconds"] == rows["inner"]["eager_seconds"] > 0
     own = rows["outer"]["eager_seconds"] - rows["inner"]["eager_seconds"]
     assert rows["outer"]["own_eager_seconds"] == pytest.approx(own)
+
+
+def test_guards_within_an_eager_call_count_once(profiler):
+    def inner(x):
+        return x + 1
+
+    def outer(x):
+        for _ in range(3):
+            print(end="")
+            x = inner(x)
+        return x
+
+    elsewhere = eager(lambda x: x * 2)
+    for _ in range(3):
+        elsewhere(X)
+    twice(outer)
+    rows = {it["name"]: it for it in profiler.report()["functions"]}
+    inside = rows["outer"]["eager_seconds"] - rows["outer"]["own_eager_seconds"]
+    assert inside == pytest.approx(rows["inner"]["guard_seconds"]) and inside > 0
+
+
+def test_a_new_keyword_is_named_and_not_the_length(profiler):
+    CASES["another_keyword"][0](False)
+    assert "options['mask']: absent -> present" in profiler.report()["advice"][0]["problem"]
 
 
 def test_the_dearest_few_come_first(profiler):

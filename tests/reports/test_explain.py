@@ -57,6 +57,51 @@ def only_change():
     return change
 
 
+Side = enum.Enum("Side", "left right middle")
+
+
+@pytest.mark.parametrize("keys", [list(Side), [int, float, str]])
+def test_a_new_key_of_any_type_does_not_shift_the_others(keys):
+    first, second, new = keys
+    step = compiled(lambda x, table: x + sum(it for _, it in table.items()), X, {first: 1, second: True})
+    step(X, {new: 2.0, first: 1, second: True})
+    assert sorted(told().values()) == [("2", "3"), ("absent", "present")]
+
+
+def test_values_are_not_compared_across_keys_that_are_known_by_address():
+    first, second, new = Block(), Block(), Block()
+    step = compiled(lambda x, table: x + sum(it for _, it in table.items()), X, {first: 1, second: True})
+    step(X, {new: 2.0, first: 1, second: True})
+    assert told().keys() == {"len(table)", "table.keys()[0,1]"}
+    step(X, {first: 1, second: False})
+    assert told() == {"table.values()[1]": ("True", "False")}
+
+
+def test_a_shorter_list_is_one_change():
+    compiled(lambda x, items: x + sum(items), X, [X + 1, X + 2, X + 3])(X, [X + 1])
+    assert told() == {"len(items)": ("3", "1")}
+
+
+def test_sizes_that_were_equal_are_not_blamed_on_the_layout():
+    compiled(lambda x: x + 1, torch.ones(4, 4), dynamic=True)(torch.ones(4, 5))
+    assert "use_duck_shape" in only_change().advice
+
+
+def test_a_hook_that_is_removed_or_replaced_is_one_plain_change():
+    model = Block()
+    hook = model.proj.register_forward_pre_hook(lambda *_: None)
+    step = compiled(model, X)
+    hook.remove()
+    with pytest.raises(tripguard.RecompileError) as removed, tripguard.no_recompiles():
+        step(X)
+    (change,) = removed.value.recompile.changes
+    assert (change.source, change.after) == ("self.proj._forward_pre_hooks", "0 hooks")
+    model.proj.register_forward_pre_hook(lambda _, inputs: inputs)
+    step(X)
+    assert only_change().kind == "hook" and "<value" not in str(tripguard.explain())
+    assert "forward pre-hook 1 of self.proj" in told()
+
+
 def test_a_first_compile_is_no_recompile():
     compiled(Stack(), X)(X)
     assert list(tripguard.explain()) == []

@@ -55,6 +55,8 @@ class Account:
         self.eager = _core.Timer()
         self.untimed_eager_calls = 0
         self.compiling_while_eager = 0.0
+        self.guards_while_eager = 0.0
+        """The seconds of its timed eager calls that went to the guards of the functions that they call."""
         self.last_timed = 0.0
         """When its last timed eager call began."""
         self.timed_within: collections.Counter[Account | None] = collections.Counter()
@@ -70,6 +72,10 @@ class Account:
     def _eager_calls(self) -> int:
         """The eager calls that did not go through an entry."""
         return self.eager.laps + self.untimed_eager_calls
+
+    def guard_seconds(self) -> float:
+        live = sum(it.meter.nanoseconds for it in list(self.live.values()))
+        return (self._dropped.nanoseconds + live) * 1e-9
 
     @property
     def is_idle(self) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 import types
 from collections.abc import Callable, Iterator
@@ -16,8 +17,9 @@ from tripguard._engine import guards, relations, steps
 from tripguard._engine.builder import Built, Failure
 from tripguard._engine.kinds import UNKNOWN, GuardKind, Mismatch, ObjectAt, StepKind
 from tripguard._phrases import failures
-from tripguard._phrases.spelling import SourceText
+from tripguard._phrases.spelling import SourceText, naming_a_hook
 from tripguard._phrases.values import ObjectNames, class_name, clipped, summary
+from tripguard._reports.advice import FOR_EQUAL_SIZES, FOR_OTHER_KEYS
 from tripguard._reports.records import Change, Line
 from tripguard._reports.wording import counted
 
@@ -25,6 +27,7 @@ _CALLABLES = (types.CodeType, types.FunctionType, types.MethodType, types.Builti
 _FUNCTION_PARTS = {".__code__", ".__closure__", ".__defaults__", ".__kwdefaults__"}
 _HOOK_TABLE = re.compile(r"\._(?:global_)?(?:forward|backward)(?:_pre)?_hooks")
 _VIEWED = re.compile(r"\._base\b")
+_BY_POSITION = (steps.ListItem.name, steps.TupleItem.name, steps.DictValueAt.name)
 _GONE = object()
 _FLAGS: dict[str, Callable[[], bool]] = {
     "grad_mode": torch.is_grad_enabled,
@@ -149,6 +152,8 @@ class Describer:
         """With `since`, a time in the journal of writes, each has the line that made it."""
         found: list[Change] = []
         for failure in self._failures:
+            if self._is_past_the_end(failure) or self._is_under_another_key(failure):
+                continue
             line = writers.writer(self._built, self._speller, failure, self._variables, since)
             found += self._of(failure, line)
         kinds = {it.kind for it in found}
@@ -157,6 +162,43 @@ class Describer:
             self._fixed_sizes, self._key_changes = {}, {}
             return self.changes(since)
         return found
+
+    def _is_past_the_end(self, failure: Failure) -> bool:
+        """Whether an item is missing only because its container is shorter, which has its own failure."""
+        if failure.what != "step" or self._built.tree.path(failure.position)[-1][0].kind not in _BY_POSITION:
+            return False
+        is_named = str(self._speller.at(failure.position)) in self._parameters
+        return not is_named and self._parent(failure.position) in self._resized_containers
+
+    @functools.cached_property
+    def _resized_containers(self) -> set[int]:
+        return {
+            it.position
+            for it in self._failures
+            if it.what == "guard"
+            and isinstance(GuardKind.of(self._built.node(it.position).guards[it.number]), guards.Length)
+        }
+
+    def _is_under_another_key(self, failure: Failure) -> bool:
+        """Where a key is known only by its address, the value in its place may now be a neighbour's."""
+        if not self._changed_keys:
+            return False
+        is_relation = failure.what == "relation"
+        positions = self._built.tree.relations[failure.number].operands if is_relation else [failure.position]
+        slots = (slot for it in positions for slot in self._slots(it, steps.DictValueAt))
+        return not self._changed_keys.isdisjoint(slots)
+
+    @functools.cached_property
+    def _changed_keys(self) -> set[tuple[int, object]]:
+        positions = (it.position for it in self._failures if dict_keys.is_of_a_key(self._built, it))
+        return {slot for it in positions for slot in self._slots(it, steps.DictKeyAt)}
+
+    def _slots(self, position: int, kind: type[StepKind]) -> Iterator[tuple[int, object]]:
+        """For each step of this kind on the way to a position, the dict's position and the index in it."""
+        for step, _ in reversed(self._built.tree.path(position)):
+            position = self._parent(position)
+            if step.kind == kind.name:
+                yield position, step.arguments[0]
 
     def _of(self, failure: Failure, changed_at: Line | None) -> Iterator[Change]:
         notes, position = self._built.notes_of(failure), failure.position
@@ -175,6 +217,7 @@ class Describer:
         for it in found:
             yield dataclasses.replace(
                 it,
+                source=naming_a_hook(it.source),
                 strict=it.strict or strict,
                 relied_on_at=it.relied_on_at or (note and lines.relied_on(note)),
                 reached_from=lines.reached_from(note) if note and not it.relied_on_at else None,
@@ -198,9 +241,10 @@ class Describer:
         position = failure.position
         if position == 0:
             yield from _thread_state(GuardKind.of(self._built.tree.root.guards[failure.number]), self._names)
-        if dict_keys.is_of_a_key(self._built, failure) and (keys := self._keys(self._parent(position))):
-            yield from keys
-            return
+        for table, _ in self._slots(position, steps.DictKeyAt) if self._changed_keys else ():
+            if keys := self._keys(table):
+                yield from keys
+                return
         if failure.what == "step" and (missing := self._missing(position)):
             yield missing
             return
@@ -211,9 +255,11 @@ class Describer:
             if mismatch.cause == "stride()" and explains_strides:
                 continue
             change = _change(source, name, mismatch, value, self._names)
-            yield self._resized(failure, mismatch, change) if change.kind == "size" else change
             if change.kind == "length" and issubclass(type(value), dict):
+                yield dataclasses.replace(change, advice="" if source.role == "members" else FOR_OTHER_KEYS)
                 yield from self._keys(position)
+            else:
+                yield self._resized(failure, mismatch, change) if change.kind == "size" else change
 
     def _keys(self, position: int) -> list[Change]:
         """What has become of the keys of the dict at this position. Each key's guard may ask."""
@@ -273,6 +319,9 @@ class Describer:
         elif values and all(type(value) in (int, float, bool) for value in values):
             now = ", ".join(dict.fromkeys(f"{name(i)} = {summary(it)}" for i, it in enumerate(values[:6])))
             cause = _cause_of_arithmetic({name(index): it for index, it in enumerate(values)})
-            yield Change(condition(*note.verbose_parts), "True", f"False, as {now}", cause)
+            change = Change(condition(*note.verbose_parts), "True", f"False, as {now}", cause)
+            if cause in ("shape", "number") and any("# duck sizing" in it for it in note.verbose_parts):
+                change = dataclasses.replace(change, advice=FOR_EQUAL_SIZES)
+            yield change
         elif isinstance(relation, relations.Same):
             yield Change(f"{name(0)} is {name(1)}", "True", "False", "aliasing")

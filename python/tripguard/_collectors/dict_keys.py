@@ -43,13 +43,13 @@ def by_key(built: Built[Note]) -> Built[Note]:
 def mismatches(node: _core.Node, value: Any) -> Iterator[Mismatch]:
     """The keys that have come, gone or changed places. Nothing, unless the node guards every key."""
     known, required = keys_by_index(node), list(map(GuardKind.of, node.guards))
-    if guards.DictLength(len(known)) not in required or not all(map(_core.is_constant, dict.keys(value))):
+    if guards.DictLength(len(known)) not in required:
         return
     old, new = dict.fromkeys(known[index] for index in sorted(known)), dict.fromkeys(dict.keys(value))
     yield from (Mismatch(ABSENT, PRESENT, steps.DictItem(it), "attribute") for it in new if it not in old)
     yield from (Mismatch(PRESENT, ABSENT, steps.DictItem(it), "attribute") for it in old if it not in new)
     pairs = zip((it for it in old if it in new), (it for it in new if it in old), strict=True)
-    if swapped := next(((first, second) for first, second in pairs if first != second), None):
+    if swapped := next(((first, second) for first, second in pairs if second not in {first}), None):
         before, after = (Described(f"{summary(a)} before {summary(b)}") for a, b in (swapped, swapped[::-1]))
         # The indices do not follow `move_to_end`, which has a guard of its own.
         is_movable = issubclass(type(value), collections.OrderedDict)

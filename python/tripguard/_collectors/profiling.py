@@ -20,6 +20,7 @@ from tripguard._collectors.inventory import Inventory
 from tripguard._collectors.observers import Miss, Observer
 from tripguard._collectors.phases import Clock
 from tripguard._dynamo.runtime.entries import ManagedEntry
+from tripguard._dynamo.runtime.trampolines import never_compile
 from tripguard._phrases.values import ObjectNames
 from tripguard._reports import profiles
 from tripguard._reports.wording import IN_WRAPPER
@@ -50,6 +51,17 @@ class _EagerCode:
             new, self.counts[count] = calls - self.counts[count], calls
             if self.last_seen:
                 self.last_seen.untimed_eager_calls += new
+
+
+class _GuardsWithin:
+    """Lives as long as one timed eager call, and then notes how long guards were checked meanwhile."""
+
+    def __init__(self, account: Account, in_guards: Callable[[], float]) -> None:
+        self._account, self._in_guards, self._before = account, in_guards, in_guards()
+
+    @never_compile
+    def __del__(self) -> None:
+        self._account.guards_while_eager += max(self._in_guards() - self._before, 0.0)
 
 
 class Profiler(Observer):
@@ -175,7 +187,12 @@ class Profiler(Observer):
         running = [it for it in list(self._accounts.values()) if it.eager.is_running and it is not account]
         account.timed_within[max(running, key=lambda it: it.last_timed, default=None)] += 1
         account.last_timed = time.perf_counter()
-        return _core.Lap(account.eager)
+        # A recursive call lies within the outer one. A tuple frees its last item first, which ends the lap.
+        guards = None if account.eager.is_running else _GuardsWithin(account, self._guard_seconds)
+        return guards, _core.Lap(account.eager)
+
+    def _guard_seconds(self) -> float:
+        return sum(it.guard_seconds() for it in list(self._accounts.values()))
 
     def _eager_code(self, frame: Any) -> _EagerCode:
         code = frame.f_code
@@ -226,13 +243,18 @@ class Profiler(Observer):
 
 
 def _add_own_eager_seconds(rows: dict[Account, dict[str, Any]]) -> None:
-    """Each function's eager time without that of the eager functions that it calls, which have their own."""
+    """Each function's eager time without the eager time and the guards of those that it calls."""
+    unguarded = {
+        account: row["eager_seconds"]
+        - account.guards_while_eager * row["eager_calls"] / max(account.eager.laps, 1)
+        for account, row in rows.items()
+    }
     inside: collections.defaultdict[Account | None, float] = collections.defaultdict(float)
-    for account, row in rows.items():
+    for account, seconds in unguarded.items():
         for caller, laps in list(account.timed_within.items()):
-            inside[caller] += row["eager_seconds"] * laps / account.timed_within.total()
+            inside[caller] += seconds * laps / account.timed_within.total()
     for account, row in rows.items():
-        row["own_eager_seconds"] = max(row["eager_seconds"] - inside[account], 0.0)
+        row["own_eager_seconds"] = max(unguarded[account] - inside[account], 0.0)
 
 
 def _names(listed: list[Function]) -> list[str]:

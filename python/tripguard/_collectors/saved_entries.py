@@ -12,6 +12,7 @@ from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.runtime.entries import managed_entry
 from tripguard._dynamo.saving import events
 from tripguard._engine.builder import Built, Failure
+from tripguard._phrases.spelling import naming_a_hook
 from tripguard._reports import history
 from tripguard._reports.grouping import essential
 from tripguard._reports.wording import place
@@ -26,7 +27,7 @@ def is_auditing() -> bool:
 
 def speller(frame: Any, built: Built[Note]) -> Callable[[int], str]:
     sources = Miss.of(frame).function.speller(built.tree)
-    return lambda position: str(sources.at(position))
+    return lambda position: naming_a_hook(str(sources.at(position)))
 
 
 def differences(frame: Any, built: Built[Note], failures: list[Failure]) -> list[str]:

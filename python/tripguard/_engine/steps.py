@@ -112,12 +112,12 @@ class TupleItem(Item):
 
 class DictKeyAt(StepKind):
     index: int
-    spelling = "{0}<key {index}>"
+    spelling = "{0}.keys()[{index}]"
 
 
 class DictValueAt(StepKind):
     index: int
-    spelling = "{0}<value {index}>"
+    spelling = "{0}.values()[{index}]"
 
 
 class SetItem(StepKind):

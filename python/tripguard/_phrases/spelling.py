@@ -1,5 +1,6 @@
 """Sources as users write them: `self.layers[3].weight`, and not `L['self']._modules['layers']...`."""
 
+import re
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ from tripguard._engine.kinds import Address, GuardKind, Kind, StepKind
 from tripguard._phrases.values import class_name, summary
 
 _MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
+_HOOK = re.compile(r"([^(]+)\._(forward|backward)(_pre)?_hooks\.values\(\)\[(\d+)\](?:\.__code__)?")
 
 
 def fill(
@@ -26,6 +28,13 @@ def fill(
 def spell(base: str, step: StepKind, text: Callable[[Any], str] = repr) -> str:
     """The source one step below `base`. An empty base stands for the root object."""
     return fill(step.spelling, base, step, text)
+
+
+def naming_a_hook(source: str) -> str:
+    """Hooks are guarded by their place in a private dict, whose keys mean nothing to users."""
+    if not (found := _HOOK.fullmatch(source)):
+        return source
+    return f"{found[2]} {'pre-hook' if found[3] else 'hook'} {int(found[4]) + 1} of {found[1]}"
 
 
 def join(base: str, name: str) -> str:

@@ -55,6 +55,16 @@ ADVICE = {
 # Marking the tensor alone makes PyTorch raise, if the code checks its size against the number.
 FOR_A_COPIED_SIZE = f"A size varies, and a Python number with it: pad to a few fixed sizes. {_ALL_DYNAMIC}"
 
+FOR_EQUAL_SIZES = (
+    "These were equal in the compiled call, so dynamic shapes took them for one size: set "
+    "torch.fx.experimental._config.use_duck_shape = False, or warm up with sizes that differ."
+)
+
+FOR_OTHER_KEYS = (
+    "The code depends on which keys or keyword arguments there are: give it the same ones on each call, or "
+    "add to the dict outside the compiled code."
+)
+
 FOR_ANY_CHANGE = (
     "The value is compiled in as a constant: keep it the same from call to call, or use it outside the "
     "compiled code."

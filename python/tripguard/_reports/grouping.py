@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterable
 
-from tripguard._reports.advice import ADVICE, FOR_A_COPIED_SIZE, SIZES
+from tripguard._reports.advice import ADVICE, FOR_A_COPIED_SIZE, FOR_EQUAL_SIZES, FOR_OTHER_KEYS, SIZES
 from tripguard._reports.records import Change
 
 MOST_CHANGES = 100
@@ -39,6 +39,11 @@ def _subject(change: Change) -> str:
     return change.source.removeprefix("dispatch keys of ").rpartition(".")[0] or change.source
 
 
+def _measured(change: Change) -> set[str]:
+    """The tensors whose sizes or strides a guard with arithmetic has read."""
+    return set(re.findall(r"(\S+)\.(?:size|stride)\(\d+\) = ", change.after))
+
+
 def is_about(sources: Iterable[str], names: Iterable[str]) -> bool:
     """Whether each source is about one of the named values, as `len(self.log)` is about `self.log`."""
     named = re.compile("|".join(rf"(?<![\w.]){re.escape(it)}(?!\w)" for it in names) or "(?!)")
@@ -55,6 +60,7 @@ def essential(changes: Iterable[Change]) -> list[Change]:
     unusable = retyped + [it.source for it in listed if it.after == "absent"]
     replaced = {it.source for it in listed if it.before != "True"}
     named = (it for it in listed if it.source.endswith("._name_") and it.after != "absent")
+    parted = {name for it in listed if it.advice == FOR_EQUAL_SIZES for name in _measured(it)}
     names = {it.source.removesuffix("._name_"): it for it in named}
 
     def follows(change: Change) -> bool:
@@ -66,6 +72,10 @@ def essential(changes: Iterable[Change]) -> list[Change]:
         is_condition = change.kind == "other" or change.after.startswith("False, as ")
         if is_condition and is_about([change.source], unusable):
             return True
+        if change.kind == "stride" and is_condition and parted & _measured(change):
+            return True  # the stride was computed from the size that stood for both
+        if change.before == "(as compiled)" and change.source.startswith("list("):
+            return f"len({change.source[5:-1]})" in replaced
         if (table := change.source.removesuffix(" keeps its order")) != change.source:
             return not replaced.isdisjoint((f"len({table})", f"order of insertion into {table}"))
         owner, _, part = change.source.rpartition(".")
@@ -101,6 +111,14 @@ def _with_copied_sizes(changes: list[Change]) -> list[Change]:
     ]
 
 
+def _with_other_keys(changes: list[Change]) -> list[Change]:
+    """A dict's length and the keys that have come or gone are one cause, with one remedy."""
+    keys = [it for it in changes if it.kind == "attribute" and "absent" in (it.before, it.after)]
+    dicts = tuple(f"{it.source[4:-1]}[" for it in changes if it.advice == FOR_OTHER_KEYS)
+    alike = [it for it in keys if it.source.startswith(dicts)]
+    return [dataclasses.replace(it, advice=FOR_OTHER_KEYS) if it in alike else it for it in changes]
+
+
 def grouped(changes: Iterable[Change]) -> tuple[tuple[Change, ...], int]:
     """Merges changes that differ only in indices, and adds advice. Also returns how many were cut."""
     groups: dict[tuple[str, str, str], dict[str, Change]] = {}
@@ -113,7 +131,7 @@ def grouped(changes: Iterable[Change]) -> tuple[tuple[Change, ...], int]:
     folded = []
     for members in list(groups.values())[:MOST_CHANGES]:
         first, sources = next(iter(members.values())), list(members)
-        strict, advice = all(it.strict for it in members.values()), ADVICE.get(first.kind, "")
+        strict, advice = all(it.strict for it in members.values()), first.advice or ADVICE.get(first.kind, "")
         whole = dataclasses.replace(first, source=common_source(sources), strict=strict, advice=advice)
         folded.append(dataclasses.replace(whole, count=len(sources), sources=tuple(sources[:MOST_SOURCES])))
-    return tuple(_with_copied_sizes(folded)), len(groups) - len(folded)
+    return tuple(_with_other_keys(_with_copied_sizes(folded))), len(groups) - len(folded)

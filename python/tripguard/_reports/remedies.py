@@ -118,7 +118,10 @@ def _blamed(function: Data) -> Iterator[tuple[Data, Data]]:
     def weight(change: Data) -> tuple[object, ...]:
         kind, times = change["kind"], often[_cause(change)]
         is_setting = kind in _SETTINGS and times <= _USUAL_RECOMPILES
-        return is_setting, kind != "size", times, kind in advice.SIZES, kind in advice.ADVICE
+        is_a_key = (
+            kind == "attribute" and change["advice"] == advice.FOR_OTHER_KEYS
+        )  # it says more than len()
+        return is_setting, kind != "size", times, kind in advice.SIZES, kind in advice.ADVICE, is_a_key
 
     for row in rows:
         causes = (
