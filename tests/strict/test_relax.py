@@ -1,5 +1,6 @@
 """Waiving strict guards, and the warning that says how."""
 
+import os
 import random
 
 import pytest
@@ -107,3 +108,39 @@ def test_a_relaxed_function_may_fix_its_random_state(enabled):
     torch._dynamo.reset()
     with tripguard.relax(function):
         assert torch.compile(function, backend="eager", fullgraph=True)(X) == function(X)
+
+
+@pytest.mark.parametrize("read", [os.getenv, lambda name: os.getenvb(name.encode())], ids=["text", "bytes"])
+@pytest.mark.parametrize("before", ["hunter2", None], ids=["set", "unset"])
+@pytest.mark.parametrize(
+    ("waived", "is_seen"),
+    [("ENVIRONMENT", False), ("ENVIRONMENT(GAIN)", False), ("ENVIRONMENT(OTHER)", True)],
+)
+def test_a_variable_that_is_read_through_getenv_can_be_waived(
+    enabled, monkeypatch, read, before, waived, is_seen
+):
+    def function(x):
+        return x * len(read("GAIN") or "")
+
+    monkeypatch.setenv("GAIN", before) if before else monkeypatch.delenv("GAIN", raising=False)
+    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    with tripguard.relax(function, guard=waived):
+        first = compiled(X).item()
+        monkeypatch.setenv("GAIN", "ab")
+        assert compiled(X).item() == (2 if is_seen else first)
+
+
+def test_the_guard_on_a_variable_that_is_read_through_getenv_does_not_show_its_value(enabled, monkeypatch):
+    def function(x):
+        return x * len(os.getenv("TOKEN"))
+
+    monkeypatch.setenv("TOKEN", "hunter2")
+    reasons = []
+    compiled = torch._dynamo.optimize("eager", guard_fail_fn=lambda it: reasons.append(it.reason))(function)
+    compiled(X)
+    monkeypatch.setenv("UNREAD", "1")
+    compiled(X)
+    assert reasons == []
+    monkeypatch.setenv("TOKEN", "ab")
+    assert compiled(X).item() == 2
+    assert "TOKEN" in reasons[0] and "hunter2" not in reasons[0]
