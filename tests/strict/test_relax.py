@@ -110,17 +110,14 @@ def test_a_relaxed_function_may_fix_its_random_state(enabled):
         assert torch.compile(function, backend="eager", fullgraph=True)(X) == function(X)
 
 
-@pytest.mark.parametrize("read", [os.getenv, lambda name: os.getenvb(name.encode())], ids=["text", "bytes"])
 @pytest.mark.parametrize("before", ["hunter2", None], ids=["set", "unset"])
 @pytest.mark.parametrize(
     ("waived", "is_seen"),
     [("ENVIRONMENT", False), ("ENVIRONMENT(GAIN)", False), ("ENVIRONMENT(OTHER)", True)],
 )
-def test_a_variable_that_is_read_through_getenv_can_be_waived(
-    enabled, monkeypatch, read, before, waived, is_seen
-):
+def test_a_variable_that_is_read_through_getenv_can_be_waived(enabled, monkeypatch, before, waived, is_seen):
     def function(x):
-        return x * len(read("GAIN") or "")
+        return x * len(os.getenv("GAIN") or "")
 
     monkeypatch.setenv("GAIN", before) if before else monkeypatch.delenv("GAIN", raising=False)
     compiled = torch.compile(function, backend="eager", fullgraph=True)

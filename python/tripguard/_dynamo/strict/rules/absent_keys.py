@@ -1,10 +1,13 @@
 """Dict keys that the trace failed to find. Stock guards `in` and `get`, but no caught KeyError."""
 
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
 from torch._dynamo.source import DictGetItemSource
+
+from tripguard._dynamo.untraced.facts import ENVIRONMENT
 
 from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 from . import module_hooks, values
@@ -60,6 +63,12 @@ def _is_hashable(value: object) -> bool:
     return True
 
 
+def _label(table: object, key: object) -> Label:
+    if table is ENVIRONMENT and type(key) is bytes:
+        return Label("ENVIRONMENT", os.fsdecode(key))
+    return Label("ABSENT_KEY", repr(key))
+
+
 def make_guards(trace: Trace) -> Iterator[Any]:
     for (source, key), stack in trace.assumed.absent_keys.items():
         table = trace.value(source)
@@ -67,12 +76,12 @@ def make_guards(trace: Trace) -> Iterator[Any]:
             continue
         stock = trace.stock_guards(source, "DICT_KEYS_MATCH", "DICT_CONTAINS", "DICT_NOT_CONTAINS")
         if not any(getattr(guard.create_fn, "keywords", {}).get("key", key) == key for guard in stock):
-            yield strict_guard(Label("ABSENT_KEY", repr(key)), source, stack, GuardCursor.require_absent, key)
+            yield strict_guard(_label(table, key), source, stack, GuardCursor.require_absent, key)
     for (source, key, item), stack in trace.assumed.found_keys.items():
         # An item that is only passed on has no guard, and the compiled code fetches it by subscript.
         if not trace.is_guarded(item) and trace.value(item) is not UNREACHABLE:
             present = functools.partial(GuardCursor.require_key, present=True)
-            yield strict_guard(Label("ABSENT_KEY", repr(key)), source, stack, present, key)
+            yield strict_guard(_label(trace.value(source), key), source, stack, present, key)
     for source, stack in trace.assumed.key_views.items():
         if trace.stock_guards(source, "EQUALS_MATCH"):
             yield strict_guard(Label("ABSENT_KEY", source.name), source, stack, _require_same_view)

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch._dynamo.source import DictGetItemSource
 
+from tripguard._dynamo.untraced.facts import ENVIRONMENT
+
 from ..framework import GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
 
 _Environ: Any = type(os.environ)
-_VARIABLES: dict[Any, Any] = vars(os.environ)["_data"]
 
 
 def install(patches: Patches) -> None:
@@ -34,7 +35,7 @@ def make_guards(trace: Trace) -> Iterator[Any]:
     for guard in list(trace.guards) if read else ():
         if any(name in guard.name for name in trace.assumed.unskipped):
             source, key = _item_of(guard)
-            if type(key) is bytes and key in read and trace.value(source) is _VARIABLES:
+            if type(key) is bytes and key in read and trace.value(source) is ENVIRONMENT:
                 yield strict_guard(_label(key), source, read[key], _require_item, key)
                 trace.guards.remove(guard)
 
