@@ -5,8 +5,8 @@ without Inductor's own checks of sizes: no guard, no wrapper, no autograd engine
 beyond `bare` is its overhead. The engines take turns, so a noisy machine slows all alike. The job `minilm`
 downloads a model from Hugging Face.
 
-With `--mode reduce-overhead`, `bare` only replays the step's CUDA graphs. For `train`, `floor` is `bare` and
-a pass of autograd through one node that does nothing, which no engine can avoid.
+With `--mode reduce-overhead`, `bare` only replays the step's CUDA graphs, and `eager` is left out. For
+`train`, `floor` is `bare` and a pass of autograd through one node that does nothing, which no engine avoids.
 """
 
 import argparse
@@ -251,10 +251,11 @@ def main() -> None:
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
 
-    workers = {engine: Worker(Subject, engine, options.device, options.mode) for engine in ENGINES}
+    engines = [it for it in ENGINES if it != "eager" or not options.mode]
+    workers = {engine: Worker(Subject, engine, options.device, options.mode) for engine in engines}
     for job in options.jobs:
         result = measure(job, workers)
-        times = "   ".join(f"{engine} {result[engine]:8.1f}" for engine in ENGINES)
+        times = "   ".join(f"{engine} {result[engine]:8.1f}" for engine in engines)
         text = f"{job:10}{times} us   {result['speedup']:.2f}x, overhead left {result['overhead_left']:.0%}"
         if "floor" in result:
             text += f"; floor {result['floor']:.1f} us, which leaves {result['left_at_floor']:.0%}"
