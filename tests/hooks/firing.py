@@ -430,9 +430,10 @@ def main():
     # Start as `tripguard audit` does, since that has rows of its own.
     os.environ["TRIPGUARD_JOB"] = json.dumps({"task": "audit", "folder": sys.argv[1]})
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(sys.argv[1], "torch")  # a hit would save nothing
-    if survey.release() >= 14:
-        os.environ["TRIPGUARD_CACHE"] = os.path.join(sys.argv[1], "cache")
+    os.environ["TRIPGUARD_CACHE"] = os.path.join(sys.argv[1], "cache")
     worker.start_at_first_compile()
+    if survey.release() < 14:  # `enable()` would warn that it has no cache there
+        del os.environ["TRIPGUARD_CACHE"]
     for function in PROGRAMS:
         function()
     release, counters = survey.release(), _core.counters()

@@ -116,6 +116,12 @@ def test_a_build_whose_guard_behaves_differently_keeps_its_own_evaluator(nightly
     assert all(it in said for it in ("engine has not passed", "kept in", "off  the engine: it disagrees"))
 
 
+def test_a_job_starts_without_asking_which_release_it_has():
+    """The answer is kept, and would be wrong while Dynamo is half imported."""
+    rows = [it for it in survey.all_rows() if "startup" in it.needed_by]
+    assert rows and all(it.is_same_in_all() for it in rows)
+
+
 def test_a_build_with_a_row_that_differs_gets_no_trial(trials, nightly):
     nightly.delattr(SuperVariable, "_resolved_getattr_and_source")
     with pytest.warns(tripguard.TripguardWarning, match="the engine .this build differs"):

@@ -340,7 +340,9 @@ EVENT_ENDED = Hook(".utils:ChromiumEventLogger", "log_event_end(self, event_name
 BREAK_LOGGED = Hook(_TRANSLATOR, "log_graph_break(self, code_options, reason, ...)", "graph_breaks")
 
 # The call path.
-BACKEND_CHOSEN = Hook(".eval_frame", {14: "get_compiler_fn(compiler_fn)"}, "startup")
+# These are patched while Dynamo is half imported, when a nightly's release cannot be told yet. So one form
+# must hold for every release.
+BACKEND_CHOSEN = Hook(".eval_frame", "get_compiler_fn(compiler_fn)", "startup")
 CONTEXT_MADE = Hook(".eval_frame:OptimizeContext", "__init__(self, ...)", "startup")
 FUNCTION_COMPILED = Hook(".eval_frame:_TorchDynamoContext", "__call__(self, fn)", "engine")
 
