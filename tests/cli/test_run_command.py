@@ -59,6 +59,29 @@ def test_the_users_own_sitecustomize_still_runs(shell):
     assert shell.tripguard("run", "show.py", PYTHONPATH=path).stdout == "mine\n"
 
 
+NIGHTLY = """
+    import torch, tripguard
+    torch.__version__ = type(torch.__version__)("2.17.0.dev20270101")
+    step = torch.compile(lambda x: x + 1, backend="eager")
+    for _ in range(3):
+        step(torch.ones(2))
+    print("checked" if tripguard.stats().checks else "unchecked")
+"""
+
+
+@pytest.mark.slow
+def test_a_nightly_keeps_the_engine_with_a_cache(shell):
+    shell.write("job.py", NIGHTLY)
+    done = shell.tripguard("run", "--cache", "saved", "job.py", TORCHINDUCTOR_CACHE_DIR=f"{shell.folder}/own")
+    assert done.stdout == "checked\n", done.stderr
+
+
+@pytest.mark.parametrize("words", [["clear", ""], ["copy", ".", ""], ["info", "~nobody-has-this-name/x"]])
+def test_a_cache_with_a_bad_name_is_refused(shell, words):
+    done = shell.tripguard("cache", *words)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+
+
 def test_a_spawned_worker_is_reached(shell):
     shell.write("job.py", WORKERS)
     done = shell.tripguard("run", "job.py", SPAWN="1")

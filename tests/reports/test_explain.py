@@ -63,15 +63,17 @@ Side = enum.Enum("Side", "left right middle")
 @pytest.mark.parametrize("keys", [list(Side), [int, float, str]])
 def test_a_new_key_of_any_type_does_not_shift_the_others(keys):
     first, second, new = keys
-    step = compiled(lambda x, table: x + sum(it for _, it in table.items()), X, {first: 1, second: True})
-    step(X, {new: 2.0, first: 1, second: True})
+    old = {first: 1, second: True}
+    step = compiled(lambda x, table: x + sum(it for _, it in table.items()), X, old, dynamic=False)
+    step(X, {new: 2.0, **old})
     assert sorted(told().values()) == [("2", "3"), ("absent", "present")]
 
 
 def test_values_are_not_compared_across_keys_that_are_known_by_address():
     first, second, new = Block(), Block(), Block()
-    step = compiled(lambda x, table: x + sum(it for _, it in table.items()), X, {first: 1, second: True})
-    step(X, {new: 2.0, first: 1, second: True})
+    old = {first: 1, second: True}
+    step = compiled(lambda x, table: x + sum(it for _, it in table.items()), X, old, dynamic=False)
+    step(X, {new: 2.0, **old})
     assert told().keys() == {"len(table)", "table.keys()[0,1]"}
     step(X, {first: 1, second: False})
     assert told() == {"table.values()[1]": ("True", "False")}

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -35,8 +36,10 @@ def register(commands: Any) -> None:
 
 
 def _place(location: str) -> Place:
+    if not location:  # as from a shell's variable that is not set
+        raise UsageError("the name of the folder is empty")
     if not options.is_url(location):
-        return Folder(Path(location).expanduser(), key=options.key())
+        return Folder(Path(os.path.expanduser(location)), key=options.key())
     options.require_usable(location)
     return Remote(location, options.key(), options.seconds_for_a_store())
 

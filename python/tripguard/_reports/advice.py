@@ -14,7 +14,8 @@ ADVICE = {
     "size_0_or_1": "A size of 0 or 1 is compiled apart from all others, even with dynamic shapes: pad it to "
     "2, or send only one of the two cases through the compiled code. If both need it, warm up each.",
     "fixed_size": "The code needs this size's exact value, as for a loop over it, so dynamic shapes cannot "
-    "help: use tensor operators there, or pad to a few fixed sizes.",
+    "help: use tensor operators there, or pad to a few fixed sizes. If it only happened to equal such a "
+    "size, under dynamic=True, set torch.fx.experimental._config.use_duck_shape = False.",
     "weight_size": "The sizes of parameters and buffers are compiled in, even with dynamic shapes: keep them "
     "fixed, or set torch._dynamo.config.force_parameter_static_shapes = False and compile with dynamic=True.",
     "shape": "The code or an operator branches on a size: pad, or warm up each case.",
