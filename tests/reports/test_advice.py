@@ -545,6 +545,22 @@ def test_an_eager_call_within_another_counts_once(profiler):
     assert rows["outer"]["own_eager_seconds"] == pytest.approx(own)
 
 
+def test_a_slow_first_eager_call_does_not_stand_for_the_others(profiler):
+    def step(x, pause):
+        for _ in range(1):
+            torch._dynamo.graph_break()
+        time.sleep(pause) if pause else None
+        return x + 1
+
+    compiled = eager(step)
+    for number in range(1000):
+        compiled(X, 0.2 if number == 1 else 0)
+    (row,) = (it for it in profiler.report()["functions"] if it["name"] == "step")
+    laps, timed, _ = max(it.timed() for it in profiler._accounts.values())
+    assert row["eager_calls"] == 1000
+    assert 0.2 <= row["eager_seconds"] <= timed + (timed - 0.2) * 1000 / (laps - 8)
+
+
 def test_guards_within_an_eager_call_count_once(profiler):
     def inner(x):
         return x + 1

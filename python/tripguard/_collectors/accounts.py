@@ -57,6 +57,8 @@ class Account:
         self.compiling_while_eager = 0.0
         self.guards_while_eager = 0.0
         """The seconds of its timed eager calls that went to the guards of the functions that they call."""
+        self.warm_up = 0, 0.0, 0.0
+        """What `timed()` gave after its first few eager calls, which are too slow to stand for the others."""
         self.last_timed = 0.0
         """When its last timed eager call began."""
         self.timed_within: collections.Counter[Account | None] = collections.Counter()
@@ -72,6 +74,19 @@ class Account:
     def _eager_calls(self) -> int:
         """The eager calls that did not go through an entry."""
         return self.eager.laps + self.untimed_eager_calls
+
+    def timed(self) -> tuple[int, float, float]:
+        """How many eager calls were timed, their seconds, and the part of those that went to guards."""
+        seconds = max(self.eager.seconds - self.compiling_while_eager, 0.0)
+        return self.eager.laps, seconds, self.guards_while_eager
+
+    def estimate(self, eager_calls: int) -> tuple[float, float]:
+        """The seconds of so many eager calls, and the part of those that went to guards."""
+        (laps, seconds, guards), (early_laps, early_seconds, early_guards) = self.timed(), self.warm_up
+        untimed = (eager_calls - laps) / max(laps - early_laps, 1)
+        return seconds + untimed * max(seconds - early_seconds, 0.0), guards + untimed * (
+            guards - early_guards
+        )
 
     def guard_seconds(self) -> float:
         live = sum(it.meter.nanoseconds for it in list(self.live.values()))
@@ -110,7 +125,6 @@ class Account:
         guards = guards if busiest is None else list(busiest.guards(names))
         calls, fast = totals.checks + self.unchecked_calls + self._eager_calls(), totals.fast_checks
         eager_calls = self._eager_calls() + totals.eager_hits
-        timed_seconds = max(self.eager.seconds - self.compiling_while_eager, 0.0)
         return {
             "name": self.function.name,
             "defined_at": as_data(self.function.defined_at),
@@ -120,7 +134,7 @@ class Account:
             "recompiles": self.recompiles,
             "abandoned_recompiles": self.abandoned_recompiles,
             "eager_calls": eager_calls,
-            "eager_seconds": timed_seconds * eager_calls / max(self.eager.laps, 1),
+            "eager_seconds": self.estimate(eager_calls)[0],
             "why_eager": self._why_eager(),
             "compile_seconds": sum(self.phases.values()),
             "compile_phases": dict(self.phases),

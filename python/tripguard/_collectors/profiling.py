@@ -27,6 +27,7 @@ from tripguard._reports.wording import IN_WRAPPER
 
 _MOST_KNOWN_OBJECTS = 4096
 _TIMED_EAGER_CALLS = 32
+_WARM_UP_CALLS = 8
 _SAMPLE_PERIOD = 97  # a prime, so that it does not fall in step with the program's loop
 
 
@@ -186,6 +187,8 @@ class Profiler(Observer):
             account.skip = skip._replace(at=lines.own())
         running = [it for it in list(self._accounts.values()) if it.eager.is_running and it is not account]
         account.timed_within[max(running, key=lambda it: it.last_timed, default=None)] += 1
+        if account.eager.laps >= _WARM_UP_CALLS and not (account.warm_up[0] or account.eager.is_running):
+            account.warm_up = account.timed()
         account.last_timed = time.perf_counter()
         # A recursive call lies within the outer one. A tuple frees its last item first, which ends the lap.
         guards = None if account.eager.is_running else _GuardsWithin(account, self._guard_seconds)
@@ -244,11 +247,7 @@ class Profiler(Observer):
 
 def _add_own_eager_seconds(rows: dict[Account, dict[str, Any]]) -> None:
     """Each function's eager time without the eager time and the guards of those that it calls."""
-    unguarded = {
-        account: row["eager_seconds"]
-        - account.guards_while_eager * row["eager_calls"] / max(account.eager.laps, 1)
-        for account, row in rows.items()
-    }
+    unguarded = {it: row["eager_seconds"] - it.estimate(row["eager_calls"])[1] for it, row in rows.items()}
     inside: collections.defaultdict[Account | None, float] = collections.defaultdict(float)
     for account, seconds in unguarded.items():
         for caller, laps in list(account.timed_within.items()):
