@@ -61,3 +61,26 @@ def test_so_is_what_an_opaque_object_of_the_programs_has_answered(job):
         module = job.start("target = lambda x, scale: x * scale.times(by=5)")
         assert torch.compile(module.target, backend="eager")(torch.ones(1), Scale(factor)) == factor * 5
         assert job.traced == traced
+
+
+def test_a_loaded_entry_guards_the_job_of_the_process_that_has_loaded_it(job):
+    def join(rank, other_groups=0):
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        dist.init_process_group("fake", rank=rank, world_size=4, store=fake_pg.FakeStore())
+        for _ in range(other_groups):
+            dist.new_group([0, 1, 2])
+        return dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+
+    def answers(mesh):
+        return compiled(x := torch.ones(1), mesh) == target(x, mesh)
+
+    source = "target = lambda x, m: (x * m['tp'].get_local_rank(), m['tp'].get_group().group_name)"
+    try:
+        for other_groups, traced in ((0, 1), (1, 1), (0, 0)):
+            compiled = torch.compile(target := job.start(source).target, backend="eager")
+            assert answers(join(0, other_groups)) and job.traced == traced
+        assert answers(join(0)) and job.traced == 0
+        assert answers(join(1))
+    finally:
+        dist.destroy_process_group()

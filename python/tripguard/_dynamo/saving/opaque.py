@@ -5,14 +5,12 @@ another object in that place, so loading asks that one the same.
 """
 
 import functools
-import importlib
 from collections.abc import Iterable
 from typing import Any
 
-import torch.distributed as dist
-from torch._dynamo.variables.distributed import is_constant_pg_functions
 from torch._library import opaque_object
 
+from tripguard._dynamo import process_groups
 from tripguard._dynamo.assumptions import Question, assumed
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
@@ -25,18 +23,13 @@ def is_opaque(value: object) -> bool:
     return bool(opaque_object.is_opaque_symbolic_type(type(value)))
 
 
-def _ask(module: str | None, name: str, keywords: tuple[str, ...], *values: Any) -> object:
-    """Call a function of the module, or else a method of the first value. The last values go by keyword."""
-    owner, *given = (importlib.import_module(module), *values) if module else values
-    count = len(given) - len(keywords)
-    return getattr(owner, name)(*given[:count], **dict(zip(keywords, given[count:], strict=True)))
-
-
 def _note(module: str | None, name: str, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
     values = tuple(it.as_python_constant() for it in (*args, *kwargs.values()))
     key = name, *kwargs, *(id(it) if is_opaque(it) else repr(it) for it in values)
     words = f"{name}(...)" if module else f"{type(values[0]).__name__}.{name}(...)"
-    assumed().questions[key] = Question(words, functools.partial(_ask, module, name, tuple(kwargs)), values)
+    assumed().questions[key] = Question(
+        words, functools.partial(process_groups.ask, module, name, tuple(kwargs)), values
+    )
 
 
 def _method_called(result: Any, variable: Any, _tx: Any, name: str, args: Any, kwargs: Any) -> None:
@@ -52,15 +45,12 @@ def _compared(_result: Any, variable: Any, _tx: Any, other: Any, op: str) -> Non
 
 
 def _function_called(_result: Any, variable: Any, _tx: Any, args: Any, kwargs: Any) -> None:
-    if not dist.is_available() or not (args or kwargs):
-        return
-    function = variable.value
-    if is_constant_pg_functions(function) or function is dist.get_rank or function is dist.get_world_size:
-        _note(function.__module__, function.__name__, args, kwargs)
+    if (args or kwargs) and process_groups.is_query(variable):
+        _note(variable.value.__module__, variable.value.__name__, args, kwargs)
 
 
 def _group_named(name: str) -> object:
-    return {it: group for group, it in dist.distributed_c10d._world.pg_names.items()}.get(name)
+    return process_groups.by_name().get(name)
 
 
 def as_written(arguments: tuple[Any, ...], writer: Writer) -> tuple[object, ...] | None:
@@ -74,7 +64,7 @@ def as_written(arguments: tuple[Any, ...], writer: Writer) -> tuple[object, ...]
             written.append(value)
         elif location := writer.locations.by_address.get(id(value)):
             written.append(Call(reading.attribute, writer.way(location), "value"))
-        elif dist.is_available() and isinstance(value, dist.ProcessGroup):  # the graph takes it from a mesh
+        elif process_groups.is_group(value):  # the graph takes it from a mesh
             written.append(Call(_group_named, value.group_name))
         else:
             return None

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from tripguard._dynamo.hooks import manifest, survey
 from tripguard._dynamo.hooks.patches import Patches
+from tripguard._dynamo.process_groups import RANK_TAG
 from tripguard._dynamo.saving import descriptions
 from tripguard._dynamo.saving.errors import Rejected
 from tripguard._dynamo.saving.events import log
@@ -38,7 +39,6 @@ _CALL_OPERATORS = {
     *("torch._dynamo.utils", "torch.fx.interpreter", "torch.fx.experimental.proxy_tensor"),
     *("torch.autograd.graph", "torch._ops", "torch._tensor", "torch.nn.functional", "torch.utils._stats"),
 }
-_TAG = " compiled by rank "
 _KEPT_BY_A_MESH = {"_coordinate_on_dim", "_rank"}
 _PACKAGES = ("torch.distributed", "torch._C._distributed_c10d", "torch._ops._c10d", "torch._ops.c10d")
 
@@ -153,19 +153,21 @@ def tagged(rank: int | None) -> Any:
 
     A rank that loads a shared entry takes the tag of the rank that has compiled it.
     """
-    tag = {} if rank is None else {"cache_key_tag": f"{torch.compiler.config.cache_key_tag}{_TAG}{rank}"}
+    tag = {} if rank is None else {"cache_key_tag": f"{torch.compiler.config.cache_key_tag}{RANK_TAG}{rank}"}
     return torch.compiler.config.patch(tag)
 
 
 def without_the_tag(original: Any, *arguments: Any) -> Any:
     """For a key that has all that it depends on, as that of a kernel's tuning does."""
-    with torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag.partition(_TAG)[0]):
+    with torch.compiler.config.patch(
+        cache_key_tag=torch.compiler.config.cache_key_tag.partition(RANK_TAG)[0]
+    ):
         return original(*arguments)
 
 
 def _hashing_an_input(original: Any, pickler: Any, fake: Any) -> Any:
     """PyTorch's keys have all of a mesh, with this rank's place in it. The tag stands in for that."""
-    if _TAG in torch.compiler.config.cache_key_tag and type(fake.real_obj) is dist.DeviceMesh:
+    if RANK_TAG in torch.compiler.config.cache_key_tag and type(fake.real_obj) is dist.DeviceMesh:
         return str, (descriptions.describe(fake.real_obj),)
     return original(pickler, fake)
 
