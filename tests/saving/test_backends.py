@@ -398,6 +398,50 @@ def test_a_rule_that_is_given_to_pytorchs_operator_in_python_misses(job):
     assert not job.run(source).traced
 
 
+class Scaler:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, x):
+        return x * self.factor
+
+
+SORTS_OF_RULE = {
+    "a partial": lambda factor: functools.partial(torch.mul, other=factor),
+    "a callable object": Scaler,
+    "a method": lambda factor: Scaler(factor).__call__,
+    "a decorated function": lambda factor: torch.no_grad()(lambda x: x * factor),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [
+        *((it, "aot_eager") for it in SORTS_OF_RULE),
+        pytest.param("a partial", "inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_so_does_any_other_sort_of_rule(job, kind, backend):
+    operator, source = torch.ops.aten.hardswish.default, "target = lambda x: F.hardswish(x)"
+    job.run(source, backend)
+    try:
+        for factor in (5, 6):
+            with mock.patch.dict(operator.py_kernels):
+                operator.py_impl(torch._C.DispatchKey.Autograd)(SORTS_OF_RULE[kind](factor))
+                assert torch.compile(job.start(source).target, backend=backend)(torch.ones(4))[0] == factor
+    finally:
+        operator._dispatch_cache.clear()
+    assert not job.run(source, backend).traced
+
+
+def test_a_rule_that_cannot_be_described_keeps_entries_from_being_saved(job):
+    with mock.patch.dict((operator := torch.ops.aten.hardswish.default).py_kernels):
+        operator.py_impl(torch._C.DispatchKey.Autograd)(Scaler(iter(())))
+        assert job.run("target = lambda x: x * 2").unsaveable_entries == 1
+    operator._dispatch_cache.clear()
+    assert "the rule for aten.hardswish.default" in job.said[0]
+
+
 EXTENSION = """
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>

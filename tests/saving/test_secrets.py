@@ -174,3 +174,30 @@ def test_a_loaded_entry_explains_a_later_change(job):
     module.MODE = "slow"
     torch.compile(module.target, backend="aot_eager")(torch.linspace(-1, 1, 4))
     assert "MODE: 'fastfast' -> 'slow'" in " ".join(str(tripguard.explain()).split())
+
+
+KEYED = "GAINS = {TOKEN: torch.ones(4, requires_grad=True)}\n"
+
+
+def is_kept_out(job):
+    return not any(TOKEN.lower().encode() in it.lower() for it in contents(job.folder))
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_the_key_of_an_input_is_kept_out_of_a_graph_that_trains(job, backend):
+    use = KEYED + "target = lambda x: x * GAINS[TOKEN]\n"
+    use += "run = lambda function: torch.autograd.grad(function(torch.ones(4)).sum(), GAINS[TOKEN])"
+    assert job.run(program(use, TOKEN), backend).saved_entries == 1 and is_kept_out(job)
+    assert job.run(program(use, TOKEN), backend).traced == 0
+
+
+@pytest.mark.parametrize(
+    ("tensor", "is_saved"),
+    [("GAINS[TOKEN]", False), ("LISTED['gain']", True), ("next(iter(layers)).weight[0]", True)],
+)
+def test_dynamos_graph_is_saved_only_if_the_code_spells_out_the_keys_of_its_inputs(job, tensor, is_saved):
+    use = KEYED + "LISTED, layers = {'gain': torch.ones(4)}, nn.Sequential(nn.Linear(4, 4))\n"
+    use += "@torch.compiler.allow_in_graph\ndef doubled(x): return x * 2\n"
+    use += f"target = lambda x: doubled(x) * {tensor}"
+    assert job.run(program(use, TOKEN)).saved_entries == is_saved and is_kept_out(job)
+    assert is_saved or "names an input after a dict's key" in job.said[0]

@@ -18,7 +18,7 @@ import torch
 from torch._library import custom_ops
 
 from tripguard._objects import owners
-from tripguard._objects.fingerprints import code_digest, digest
+from tripguard._objects.fingerprints import digest
 
 _PYTORCHS = ("aten", "prim", "prims", "profiler", "streams", "_c10d_functional", "_c10d_functional_autograd")
 _DISPATCHER = "_ZN3c1010Dispatcher13realSingletonEv"
@@ -93,14 +93,24 @@ def overrides() -> str:
     return digest(found) if found else ""
 
 
-def rules_in_python() -> str:
-    """A digest of the rules that others have given to PyTorch's own operators with `py_impl`."""
-    packets = (it for it in vars(torch.ops.aten).values() if type(it) is torch._ops.OpOverloadPacket)
+def _is_pytorchs_rule(rule: object) -> bool:
+    """One of PyTorch's decorators may have wrapped a rule of another's."""
+    while (
+        type(rule) is types.FunctionType and owners.of_file(rule.__code__.co_filename) is owners.Owner.PYTORCH
+    ):
+        if (rule := getattr(rule, "__wrapped__", None)) is None:
+            return True
+    return False
+
+
+def rules_in_python() -> dict[str, object]:
+    """The rules that others have given to PyTorch's own operators with `py_impl`, by operator and key."""
+    packets = [it for it in list(vars(torch.ops.aten).values()) if type(it) is torch._ops.OpOverloadPacket]
     overloads = (vars(it)[name] for it in packets for name in it._dir if name in vars(it))
-    rules = ((it, key, rule) for it in overloads for key, rule in it.py_kernels.items())
-    found = sorted(
-        f"{operator} {key} {code_digest(rule.__code__)}"
-        for operator, key, rule in rules
-        if type(rule) is types.FunctionType and owners.of_file(rule.__code__.co_filename) in owners.USERS
-    )
-    return digest(found) if found else ""
+    return {
+        f"{operator} {key}": rule
+        for operator in overloads
+        for table in (operator.py_kernels, operator.python_key_table, operator.functorch_table)
+        for key, rule in table.items()
+        if not _is_pytorchs_rule(rule)
+    }

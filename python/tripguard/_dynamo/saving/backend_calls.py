@@ -6,6 +6,7 @@ so the entry is rejected if the second assumes anything more.
 """
 
 import contextlib
+import copy
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from tripguard._dynamo import assumptions, extensions, inductor, names, operators
 from tripguard._dynamo.hooks.patches import first_line
-from tripguard._dynamo.saving import fakes, fx_graphs, graphs, kernels, settings, shared_graphs
+from tripguard._dynamo.saving import fakes, fx_graphs, graphs, kernels, settings, shared_graphs, texts
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.pickles import Pickled, pickled
 from tripguard._dynamo.saving.writing import READER, Call, Writer
@@ -76,6 +77,14 @@ def _assumed_by(output: Any) -> Iterator[tuple[str, str]]:
         yield repr(guard), "which inputs share memory"
 
 
+def _sources_of(output: Any, module: Any) -> Iterator[Any]:
+    """Those that are saved with Dynamo's graph, and after which it names its inputs."""
+    yield from (it.meta["grapharg"].source for it in module.graph.find_nodes(op="placeholder"))
+    yield from (output.param_name_to_source or {}).values()
+    for sources in output.shape_env.var_to_sources.values():
+        yield from sources
+
+
 def _numbered_objects() -> list[Any]:
     table = graph_bytecode_inputs.index_to_external_object_weakref
     objects = [table[it]() for it in range(len(table))]
@@ -111,6 +120,9 @@ class BackendCall:
             self._fakes = fakes.saved(output, module, inputs)
         except NotSaveable as error:
             self._fakes = NotSaveable(*error.args)  # raised only if the graph is to be saved
+        self._keys = texts.keys_in(_sources_of(output, module))
+        self.holds_the_graph = False
+        """Whether the entry has been written with Dynamo's graph, for a load to give to the backend."""
         self.is_vouched_for = _is_plain(module, inputs)
         # The user's untraced code may ask C for the time or a random number, which no guard sees.
         self.is_vouched_for &= not assumptions.of(output).graph_functions
@@ -164,7 +176,7 @@ class BackendCall:
         if value is not self._result and value is not self._unwrapped and not is_forward:
             return graphs.special(self.recording, writer, value)
         if not self.is_vouched_for:
-            return Call(_compiled, READER, self._saved())
+            return Call(_compiled, READER, self._saved(writer))
         is_inside = writer is self._apart
         self._apart = apart = writer if is_inside else writer.apart(self.stored.name.encode())
         result = graphs.special(self.recording, apart, value) or fx_graphs.special(apart, value)
@@ -175,15 +187,22 @@ class BackendCall:
         code = shared_graphs.written(self.stored, apart, result)
         if not (late := self.recording and self.recording.late):
             return Call(shared_graphs.load, READER, *code)
-        return Call(
-            _either, READER, late, code, None if isinstance(self._fakes, NotSaveable) else self._saved()
-        )
+        try:
+            return Call(_either, READER, late, code, self._saved(writer))
+        except NotSaveable:
+            return Call(_either, READER, late, code, None)
 
-    def _saved(self) -> _Saved:
+    def _saved(self, writer: Writer) -> _Saved:
         if isinstance(self._fakes, NotSaveable):
-            raise self._fakes
+            raise copy.copy(self._fakes)  # a traceback on the original would keep the frame alive
+        if not all(map(writer.texts.is_public, self._keys)):
+            raise NotSaveable(
+                "its graph names an input after a dict's key, which would be stored in the clear",
+                "Look the input up before the call, or spell the key out in the code",
+            )
         how = *self._noted, self._overrides_apply
         shape_guards = pickled(self._shape_guards, lambda _: False)
+        self.holds_the_graph = True
         return _Saved(self._graph, self._fakes, *how, shape_guards, self._assumed, self._objects)
 
 

@@ -72,7 +72,10 @@ def snapshot(module: fx.GraphModule, *, is_for_a_backend: bool) -> Snapshot:
             kwargs = {**kwargs, "kernel_idx": kernel_side_table.get_kernel(kwargs["kernel_idx"])}
             kwargs["constant_args_idx"] = kernel_side_table.get_constant_args(kwargs["constant_args_idx"])
         kind = node.type if is_for_a_backend else None
-        return node.op, node.target, node.name, kind, notes(node.meta), args, kwargs
+        target, name = node.target, node.name
+        if node.op == "placeholder" and not is_for_a_backend:  # Dynamo's name for it may spell out a key
+            target = name = f"input{places[node].index}"
+        return node.op, target, name, kind, notes(node.meta), args, kwargs
 
     def attribute(name: str) -> object:
         value = fx.graph_module._get_attr(module, name)

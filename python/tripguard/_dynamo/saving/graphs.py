@@ -19,11 +19,11 @@ from torch._dynamo import decorators, eval_frame
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd import aot_autograd_result as results
 
-from tripguard._dynamo import extensions, saving
+from tripguard._dynamo import saving
 from tripguard._dynamo.hooks import closures, manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.plans import planner, training
-from tripguard._dynamo.saving import binaries, cargo, extern_kernels, tuning
+from tripguard._dynamo.saving import binaries, cargo, extern_kernels, settings, tuning
 from tripguard._dynamo.saving.errors import NotSaveable
 from tripguard._dynamo.saving.pickles import Pickled, pickled
 from tripguard._dynamo.saving.writing import READER, Call, Writer
@@ -69,7 +69,7 @@ _current = contextvars.ContextVar[Recording | None]("recording", default=None)
 @contextlib.contextmanager
 def recording(made: Recording | None) -> Iterator[None]:
     """While this is in force, AOTAutograd keeps a record of each graph, unless `made` is None."""
-    if overrides := extensions.overrides():
+    if overrides := settings.replaced_kernels():
         backend_key.add(overrides)
     if made:
         backend_key.require(may_be_shared=made.backend == "inductor")

@@ -103,7 +103,7 @@ def _save(context: Context, seen: Observations, guarded: Any) -> None:
     if call:
         seen.reads.rank |= call.stored.reads_the_rank
         parts |= call.stored.parts_so_far()
-    if call and (not call.is_vouched_for or (call.recording and call.recording.late)):
+    if call and call.holds_the_graph:
         parts |= seen.carried.take()
     seen.carried.records.clear()
     if call and seen.backend == "inductor":

@@ -127,12 +127,24 @@ def _of_other_devices() -> Iterator[tuple[str, str]]:
                 yield (name := f"Inductor's config for {device}"), _text(name, config.save_config_portable())
 
 
+def replaced_kernels() -> str:
+    """A digest of what others have registered for PyTorch's own operators. Empty if there is nothing."""
+    described = []
+    for name, rule in sorted(extensions.rules_in_python().items()):
+        try:
+            described.append((name, descriptions.contents(rule)))
+        except NotSaveable as error:
+            reason = f"{error}, through the rule for {name}"
+            raise NotSaveable(reason, "Give py_impl a function that holds no such object") from error
+    return extensions.overrides() + (digest(described) if described else "")
+
+
 def of_compile(callback: Any, backend: Any) -> dict[str, str]:
     """The name and value of each setting, in words for the user."""
     found = {**_installation(), **dict(_devices()), "the backend": _backend_name(backend)}
     found["fullgraph"] = str(isinstance(callback._torchdynamo_orig_backend, convert_frame.ConvertFrameAssert))
     found["override_cudagraphs"] = str(utils._get_cudagraph_override())
-    found["the kernels that replace PyTorch's"] = f"#{extensions.overrides()}{extensions.rules_in_python()}"
+    found["the kernels that replace PyTorch's"] = f"#{replaced_kernels()}"
     found["error_on_graph_break"] = str(utils._get_error_on_graph_break())
     if found["the backend"] == "inductor" and inductor.freezes(backend):
         raise NotSaveable("Inductor's freezing compiles in the values of its parameters", "Turn freezing off")

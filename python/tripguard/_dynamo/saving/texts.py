@@ -19,6 +19,9 @@ from collections.abc import Iterable, Iterator
 from importlib.machinery import SourceFileLoader
 from typing import Any, NamedTuple
 
+from torch._dynamo.source import NNModuleSource
+from torch._guards import Source as DynamoSource
+
 from tripguard import _core
 from tripguard._dynamo.hooks import closures
 from tripguard._dynamo.saving.errors import NotSaveable
@@ -85,6 +88,23 @@ def among_keys(value: Any) -> Iterable[Text]:
         (it for it in (dict, set, frozenset, types.MappingProxyType) if issubclass(kind, it)), None
     )
     return inside(list(base.__iter__(value)) if base else [])
+
+
+def keys_in(sources: Iterable[Any]) -> set[Text]:
+    """The texts that these sources of Dynamo's spell out as keys, other than the names of attributes."""
+    found: set[Text] = set()
+    for source in sources:
+        while (base := getattr(source, "base", None)) is not None:
+            if hasattr(source, "index") and not _is_a_table_of_attributes(base):
+                found.update(inside(source.index) if not isinstance(source.index, DynamoSource) else ())
+            source = base
+    return found
+
+
+def _is_a_table_of_attributes(source: Any) -> bool:
+    while isinstance(source, NNModuleSource):  # it only marks its base
+        source = source.base
+    return getattr(source, "member", None) in ("__dict__", "_modules", "_parameters", "_buffers")
 
 
 class Source(NamedTuple):
