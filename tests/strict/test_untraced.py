@@ -1,5 +1,6 @@
 """What only the backend sees: caches, reports and lifetimes. The cases are in `mutations`."""
 
+import collections
 import gc
 import logging
 import random
@@ -13,6 +14,7 @@ import tripguard
 
 torch = pytest.importorskip("torch")
 
+import numpy as np
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
@@ -20,6 +22,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tripguard._collectors import observers
 from tripguard._collectors.auditing import Auditor
+from tripguard._dynamo.untraced.frames import Recorder
 
 X = torch.linspace(-1, 1, 4)
 
@@ -139,3 +142,41 @@ def test_an_audit_names_a_shuffle_by_an_unseeded_generator(stock):
     finally:
         observers.observers.clear()
     assert "unseeded" in auditor.report()["unaudited"]["shuffled"]
+
+
+@pytest.mark.filterwarnings("error::tripguard.TripguardWarning")
+@pytest.mark.parametrize(
+    ("table", "key", "value"),
+    [
+        (np.zeros((2, 2)), (0, 1), 3),
+        (np.zeros(2), 1, 3),
+        (collections.deque([0, 0]), 1, 3),
+        ([0, 0, 0], slice(0, 2), [3, 3]),
+    ],
+)
+def test_code_may_fill_in_any_container_on_first_use(enabled, table, key, value):
+    state = {"gain": None}
+
+    @torch.compiler.allow_in_graph
+    def scaled(x):
+        if state["gain"] is None:
+            state["gain"], table[key] = 2, value
+        return x * state["gain"]
+
+    compiled = torch.compile(lambda x: scaled(x), backend="aot_eager")
+    compiled(X)
+    with tripguard.no_recompiles():
+        assert torch.equal(compiled(X), X * 2)
+    state["gain"] = 5
+    assert torch.equal(compiled(X), X * 5)
+
+
+def test_a_helper_of_pytorchs_is_passed_over_only_until_the_code_is_known_to_call_it(enabled):
+    recorder = Recorder()
+    with recorder.watching(is_in_a_node=True):
+        F._Reduction.get_enum("sum")
+    assert id(F._Reduction.get_enum) in recorder._helpers and not recorder.facts_so_far()
+    recorder.start_at(F._Reduction.get_enum)
+    with recorder.watching(is_in_a_node=True):
+        F._Reduction.get_enum("sum")
+    assert id(F._Reduction.get_enum) in recorder.ran

@@ -112,7 +112,10 @@ class Watcher:
     def store_item(self, _place: Place, *operands: Any) -> None:
         owner, key = operands[-2:]
         if not self.seen.special(owner, "__setitem__") and (held := self.seen.key(key)) is not ABSENT:
-            self.seen.write(owner, "key" if issubclass(type(owner), dict) else "index", held, operands[0])
+            if issubclass(type(owner), dict):
+                self.seen.write(owner, "key", held, operands[0])
+            elif type(key) in (int, bool):  # a slice or a tuple need not name one item
+                self.seen.write(owner, "index", held, operands[0])
         if not steps.builtin_base(owner):
             self.seen.take_whole(operands[0], key)
 

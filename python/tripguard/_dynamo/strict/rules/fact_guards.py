@@ -42,7 +42,7 @@ def _native_step(path: Path, owner: Any) -> StepKind | None:
             return steps.Attribute(path.key)
         case "key":
             return steps.DictItem(path.key)
-        case "index" if path.key >= 0:
+        case "index" if issubclass(type(owner), list | tuple) and path.key >= 0:
             return (steps.ListItem if isinstance(owner, list) else steps.TupleItem)(path.key)
         case "call" if path.key == ((), ()):
             return steps.Referent() if type(owner) is weakref.ref else steps.Call()
