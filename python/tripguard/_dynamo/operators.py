@@ -41,5 +41,10 @@ def nodes_in(module: Any) -> Iterator[Any]:
             yield from part.graph.nodes
 
 
+def runs_live(compiled: object, module: Any) -> bool:
+    """Whether a backend has returned the graph as it is, so that its Python runs on every call."""
+    return compiled is module or getattr(compiled, "__self__", None) is module
+
+
 def is_builtin(operator: Any) -> bool:
     return name_of(operator).startswith(("aten::", "prim::", "prims::"))

@@ -17,7 +17,7 @@ import torch
 from torch._dynamo import config
 from torch._functorch import config as aot_config
 
-from tripguard._dynamo import assumptions, extensions, inductor
+from tripguard._dynamo import assumptions, extensions, inductor, operators
 from tripguard._dynamo.plans import training
 from tripguard._dynamo.recompiles.graph_keys import Keys, Unequal
 
@@ -105,7 +105,7 @@ class Lookup:
         context, guards = self._output.tracing_context, self._output.shape_env.guards
         count, functions = len(guards), set(torch.autograd.Function.__subclasses__())
         graph = Graph(code := call_backend())
-        graph.runs_live = code is self._module or getattr(code, "__self__", None) is self._module
+        graph.runs_live = operators.runs_live(code, self._module)
         watch, added = self._record.scratch.watch, guards[count:]
         # These say which inputs are one tensor or overlap, and are tied to this entry's sources.
         if self._key is None or context.guards_context.aotautograd_guards:

@@ -67,11 +67,11 @@ def _state() -> object:
 class Calls:
     """Takes the results of one reader's, or one trace's, calls from those that the miss has made so far."""
 
-    def __init__(self, earlier: dict[object, list[Made]]) -> None:
+    def __init__(self, earlier: dict[object, list[Made]], *, is_for_a_trace: bool = False) -> None:
         self._earlier = earlier
         self._counts: collections.Counter[object] = collections.Counter()
         self.traced: list[Made] = []
-        self._state = _state()
+        self._state = _state() if is_for_a_trace else None
         """As the miss has found it. Loading makes its calls in this state."""
 
     def _take(self, wanted: Made) -> Made | None:

@@ -154,7 +154,7 @@ class Visit:
         context, salt = self._context, self._loader.salt or os.urandom(_SALT_BYTES)
         dump_attempt = functools.partial(saver.dump_attempt, context)
         backend, globals_before = context.settings.get("the backend", ""), set(context.frame.f_globals)
-        calls = constant_results.Calls(context.constant_results)
+        calls = constant_results.Calls(context.constant_results, is_for_a_trace=True)
         self._seen = Observations(backend, salt, dump_attempt, globals_before, self._obstacles, calls)
         seen, turn, cache = self._seen, self._loader.turn, context.cache
         log.info("%s: miss, under the key %s: %s", context.name, context.key[:16], self._why_it_missed())

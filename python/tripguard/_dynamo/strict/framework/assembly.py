@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch._dynamo.resume_execution import ContinueExecutionCache
 
-from tripguard._dynamo import assumptions
+from tripguard._dynamo import assumptions, operators
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.features import RULES
 from tripguard._dynamo.hooks.patches import Patches, report_failure
@@ -33,9 +33,7 @@ def install(patches: Patches, makers: dict[str, GuardMaker]) -> None:
 
 
 def _compiled(compiled: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-    assumptions.of(output).scratch.runs_live |= (
-        compiled is module or getattr(compiled, "__self__", 0) is module
-    )
+    assumptions.of(output).scratch.runs_live |= operators.runs_live(compiled, module)
 
 
 def _with_strict_guards(makers: dict[str, GuardMaker], original: Any, *args: Any, **kwargs: Any) -> None:

@@ -60,14 +60,15 @@ def _is_outdated(name: str) -> bool:
     return name not in sys.modules or symbolic_convert._import_module(name) is not sys.modules[name]
 
 
-def _module_source(original: Any, tx: Any, name: str, *module: Any) -> Any:
+def _module_source(original: Any, tx: Any, name: str, module: Any = None) -> Any:
     instruction = tx.current_instruction
     if instruction.opname != "IMPORT_NAME" or not owners.is_users(name) or not traces_strictly(tx):
         return PASS
     # `import a.b` gives `a`, and has `a.b` looked up as well.
     for key in {name, instruction.argval if instruction.argval.startswith(f"{name}.") else name}:
         assume(Label("IMPORTED_MODULE", key), None, _require_module, key)
-    if module or name not in sys.modules or not _is_outdated(name):  # from 2.16 the caller passes the module
+    # From 2.16 the caller passes the module.
+    if module is not None or name not in sys.modules or not _is_outdated(name):
         return PASS
     alias = tx.output.install_global_by_id(f"__import_{name.replace('.', '_dot_')}", sys.modules[name])
     tx.output.update_co_names(alias)
