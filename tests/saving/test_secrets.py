@@ -22,7 +22,7 @@ USES = {
     "reversed": "TEXT = TOKEN[::-1] + TOKEN\ntarget = lambda x: x * len(TEXT)",
     "in bytes": "DATA = TOKEN.encode()\ntarget = lambda x: x * len(DATA)",
     "among arguments": "ARGV = ['t', '--token', TOKEN]\ntarget = lambda x: x * (2 if '-d' in ARGV else 3)",
-    "in a bytearray": "DATA = bytearray(TOKEN, 'ascii')\ntarget = lambda x: x * (DATA == bytearray())",
+    "in a bytearray": "DATA = bytearray(TOKEN, 'ascii')\ntarget = lambda x: x * (DATA == b'Another')",
     "in a subclass": "TEXT = type('Text', (str,), {})(TOKEN)\ntarget = lambda x: x * (TEXT == 'a')",
     "as the argument of a cached function": """
         width = functools.cache(lambda text: len(text))

@@ -117,6 +117,8 @@ class Assumptions:
         self.dict_attributes = Guarded[tuple[Source, str]]()
         self.comparisons = Guarded[tuple[Source, Source, bool]]()
         """Two sources that the code compared, and whether it compared them with `is`."""
+        self.folded_slots = Guarded[tuple[Any, ...]]()
+        """A comparison or hash in C, then its operands. It is listed after the source of each of those."""
         self.twins = Guarded[tuple[Source, Source]]()
         self.searched_for = Guarded[tuple[Source, type]]()
         self.module_calls = Guarded[None]()

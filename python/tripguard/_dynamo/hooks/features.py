@@ -44,6 +44,7 @@ RULES = {
     "shadowed_builtins": _rule("globals that hide builtins", guards="SHADOWED_BUILTIN"),
     "instance_checks": _rule("isinstance and issubclass", guards="INSTANCE_CHECK"),
     "values": _rule("values that compare equal", guards="EXACT_VALUE"),
+    "folded_slots": _rule("comparisons of dates, decimals and the like", guards="EXACT_VALUE"),
     "texts": _rule("objects that are turned into text", in_stock_since=14, guards="EXACT_VALUE"),
     "moved_keys": _rule("the order of an OrderedDict", guards="DICT_ORDER"),
     "ordering": _rule("the order of a copied dict", guards="DICT_ORDER"),
