@@ -139,7 +139,7 @@ def test_an_unmet_version_loses_only_what_does_not_match(altered):
         tripguard.enable()
         assert sees_a_hook()
     protections = {it for it in off() if features.FEATURES[it].kind == "protection"}
-    assert protections == {"inheritance", "operators", "identity"}
+    assert protections == {"inheritance", "operators", "identity", "folded_slots"}
 
 
 def test_an_unmet_version_whose_guards_cannot_be_recorded_still_explains(altered):

@@ -81,7 +81,7 @@ MODULE_METHOD = Hook(_MODULE, _METHOD, "lookups")
 OPTIMIZER_METHOD = Hook(".variables.optimizer:OptimizerVariable", _METHOD, "lookups", inherited_since=15)
 AUTOGRAD_FUNCTION_METHOD = Hook(".variables.misc:AutogradFunctionVariable", _METHOD, "autograd_functions")
 TORCH_FUNCTION_CALL = Hook(
-    ".variables.torch:TorchInGraphFunctionVariable", _CALL, "torch_state untraced_code saving"
+    ".variables.torch:TorchInGraphFunctionVariable", _CALL, "torch_state groups untraced_code saving"
 )
 TENSOR_INIT = Hook(_TENSOR, "__init__(self, ...)", "tensor_methods")
 TENSOR_GETATTR = Hook(_TENSOR, _GETATTR, "tensor_methods tensor_properties hidden_methods blind_spots")
@@ -221,7 +221,8 @@ GRAPH_FINISHED = Hook(
 BACKEND_CALLED = Hook(
     ".output_graph:OutputGraph",
     "call_user_compiler(self, gm, ...)",
-    "assembly storage untraced_code torch_state registrations inductor_config frozen_parameters saving audit",
+    "assembly storage untraced_code torch_state groups registrations inductor_config frozen_parameters "
+    "saving audit",
 )
 _AOT_CACHE = "torch._functorch._aot_autograd.autograd_cache"
 RECORD_CACHED = Hook(f"{_AOT_CACHE}:AOTAutogradCache", "save(key, entry, remote)", "untraced_code saving")
@@ -545,7 +546,7 @@ OBJECT_HASHED = Hook(
     "torch._inductor.codecache:FxGraphCachePickler", {14: "_reduce_fake_script_object(self, t)"}, "saving"
 )
 _OPAQUE = ".variables.script_object:CustomClassObjectVariable"
-OPAQUE_METHOD = Hook(_OPAQUE, {14: _METHOD}, "saving torch_state")
+OPAQUE_METHOD = Hook(_OPAQUE, {14: _METHOD}, "saving groups")
 OPAQUE_COMPARED = Hook(_OPAQUE, {14: "tp_richcompare_impl(self, tx, other, op)"}, "saving")
 _MESH = "torch.distributed.device_mesh:DeviceMesh"
 RANK_ASKED = (
