@@ -218,11 +218,11 @@ def _runtime_function(reader: Any, backend: str, saved: Pickled) -> Any:
     for code in _inductors(record):
         tuning.restore(code, tuned, reader.parts)
         extern_kernels.lighten(code, externs)
-    options = {
-        "cudagraphs": BoxedBool(cudagraphs),
-        "cudagraphs_bwd_override": override,
-        "boxed_forward_device_index": BoxedDeviceIndex(None),
-    }
+    if override is not None and (half := record.compiled_bw):
+        # Before 2.16, PyTorch would give the backward graph the forward's setting.
+        finish, own = half.post_compile, {"cudagraphs": BoxedBool(override)}
+        half.post_compile = lambda code, given: finish(code, given | own)
+    options = {"cudagraphs": BoxedBool(cudagraphs), "boxed_forward_device_index": BoxedDeviceIndex(None)}
     patched = config.patch(getattr(reader.backend, "config", {}))
     with _as_current(Recording(backend)), patched, binaries.offering(built):
         return record.wrap_post_compile([], record.sanitized_aot_config, options)
