@@ -68,6 +68,8 @@ def server(job, tmp_path, monkeypatch):
                 time.sleep(0.5)
             process.files.mkdir("fleet")
             process.files.pipe_file("fleet/ready", bytes(2**16))
+            # A new server can take over 10 s for its first writes in parallel, and a job would give up on it.
+            process.files.pipe({f"fleet/warm/up/{it}": bytes(2**12) for it in range(8)})
             yield process
         finally:
             process.kill()
