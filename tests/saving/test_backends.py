@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import shutil
 import subprocess
 import sys
@@ -432,6 +433,17 @@ def test_so_does_any_other_sort_of_rule(job, kind, backend):
     finally:
         operator._dispatch_cache.clear()
     assert not job.run(source, backend).traced
+
+
+def test_pytorchs_own_rules_are_not_described_on_each_load(job):
+    job.run("target = lambda x: x * 2", "aot_eager")
+    assert not [
+        it for it in extensions.rules_in_python().values() if inspect.unwrap(it) is torch.ops.aten.view
+    ]
+    with mock.patch.dict((operator := torch.ops.aten.hardswish.default).py_kernels):
+        operator.py_impl(torch._C.DispatchKey.Autograd)(rule := torch.no_grad()(torch.ops.aten.relu))
+        assert rule in extensions.rules_in_python().values()
+    operator._dispatch_cache.clear()
 
 
 def test_a_rule_that_cannot_be_described_keeps_entries_from_being_saved(job):

@@ -93,14 +93,20 @@ def overrides() -> str:
     return digest(found) if found else ""
 
 
-def _is_pytorchs_rule(rule: object) -> bool:
+def _is_pytorchs_rule(rule: object, key: object) -> bool:
     """One of PyTorch's decorators may have wrapped a rule of another's."""
     while (
         type(rule) is types.FunctionType and owners.of_file(rule.__code__.co_filename) is owners.Owner.PYTORCH
     ):
-        if (rule := getattr(rule, "__wrapped__", None)) is None:
+        rule = getattr(rule, "__wrapped__", None)
+        # PyTorch takes the shapes of `add_` from `add`, and so on. Describing those would slow every load.
+        if rule is None or (_is_aten(rule) and key == torch._C.DispatchKey.Meta):
             return True
     return False
+
+
+def _is_aten(value: object) -> bool:
+    return type(value) is torch._ops.OpOverloadPacket and vars(torch.ops.aten).get(value.__name__) is value
 
 
 def rules_in_python() -> dict[str, object]:
@@ -112,5 +118,5 @@ def rules_in_python() -> dict[str, object]:
         for operator in overloads
         for table in (operator.py_kernels, operator.python_key_table, operator.functorch_table)
         for key, rule in table.items()
-        if not _is_pytorchs_rule(rule)
+        if not _is_pytorchs_rule(rule, key)
     }
