@@ -13,6 +13,7 @@ import re
 import types
 import uuid
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch._library import custom_ops
@@ -105,7 +106,7 @@ def _is_pytorchs_rule(rule: object, key: object) -> bool:
     return False
 
 
-def _is_aten(value: object) -> bool:
+def _is_aten(value: Any) -> bool:
     return type(value) is torch._ops.OpOverloadPacket and vars(torch.ops.aten).get(value.__name__) is value
 
 
