@@ -2,7 +2,7 @@
 
 import functools
 import gc
-import inspect
+import importlib
 import shutil
 import subprocess
 import sys
@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch.nn import functional as F
 
 import tripguard
 from integration.harness import python
@@ -435,15 +436,33 @@ def test_so_does_any_other_sort_of_rule(job, kind, backend):
     assert not job.run(source, backend).traced
 
 
-def test_pytorchs_own_rules_are_not_described_on_each_load(job):
-    job.run("target = lambda x: x * 2", "aot_eager")
-    assert not [
-        it for it in extensions.rules_in_python().values() if inspect.unwrap(it) is torch.ops.aten.view
-    ]
-    with mock.patch.dict((operator := torch.ops.aten.hardswish.default).py_kernels):
-        operator.py_impl(torch._C.DispatchKey.Autograd)(rule := torch.no_grad()(torch.ops.aten.relu))
-        assert rule in extensions.rules_in_python().values()
+def test_none_of_pytorchs_own_rules_is_in_the_key(job):
+    importlib.import_module("torch._inductor.decomposition")
+    assert not extensions.rules_in_python()
+
+
+@pytest.mark.parametrize("key", ["Autograd", "Meta"])
+@pytest.mark.parametrize(
+    "rule", [F.relu, torch._refs.stft, torch._refs.neg, torch.no_grad()(torch.ops.aten.relu)]
+)
+def test_a_function_of_pytorchs_that_is_given_to_another_operator_is_in_the_key(job, rule, key):
+    with mock.patch.dict((operator := torch.ops.aten.hardswish.default).py_kernels, clear=True):
+        operator.py_impl(getattr(torch._C.DispatchKey, key))(rule)
+        assert list(extensions.rules_in_python().values()) == [rule]
     operator._dispatch_cache.clear()
+
+
+def test_such_a_rule_misses(job):
+    operator, source = torch.ops.aten.hardswish.default, "target = lambda x: F.hardswish(x)"
+    job.run(source, "aot_eager")
+    try:
+        for rule in (F.softsign, F.tanh):
+            with mock.patch.dict(operator.py_kernels):
+                operator.py_impl(torch._C.DispatchKey.Autograd)(rule)
+                compiled = torch.compile(job.start(source).target, backend="aot_eager")
+                torch.testing.assert_close(compiled(torch.ones(4)), rule(torch.ones(4)))
+    finally:
+        operator._dispatch_cache.clear()
 
 
 def test_a_rule_that_cannot_be_described_keeps_entries_from_being_saved(job):

@@ -12,10 +12,11 @@ import os
 import re
 import types
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import _decomp
 from torch._library import custom_ops
 
 from tripguard._objects import owners
@@ -24,6 +25,23 @@ from tripguard._objects.fingerprints import digest
 _PYTORCHS = ("aten", "prim", "prims", "profiler", "streams", "_c10d_functional", "_c10d_functional_autograd")
 _DISPATCHER = "_ZN3c1010Dispatcher13realSingletonEv"
 _BUILD_ID = re.compile(rb"\x04\0\0\0\x14\0\0\0\x03\0\0\0GNU\0(.{20})", re.DOTALL)
+# PyTorch's own `py_impl` rules that are not among its decompositions, by operator.
+_OTHER_RULES = {
+    "broadcast_tensors": "torch._refs.broadcast_tensors",
+    "empty": "torch._refs.empty_out",
+    "istft": "torch._refs.istft",
+    "matmul": "torch._decomp.decompositions.matmul",
+    "miopen_batch_norm": "torch._inductor.decomposition.miopen_batch_norm",
+    "native_batch_norm": "torch._decomp.decompositions.native_batch_norm_decomposition",
+    "one_hot": "torch._decomp.decompositions.one_hot",
+    "stft": "torch._refs.stft",
+    "tensor_split": "torch._decomp.decompositions.tensor_split_tensor_indices_or_sections_py_impl",
+    "to_dense": "torch._subclasses.fake_impls.to_dense_composite_impl",
+    "unsafe_chunk": "torch._decomp.decompositions.unsafe_chunk_py_impl",
+    "upsample_linear1d": "torch._decomp.decompositions._upsample_linear_vec",
+}
+_pytorchs_rules: dict[tuple[int, int], object] = {}
+"""Those found so far, by the addresses of the operator and the rule. Each load asks about all of them."""
 
 
 def is_pytorchs(operator: str) -> bool:
@@ -94,15 +112,30 @@ def overrides() -> str:
     return digest(found) if found else ""
 
 
-def _is_pytorchs_rule(rule: object, key: object) -> bool:
-    """One of PyTorch's decorators may have wrapped a rule of another's."""
-    while (
-        type(rule) is types.FunctionType and owners.of_file(rule.__code__.co_filename) is owners.Owner.PYTORCH
-    ):
-        rule = getattr(rule, "__wrapped__", None)
-        # PyTorch takes the shapes of `add_` from `add`, and so on. Describing those would slow every load.
-        if rule is None or (_is_aten(rule) and key == torch._C.DispatchKey.Meta):
-            return True
+def _layers(function: object) -> Iterator[object]:
+    """A function, and what each of its decorators has wrapped."""
+    while function is not None:
+        yield function
+        function = vars(function).get("__wrapped__") if type(function) is types.FunctionType else None
+
+
+def _is_pytorchs_code(function: Any) -> bool:
+    if type(function) is not types.FunctionType:
+        return _is_aten(function)  # PyTorch takes the shapes of `add_` from `add`, and so on
+    return owners.of_file(function.__code__.co_filename) is owners.Owner.PYTORCH
+
+
+def _is_pytorchs_rule(operator: Any, rule: Any) -> bool:
+    """Whether PyTorch has written this rule, and for this operator."""
+    if _pytorchs_rules.get((id(operator), id(rule))) is rule:
+        return True
+    decompositions = (table.get(operator) for table in _decomp.global_decomposition_table.values())
+    if not all(map(_is_pytorchs_code, _layers(rule))):
+        return False
+    is_listed = _OTHER_RULES.get(operator.overloadpacket.__name__) == f"{rule.__module__}.{rule.__name__}"
+    if is_listed or any(it is rule for found in decompositions for it in _layers(found)):
+        _pytorchs_rules[id(operator), id(rule)] = rule
+        return True
     return False
 
 
@@ -119,5 +152,5 @@ def rules_in_python() -> dict[str, object]:
         for operator in overloads
         for table in (operator.py_kernels, operator.python_key_table, operator.functorch_table)
         for key, rule in table.items()
-        if not _is_pytorchs_rule(rule, key)
+        if not _is_pytorchs_rule(operator, rule)
     }
