@@ -193,10 +193,16 @@ def test_the_key_of_an_input_is_kept_out_of_a_graph_that_trains(job, backend):
 
 @pytest.mark.parametrize(
     ("tensor", "is_saved"),
-    [("GAINS[TOKEN]", False), ("LISTED['gain']", True), ("next(iter(layers)).weight[0]", True)],
+    [
+        ("GAINS[TOKEN]", False),
+        ("pool._buffers[TOKEN]", False),
+        ("LISTED['gain']", True),
+        ("next(iter(layers)).weight[0]", True),
+    ],
 )
 def test_dynamos_graph_is_saved_only_if_the_code_spells_out_the_keys_of_its_inputs(job, tensor, is_saved):
     use = KEYED + "LISTED, layers = {'gain': torch.ones(4)}, nn.Sequential(nn.Linear(4, 4))\n"
+    use += "pool = type('Pool', (), {})()\npool._buffers = {TOKEN: torch.ones(4)}\n"
     use += "@torch.compiler.allow_in_graph\ndef doubled(x): return x * 2\n"
     use += f"target = lambda x: doubled(x) * {tensor}"
     assert job.run(program(use, TOKEN)).saved_entries == is_saved and is_kept_out(job)

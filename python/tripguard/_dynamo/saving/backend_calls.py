@@ -27,6 +27,7 @@ from tripguard._dynamo.saving import fakes, fx_graphs, graphs, kernels, settings
 from tripguard._dynamo.saving.errors import NotSaveable, Rejected
 from tripguard._dynamo.saving.pickles import Pickled, pickled
 from tripguard._dynamo.saving.writing import READER, Call, Writer
+from tripguard._dynamo.strict.framework import SourceValues
 from tripguard._dynamo.untraced import facts
 from tripguard._objects import fingerprints, owners
 
@@ -120,7 +121,7 @@ class BackendCall:
             self._fakes = fakes.saved(output, module, inputs)
         except NotSaveable as error:
             self._fakes = NotSaveable(*error.args)  # raised only if the graph is to be saved
-        self._keys = texts.keys_in(_sources_of(output, module))
+        self._keys = texts.keys_in(_sources_of(output, module), SourceValues(output).of)
         self.holds_the_graph = False
         """Whether the entry has been written with Dynamo's graph, for a load to give to the backend."""
         self.is_vouched_for = _is_plain(module, inputs)

@@ -15,10 +15,11 @@ import pickle
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import SourceFileLoader
 from typing import Any, NamedTuple
 
+import torch
 from torch._dynamo.source import NNModuleSource
 from torch._guards import Source as DynamoSource
 
@@ -43,6 +44,7 @@ _ASK_ABOUT_A_FILE: tuple[object, ...] = (
     outside.module_origin,
 )
 _ASK_ABOUT_A_FILE += (os.stat, os.lstat, os.access, os.readlink)
+_TABLES_OF_A_MODULE = ("_modules", "_parameters", "_buffers")  # `Module.__getattr__` looks in these
 _BY_KEY = (steps.Item, steps.Apply, steps.Combine, guards.DictHas, guards.SetHas, guards.MappingKeys)
 _BY_VALUE = (guards.Equals, guards.DictKeys, guards.Members, guards.MembersInOrder)
 
@@ -90,21 +92,27 @@ def among_keys(value: Any) -> Iterable[Text]:
     return inside(list(base.__iter__(value)) if base else [])
 
 
-def keys_in(sources: Iterable[Any]) -> set[Text]:
+def keys_in(sources: Iterable[Any], value_of: Callable[[Any], object]) -> set[Text]:
     """The texts that these sources of Dynamo's spell out as keys, other than the names of attributes."""
     found: set[Text] = set()
     for source in sources:
         while (base := getattr(source, "base", None)) is not None:
-            if hasattr(source, "index") and not _is_a_table_of_attributes(base):
-                found.update(inside(source.index) if not isinstance(source.index, DynamoSource) else ())
+            is_a_key = hasattr(source, "index") and not isinstance(source.index, DynamoSource)
+            if is_a_key and (keys := inside(source.index)) and not _is_a_table_of_attributes(base, value_of):
+                found.update(keys)
             source = base
     return found
 
 
-def _is_a_table_of_attributes(source: Any) -> bool:
+def _is_a_table_of_attributes(source: Any, value_of: Callable[[Any], object]) -> bool:
     while isinstance(source, NNModuleSource):  # it only marks its base
         source = source.base
-    return getattr(source, "member", None) in ("__dict__", "_modules", "_parameters", "_buffers")
+    if not hasattr(source, "member"):
+        return False
+    owner, table = value_of(source.base), value_of(source)
+    names = _TABLES_OF_A_MODULE if issubclass(type(owner), torch.nn.Module) else ()
+    attributes = instance_dict(owner)
+    return table is attributes or any(table is attributes.get(it) for it in names)
 
 
 class Source(NamedTuple):

@@ -6,5 +6,5 @@ from tripguard._dynamo.hooks.patches import PASS, Patches
 from tripguard._dynamo.strict.framework import backend_key
 from tripguard._dynamo.strict.framework.assembly import traces_strictly
 from tripguard._dynamo.strict.framework.cursor import GuardCursor, assume, strict_guard
-from tripguard._dynamo.strict.framework.trace import UNREACHABLE, Trace
+from tripguard._dynamo.strict.framework.trace import UNREACHABLE, SourceValues, Trace
 from tripguard._dynamo.strict.waivers import Label

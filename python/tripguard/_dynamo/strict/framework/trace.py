@@ -24,15 +24,39 @@ _TRANSIENT = {"CONSTANT", "RANDOM_VALUE", "EPHEMERAL", "BACKWARD_STATE", "SHAPE_
 _TRANSIENT |= {"SYNTHETIC_LOCAL", "TEMP_LOCAL"}
 
 
+class SourceValues:
+    """Evaluates sources in the frame that Dynamo is compiling."""
+
+    def __init__(self, output: Any) -> None:
+        self._scope = {"L": output.local_scope, "G": output.global_scope}
+        self._helpers = dict(dynamo_guards._get_closure_vars())
+        self._values: dict[Any, Any] = {}
+        self._found: dict[int, tuple[Any, Any]] = {}  # by the source's id, which the pair keeps in use
+
+    def of(self, source: Any) -> Any:
+        """What a guard would find at `source`, or UNREACHABLE if no guard can go there."""
+        if (known := self._found.get(id(source))) is None:
+            known = self._found[id(source)] = source, self._evaluate(source)
+        return known[1]
+
+    def _evaluate(self, source: Any) -> Any:
+        if not takes_guards(source):
+            return UNREACHABLE
+        try:
+            if hasattr(source, "get_value"):  # it is absent in PyTorch 2.10
+                return source.get_value(self._scope, self._helpers, self._values)
+            return eval(source.name, self._scope, self._helpers)
+        except Exception:
+            # Dynamo also gives sources to attributes that only the traced code itself will create.
+            return UNREACHABLE
+
+
 class Trace:
     def __init__(self, output: Any) -> None:
         self.output = output
         self.guards: list[Any] = list(output.guards)
         self.assumed = assumptions.take(output)
-        self._scope = {"L": output.local_scope, "G": output.global_scope}
-        self._helpers = dict(dynamo_guards._get_closure_vars())
-        self._values: dict[Any, Any] = {}
-        self._found: dict[int, tuple[Any, Any]] = {}  # by the source's id, which the pair keeps in use
+        self.value = SourceValues(output).of
         self._by_name: dict[str, dict[str, list[Any]]] = collections.defaultdict(dict)
         self._by_kind: dict[str, list[Any]] = collections.defaultdict(list)
         for guard in self.guards:
@@ -61,23 +85,6 @@ class Trace:
 
     def is_guarded(self, source: Any) -> bool:
         return source.name in self._by_name
-
-    def value(self, source: Any) -> Any:
-        """What a guard would find at `source`, or UNREACHABLE if no guard can go there."""
-        if (known := self._found.get(id(source))) is None:
-            known = self._found[id(source)] = source, self._evaluate(source)
-        return known[1]
-
-    def _evaluate(self, source: Any) -> Any:
-        if not takes_guards(source):
-            return UNREACHABLE
-        try:
-            if hasattr(source, "get_value"):  # it is absent in PyTorch 2.10
-                return source.get_value(self._scope, self._helpers, self._values)
-            return eval(source.name, self._scope, self._helpers)
-        except Exception:
-            # Dynamo also gives sources to attributes that only the traced code itself will create.
-            return UNREACHABLE
 
 
 def takes_guards(source: Any) -> bool:
