@@ -82,3 +82,11 @@ def test_a_tuple_that_holds_a_tensor_is_left_to_dynamo(enabled):
     for _ in range(2):
         held.pair = pair("name", torch.ones(2))
         assert (compiled(X).item(), counter.frame_count) == (3, 1)
+
+
+def test_a_write_is_seen_where_stock_matches_the_object_by_identity(enabled):
+    data = memoryview(bytearray(b"a"))
+    compiled, _, counter = compiled_with(lambda it: id(it.data) and it.data == b"a", data=data)
+    assert [compiled(X).item() for _ in range(2)] == [2, 2] and counter.frame_count == 1
+    data[0] = 0
+    assert compiled(X).item() == 3

@@ -13,10 +13,21 @@ from typing import Any
 from torch._dynamo.variables import base
 from torch._guards import Source
 
+from tripguard import _core
 from tripguard._dynamo.hooks import survey
 
-from ..framework import UNREACHABLE, GuardCursor, Label, Patches, Trace, assumed, manifest, strict_guard
-from ..framework.trace import takes_guards
+from ..framework import (
+    UNREACHABLE,
+    GuardCursor,
+    Label,
+    Patches,
+    SourceValues,
+    Trace,
+    assumed,
+    manifest,
+    strict_guard,
+    tracer,
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,21 +66,21 @@ def _operand(variable: Any) -> Source | _Constant | None:
     value = variable.get_real_python_backed_value()
     if value is base.NO_SUCH_SUBOBJ:
         return None
-    return variable.source if variable.source and takes_guards(variable.source) else _Constant(value)
+    is_reachable = variable.source and SourceValues(tracer().output).of(variable.source) is not UNREACHABLE
+    return variable.source if is_reachable else _Constant(value)
 
 
 def make_guards(trace: Trace) -> Iterator[Any]:
     for (slot, *operands), stack in {key[1:]: it for key, it in trace.assumed.folded_slots.items()}.items():
         sources = [it for it in operands if isinstance(it, Source)]
-        is_reachable = all(trace.value(it) is not UNREACHABLE for it in sources)
-        if is_reachable and not all(_is_fixed(trace, it) for it in sources):
+        if not all(_is_fixed(trace, it) for it in sources):
             label = Label("EXACT_VALUE", sources[0].name)
             yield strict_guard(label, None, stack, _require_same_answer, slot, operands)
 
 
 def _is_fixed(trace: Trace, source: Source) -> bool:
     """Whether stock's guards allow just one value there."""
-    is_immutable = type(trace.value(source)).__hash__ is not None
+    is_immutable = _core.is_constant(trace.value(source))
     return is_immutable and bool(trace.stock_guards(source, "ID_MATCH", "EQUALS_MATCH", "CONSTANT_MATCH"))
 
 
