@@ -126,6 +126,26 @@ def test_a_token_is_kept_out_and_still_guarded(job, name):
         assert job.run(program(use, "Another")).traced and TOKEN not in str(job.said)
 
 
+def test_so_are_the_argument_and_the_answer_of_an_opaque_objects_method(job):
+    from torch._library import opaque_object
+
+    class Login(opaque_object.CustomClassBase):
+        def __init__(self, token):
+            self.token = token
+
+        def header(self, user):
+            return user + self.token
+
+    members = {"header": opaque_object.MemberType.USE_REAL}
+    opaque_object.register_custom_class(Login, typ="symbolic", members=members)
+    use = "target = lambda x, login: x * len(login.header(TOKEN))"
+    for token, traced in ((TOKEN, 1), (TOKEN, 0), ("Another", 1)):
+        compiled = torch.compile(job.start(program(use, TOKEN)).target, backend="eager")
+        assert compiled(torch.ones(1), Login(token)) == len(TOKEN + token) and job.traced == traced
+        assert compiled(torch.ones(1), Login(token)) and job.traced == traced and is_kept_out(job)
+    assert compiled(torch.ones(1), Login("")) == len(TOKEN)
+
+
 def test_a_short_token_is_kept_out_too(job):
     job.run(program(USES["compared"], "pw7-"))
     assert job.files() and not any(b"pw7-" in it for it in contents(job.folder))

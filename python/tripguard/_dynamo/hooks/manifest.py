@@ -546,7 +546,7 @@ OBJECT_HASHED = Hook(
     "torch._inductor.codecache:FxGraphCachePickler", {14: "_reduce_fake_script_object(self, t)"}, "saving"
 )
 _OPAQUE = ".variables.script_object:CustomClassObjectVariable"
-OPAQUE_METHOD = Hook(_OPAQUE, {14: _METHOD}, "saving groups")
+OPAQUE_METHOD = Hook(_OPAQUE, {14: _METHOD}, "saving groups opaque_methods")
 OPAQUE_COMPARED = Hook(_OPAQUE, {14: "tp_richcompare_impl(self, tx, other, op)"}, "saving")
 _MESH = "torch.distributed.device_mesh:DeviceMesh"
 RANK_ASKED = (
