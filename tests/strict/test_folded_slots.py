@@ -3,13 +3,16 @@
 import collections
 import datetime
 import decimal
+import enum
 import types
+from unittest import mock
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
 from tripguard._dynamo.hooks import survey
+from tripguard._dynamo.strict.rules import folded_slots
 
 pytestmark = pytest.mark.skipif(survey.release() < 13, reason="Dynamo does not run them")
 
@@ -89,4 +92,14 @@ def test_a_write_is_seen_where_stock_matches_the_object_by_identity(enabled):
     compiled, _, counter = compiled_with(lambda it: id(it.data) and it.data == b"a", data=data)
     assert [compiled(X).item() for _ in range(2)] == [2, 2] and counter.frame_count == 1
     data[0] = 0
+    assert compiled(X).item() == 3
+
+
+@pytest.mark.parametrize("base", [enum.IntEnum, enum.StrEnum])
+def test_a_comparison_of_an_enums_members_needs_no_guard_of_its_own(enabled, base):
+    mode = base("Mode", "first second")
+    with mock.patch.object(folded_slots, "_ask", wraps=folded_slots._ask) as ask:
+        compiled, held, _ = compiled_with(lambda it: it.left == it.right, left=mode.first, right=mode.first)
+        assert [compiled(X).item() for _ in range(2)] == [2, 2] and not ask.called
+    held.right = mode.second
     assert compiled(X).item() == 3

@@ -29,6 +29,8 @@ from ..framework import (
     tracer,
 )
 
+_SCALARS = (int, float, complex, str, bytes)
+
 
 @dataclasses.dataclass(eq=False)
 class _Constant:
@@ -73,14 +75,17 @@ def _operand(variable: Any) -> Source | _Constant | None:
 def make_guards(trace: Trace) -> Iterator[Any]:
     for (slot, *operands), stack in {key[1:]: it for key, it in trace.assumed.folded_slots.items()}.items():
         sources = [it for it in operands if isinstance(it, Source)]
-        if not all(_is_fixed(trace, it) for it in sources):
+        if not all(_is_fixed(trace, slot, it) for it in sources):
             label = Label("EXACT_VALUE", sources[0].name)
             yield strict_guard(label, None, stack, _require_same_answer, slot, operands)
 
 
-def _is_fixed(trace: Trace, source: Source) -> bool:
+def _is_fixed(trace: Trace, slot: Any, source: Source) -> bool:
     """Whether stock's guards allow just one value there."""
-    is_immutable = _core.is_constant(trace.value(source))
+    value = trace.value(source)
+    # These slots read only the number or the text of a subclass's object, such as a member of an IntEnum.
+    is_scalar = slot.__objclass__ in _SCALARS and issubclass(type(value), _SCALARS)
+    is_immutable = is_scalar or _core.is_constant(value)
     return is_immutable and bool(trace.stock_guards(source, "ID_MATCH", "EQUALS_MATCH", "CONSTANT_MATCH"))
 
 
