@@ -119,8 +119,8 @@ class Assumptions:
         """Two sources that the code compared, and whether it compared them with `is`."""
         self.folded_slots = Guarded[tuple[Any, ...]]()
         """A comparison or hash in C, then its operands. It is listed after the source of each of those."""
-        self.opaque_calls = Guarded[tuple[Source, Any]]()
-        """An opaque object's source, and a call of its method whose answer was compiled in."""
+        self.opaque_objects = Guarded[tuple[Source, Address]]()
+        """The opaque objects that a method has been given, where Dynamo has run that method itself."""
         self.twins = Guarded[tuple[Source, Source]]()
         self.searched_for = Guarded[tuple[Source, type]]()
         self.module_calls = Guarded[None]()

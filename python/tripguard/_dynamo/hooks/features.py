@@ -71,7 +71,7 @@ RULES = {
     "hidden_methods": _rule("attributes that hide a tensor's method", guards="ABSENT_ATTRIBUTE"),
     "torch_state": _rule("autocast dtypes", guards="TORCH_STATE"),
     "groups": _rule("process groups and device meshes", guards="TORCH_STATE"),
-    "opaque_methods": _rule("what the methods of opaque objects answer", guards="EXACT_VALUE"),
+    "opaque_methods": _rule("what the methods of opaque objects answer", "untraced_code"),
     "identity": _rule("objects that become one, or two", guards="DISTINCT_OBJECTS SAME_OBJECT"),
     "tensor_metadata": _rule("tensors matched by identity", guards="TENSOR_METADATA"),
     "tensor_properties": _rule("what code reads of a tensor's history and storage", guards="TENSOR_METADATA"),

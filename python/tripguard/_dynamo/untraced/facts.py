@@ -19,7 +19,7 @@ from tripguard._objects import fingerprints
 from tripguard._objects.lookups import ABSENT
 
 ENVIRONMENT: dict[Any, Any] = vars(os.environ)["_data"]
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 Claim = Literal["nothing", "exact", "type", "layout", "code", "same", "alias"]
 """`layout` is of a tensor. `alias` says that the value is the one that `Fact.other` leads to."""
@@ -122,7 +122,7 @@ def _name_of(value: Any, *, is_data: bool = False) -> str | None:
         return str(value.name())
     if kind is dict:  # the contents of a dict, or else the globals of a module
         return fingerprints.constant_text(tuple(value.items())) if is_data else title(value)
-    if kind in _LOCKS or kind is re.Pattern:
+    if kind in LOCKS or kind is re.Pattern:
         return repr((value.pattern, value.flags)) if kind is re.Pattern else kind.__name__
     return fingerprints.name_of(value)
 

@@ -20,7 +20,7 @@ from tripguard import _core
 from tripguard._dynamo import extensions, operators
 from tripguard._dynamo.assumptions import Assumptions
 from tripguard._dynamo.untraced import cache_checks, steps
-from tripguard._dynamo.untraced.facts import ENVIRONMENT, Fact
+from tripguard._dynamo.untraced.facts import ENVIRONMENT, LOCKS, Fact
 from tripguard._dynamo.untraced.frames import Recorder, is_watched
 from tripguard._objects import owners
 
@@ -53,6 +53,10 @@ class _Watch:
     graph: Recorder = dataclasses.field(default_factory=Recorder)
     constants: Recorder = dataclasses.field(default_factory=Recorder)
     """Of the functions under `assume_constant_result`. Dynamo itself runs those, whatever the backend."""
+    methods: Recorder = dataclasses.field(default_factory=Recorder)
+    """Of the methods of opaque objects, which Dynamo runs too."""
+    declared: Recorder = dataclasses.field(default_factory=Recorder)
+    """Of those objects' `guard_fn`. What it reads is left to stock's guard on its result."""
     sources: dict[tuple[int, Any], None] = dataclasses.field(default_factory=dict)
     """Where Dynamo found some of the roots, each with the root's address."""
     plain_calls: set[object] = dataclasses.field(default_factory=set)
@@ -102,7 +106,7 @@ def _module_imported(_source: Any, tx: Any, *_: Any, **__: Any) -> None:
     steps.added_globals.update(tx.output.import_sources)
 
 
-def _watch() -> _Watch:
+def current_watch() -> _Watch:
     scratch = assumed().scratch
     scratch.watch = scratch.watch or _Watch()
     return scratch.watch  # type: ignore[no-any-return]
@@ -115,7 +119,7 @@ def _is_on() -> bool:
 def _function_called(variable: Any, *args: Any, **kwargs: Any) -> None:
     # A wrapper of PyTorch's counts too, since it takes the `__module__` of what it wraps.
     if type(function := variable.value) is types.FunctionType and owners.is_users(function.__module__):
-        _start_at(_watch().graph, function)
+        _start_at(current_watch().graph, function)
         if variable.source:
             assumed().graph_functions.add((variable.source, id(function)))
 
@@ -127,17 +131,17 @@ def _start_at(seen: Recorder, function: object) -> None:
 
 def _wrapped(builder: Any, value: object) -> None:
     if type(value) is types.FunctionType and "_dynamo_marked_constant" in vars(value):
-        _watch().sources[id(value), builder.source] = None
+        current_watch().sources[id(value), builder.source] = None
 
 
 def _closure_made(function: object, *_: Any, **__: Any) -> None:
     """Dynamo makes a real function of one that the traced code defines. It is gone after the compile."""
-    _watch().graph.note_made(function)
-    _watch().constants.note_made(function)
+    current_watch().graph.note_made(function)
+    current_watch().constants.note_made(function)
 
 
 def _constant_result(original: Any, tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-    watch, tracked = _watch(), tx.output.side_effects.id_to_variable
+    watch, tracked = current_watch(), tx.output.side_effects.id_to_variable
     given = (vars(it.realize()).get("value") for it in (*args, *kwargs.values()))
     for value in (getattr(function, "__self__", None), *given):
         if (variable := tracked.get(id(value))) is not None and variable.source is not None:
@@ -173,7 +177,7 @@ def _run_node(original: Any, root: Any, node: Any, args: Any, kwargs: Any, *rest
     """
     if not _is_on():
         return original(root, node, args, kwargs, *rest)
-    watch, modes = _watch(), (torch.is_grad_enabled(), torch._C._is_any_autocast_enabled())
+    watch, modes = current_watch(), (torch.is_grad_enabled(), torch._C._is_any_autocast_enabled())
     with torch._C.DisableTorchFunction():
         target = node.target if node.op == "call_method" else id(node.target)
         call = target, modes, _describe((args, *kwargs.items()))
@@ -194,7 +198,7 @@ def _run_node(original: Any, root: Any, node: Any, args: Any, kwargs: Any, *rest
 def _compile(original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     if not _is_on():
         return original(output, module, *args, **kwargs)
-    record, watch = assumed(), _watch()
+    record, watch = assumed(), current_watch()
     seen, watch.module = watch.graph, module
     for (address, name), use in list(record.scratch.class_uses.items()):
         cls = record.scratch.tensor_classes.get(address)
@@ -305,8 +309,12 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         return
     record = trace.assumed
     _note(record, watch.constants.facts_so_far(), watch.constants)
+    _note_methods(record, watch)
     first: dict[int, Any] = {}
-    for address, source in (*watch.sources, *(it[::-1] for it in record.graph_functions)):
+    for address, source in (
+        *watch.sources,
+        *(it[::-1] for it in (*record.graph_functions, *record.opaque_objects)),
+    ):
         if id(trace.value(source)) != address:
             continue
         label, stack = Label("UNTRACED_CODE", source.name), record.graph_functions.get((source, address))
@@ -318,6 +326,20 @@ def make_guards(trace: Trace) -> Iterator[Any]:
     for fact in fact_guards.distinct(record.untraced):
         label = Label("UNTRACED_CODE", fact.path.way())
         yield strict_guard(label, None, record.untraced[fact], fact_guards.require, fact, first)
+
+
+def _note_methods(record: Assumptions, watch: _Watch) -> None:
+    seen, declared = watch.methods, {_place(it) for it in watch.declared.facts_so_far() if it.path.parent}
+    facts = [it for it in seen.facts_so_far() if _place(it) not in declared]
+    # Each object may have a lock of its own, and which one it is has no bearing on the answer.
+    _note(record, [it._replace(claim="type") if type(it.path.value) in LOCKS else it for it in facts], seen)
+    if seen.unknown_calls or seen.has_own_state():
+        record.unseen.add("a method of an opaque object keeps state of its own, or calls unknown code in C")
+
+
+def _place(fact: Fact) -> tuple[object, ...]:
+    path = fact.path
+    return id(path.parent and path.parent.value), path.step, type(path.key), path.key
 
 
 def _require_same_function(cursor: GuardCursor) -> None:
