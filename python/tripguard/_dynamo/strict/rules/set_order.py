@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,7 +42,10 @@ def _read_items(variable: Any) -> Any:
     """The getter of a set variable's `items`."""
     if "items" not in vars(variable):
         raise AttributeError("items")
-    note_read(variable)
+    # Dynamo's own test for a member shows no order, whichever instruction has led to it.
+    member_test = getattr(type(variable), "__contains__", None)
+    if sys._getframe(1).f_code is not getattr(member_test, "__code__", None):
+        note_read(variable)
     return vars(variable)["items"]
 
 
