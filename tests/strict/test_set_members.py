@@ -1,4 +1,4 @@
-"""A test for a member of a set that is made by a call, as `inspect.signature` makes one for each parameter."""
+"""Testing for a member of a set by a call of `__contains__`, as `inspect.signature` does."""
 
 import types
 
