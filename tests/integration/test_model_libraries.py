@@ -41,7 +41,7 @@ def pretrained(auto_class, name):
         pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
-def generating(model, run, tokens=12, **options):
+def generating(model, run, tokens=12, warm_up=3, **options):
     """Each `generate` brings a new cache, which takes two checks to witness, for each of two entries."""
     model.forward = run.compile(model.forward)
 
@@ -58,7 +58,7 @@ def generating(model, run, tokens=12, **options):
         )
         return output.sequences, output.logits
 
-    run.settle(generate, warm_up=3, new_objects=4)
+    run.settle(generate, warm_up=warm_up, new_objects=4)
 
 
 @pytest.mark.parametrize("cache", ["static", pytest.param("dynamic", marks=pytest.mark.slow)])
@@ -82,7 +82,8 @@ def test_encoder_decoder(transformers):
         config = transformers.T5Config(
             vocab_size=64, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0
         )
-        generating(transformers.T5ForConditionalGeneration(config).eval(), run)
+        # Its cache is made of several objects, and the engine takes longer to learn which of them change.
+        generating(transformers.T5ForConditionalGeneration(config).eval(), run, warm_up=15)
 
     compare(program)
 
