@@ -3,18 +3,22 @@
     cd tests && python -m reports.audit_cases [PATTERN ...]
 
 The audit must be silent before the change, and after a harmless one. If it is silent after any other, then
-stock must really agree with eager.
+stock must really agree with eager, on the same backend.
 """
 
 import argparse
 import fnmatch
 import logging
+import os
 import sys
 import warnings
 
 import tripguard
 from mutations import check
 from mutations.cases import CASES
+
+UNAUDITED = ("wrapper_gains_a_hook", "nested_region_attribute", "nested_region_hook")
+"""The audit says of these that it cannot tell."""
 
 
 def audited(build, backend):
@@ -23,6 +27,7 @@ def audited(build, backend):
 
     from tripguard._collectors import auditing, observers
 
+    os.environ["MUTATION_BACKEND"] = backend
     auditor = auditing.Auditor(lambda: None)
     observers.add(auditor)
     tripguard.enable()
@@ -49,12 +54,12 @@ def in_child(play, *arguments):
 
 def verdict(name):
     build, changes_result = CASES[name]
-    outcome = in_child(audited, build, "eager")
+    outcome = in_child(audited, build, "aot_eager")
     if isinstance(outcome, str):
         return f"FAILED: {outcome}"
     (before, first, second), report = outcome
-    if report["unaudited"]:
-        return f"FAILED: {report['unaudited']}"
+    if bool(report["unaudited"]) != (name in UNAUDITED):
+        return f"FAILED: unaudited: {report['unaudited']}"
     if second and not all(finding["changes"] for finding in report["findings"]):
         return "FAILED: a finding names no change"
     # A generator that advances is a change of its own.
@@ -64,7 +69,7 @@ def verdict(name):
     if second:
         change = report["findings"][0]["changes"][0]
         return f"flagged {first}, {second}: {change['source']}: {change['before']} -> {change['after']}"
-    if changes_result:
+    if changes_result and name not in UNAUDITED:
         eager, stock = check.in_child(build, "eager", None), check.in_child(build, "stock", "aot_eager")
         if isinstance(stock, str) or not check.same(eager["after"], stock["after"]):
             return "FAILED: stock is stale, and the audit is silent"

@@ -1,8 +1,11 @@
 import gc
+import inspect
+import os
 import pathlib
 import random
 import subprocess
 import sys
+import types
 import warnings
 
 import pytest
@@ -11,6 +14,8 @@ import tripguard
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
+
+from tripguard._dynamo.hooks import survey
 
 X = torch.ones(2, 2)
 
@@ -107,6 +112,50 @@ def test_an_unseeded_generator_is_stale_from_the_second_call(auditor):
     for _ in range(3):
         step(X)
     assert stale(auditor) == 2
+
+
+def test_a_variable_that_is_read_through_getenv_is_flagged(auditor, monkeypatch):
+    monkeypatch.setenv("AUDITED_GAIN", "2")
+    step = torch.compile(lambda x: x * int(os.getenv("AUDITED_GAIN")), backend="eager")
+    step(X)
+    monkeypatch.setenv("AUDITED_OTHER", "3")
+    step(X)
+    assert stale(auditor) == 0
+    monkeypatch.setenv("AUDITED_GAIN", "3")
+    step(X)
+    assert stale(auditor) == 1
+
+
+@pytest.mark.skipif(survey.release() < 13, reason="stock guards the parts of a signature")
+def test_of_a_stored_signature_only_what_stock_skips_is_flagged(auditor):
+    held = types.SimpleNamespace(sig=inspect.signature(lambda a: 0), sigma="a")
+    step = torch.compile(lambda x: x * len(held.sig.parameters) * len(held.sigma), backend="eager")
+    step(X)
+    held.sigma = "bb"
+    step(X)
+    held.sig, kept = types.SimpleNamespace(parameters="abc"), held.sig
+    step(X)
+    held.sig = kept
+    step(X)
+    assert stale(auditor) == 0
+    held.sig = inspect.signature(lambda a, b: 0)
+    step(X)
+    assert stale(auditor) == 1
+
+
+@pytest.mark.parametrize("uses", [1, 2])
+def test_a_nested_region_is_named_if_stock_reuses_its_trace(auditor, uses):
+    if survey.release() < 14:
+        pytest.skip("stock may trace each use")
+    region = torch.compiler.nested_compile_region(lambda x: x.sin())
+
+    def layers(x):
+        for _ in range(uses):
+            x = region(x)
+        return x
+
+    torch.compile(layers, backend="eager")(X)
+    assert list(auditor.report()["unaudited"]) == ["layers"] * (uses - 1)
 
 
 def test_a_numpy_array_can_be_audited(auditor):

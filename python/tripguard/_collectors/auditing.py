@@ -101,7 +101,8 @@ class Auditor(Observer):
             self._judge(cache, miss.function, miss.variables, None)
 
     def guarded(self, managed: ManagedEntry, output_graph: Any, build: Callable[[Any], None]) -> None:
-        self._compiling.unseen = "; ".join(assumptions.of(output_graph).unseen)
+        record = assumptions.of(output_graph)
+        self._compiling.unseen = "; ".join(filter(None, (*record.unseen, record.departures.unknown)))
         try:
             guards = StockGuards(output_graph, build, self._differences.unguarded)
         except Exception as error:  # `served` reports it

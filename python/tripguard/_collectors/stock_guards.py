@@ -6,21 +6,23 @@ Some strict rules fix stale code by changing the trace. The audit must undo thos
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
-from torch._guards import ChainedSource, TracingContext
+from torch._guards import TracingContext
 
 from tripguard._collectors import lines
 from tripguard._collectors.changes import condition
+from tripguard._dynamo import assumptions
 from tripguard._dynamo.hooks import manifest
 from tripguard._dynamo.hooks.patches import Patches
 from tripguard._dynamo.lowering.draft import Note
 from tripguard._dynamo.runtime import entries
 from tripguard._dynamo.strict.framework import assumed, skipped_guards
 from tripguard._dynamo.strict.framework.assembly import guards_replaced, unbuilt
+from tripguard._dynamo.strict.framework.trace import names_along
 from tripguard._dynamo.strict.rules import cached_floats, randomness
 from tripguard._objects.lookups import lookup
 from tripguard._reports.records import Change
@@ -35,21 +37,15 @@ class StockGuards:
         manager = object.__new__(dynamo_guards.CheckFunctionManager)
         # Dynamo calls this when an object that is guarded by its address dies.
         manager.invalidate = functools.partial(lambda flag, obj_str: flag.clear(), self._is_valid)
-        kept = [
-            it for it in output_graph.guards.inner if unguarded.isdisjoint(_lineage(it.originating_source))
-        ]
+        added = assumptions.of(output_graph).departures.guards
+        guards = (it for it in output_graph.guards.inner if id(it) not in added)
+        kept = [it for it in guards if unguarded.isdisjoint(names_along(it.originating_source))]
         with skipped_guards.in_this_thread(strict=False), guards_replaced(output_graph.guards, unbuilt(kept)):
             build(manager)
         self._manager = manager.guard_manager
 
     def passes(self, variables: dict[str, Any]) -> bool:
         return bool(self._is_valid) and entries.passes_stock_tree(self._manager.root, variables)
-
-
-def _lineage(source: Any) -> Iterator[str]:
-    while isinstance(source, ChainedSource):
-        yield source.name
-        source = source.base
 
 
 def _here(text: str, before: str, after: str) -> Change:

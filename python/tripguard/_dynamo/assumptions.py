@@ -59,6 +59,16 @@ class BackendKey:
     """For each graph that has been looked up: whether it has been neither found nor put in the cache."""
 
 
+@dataclasses.dataclass
+class Departures:
+    """Where a rule has made the trace differ from stock's. An audit needs it to tell what stock would do."""
+
+    guards: set[int] = dataclasses.field(default_factory=set)
+    """The addresses of those of Dynamo's guards that stock would not have."""
+    unknown: str = ""
+    """Why the audit cannot tell which guards stock would have, if it cannot."""
+
+
 class Scratch:
     """The rules' working notes during one compile. None of them is an assumption."""
 
@@ -157,6 +167,7 @@ class Assumptions:
         self.of_this_process = Reasons()
         """What has a guard that would mean nothing in another process."""
         self.backend_key = BackendKey()
+        self.departures = Departures()
         self.scratch = Scratch()
 
     def obstacles_to_saving(self) -> Iterator[tuple[str, Any]]:
@@ -164,7 +175,9 @@ class Assumptions:
         for name, field in vars(self).items():
             if isinstance(field, Reasons):
                 yield from field.items()
-            elif field and not isinstance(field, Guarded | AskedOnLoading | BackendKey | Scratch):
+            elif field and not isinstance(
+                field, Guarded | AskedOnLoading | BackendKey | Departures | Scratch
+            ):
                 yield f"a restart could not check its {name}", None
 
 
@@ -189,8 +202,8 @@ def assumed() -> Assumptions:
 
 
 def take(output: Any) -> Assumptions:
-    """Take the assumptions off an OutputGraph, which Dynamo keeps for long. `unseen` stays, for audits."""
+    """Take the assumptions off an OutputGraph, which Dynamo keeps for long. What audits need stays."""
     taken = of(output)
     vars(output)["_tripguard_assumed"] = left = Assumptions()
-    left.unseen = taken.unseen
+    left.unseen, left.departures = taken.unseen, taken.departures
     return taken

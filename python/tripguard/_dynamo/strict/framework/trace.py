@@ -1,6 +1,7 @@
 """A finished trace, as the makers of strict guards see it."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -77,6 +78,7 @@ class Trace:
 
     def mark_strict(self, is_ours: Callable[[Any], bool]) -> None:
         """Mark as strict those of Dynamo's guards that exist only because a rule changed how it traces."""
+        self.assumed.departures.guards.update(id(it) for it in self.output.guards if is_ours(it))
         for index, guard in enumerate(self.guards):
             if is_ours(guard):
                 create: Any = functools.partial(guard.create_fn)
@@ -85,6 +87,16 @@ class Trace:
 
     def is_guarded(self, source: Any) -> bool:
         return source.name in self._by_name
+
+
+def names_along(source: Any) -> list[str]:
+    """The names of a source and of those that lead to it."""
+    names = []
+    while source is not None:
+        with contextlib.suppress(NotImplementedError):
+            names.append(source.name)
+        source = getattr(source, "base", None)
+    return names
 
 
 def takes_guards(source: Any) -> bool:

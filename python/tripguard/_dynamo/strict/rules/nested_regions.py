@@ -28,6 +28,7 @@ from tripguard._engine import guards
 from tripguard._objects.lookups import instance_dict
 
 from ..framework import PASS, Patches, assumed, manifest, traces_strictly
+from ..framework.trace import names_along
 from . import graph_nodes, graph_writes, values
 
 
@@ -229,7 +230,7 @@ def _remember(tx: Any, call: _Call, fingerprint: Any, body: Any) -> None:
 
     places = {it.name for it in call.sources if it is not None}
     for kind, key, origin in _all_facts(tx.output):
-        paths = [_path(it) for it in _sources_in(key)]
+        paths = [names_along(it) for it in _sources_in(key)]
         if not all(map(places.isdisjoint, paths)):
             # The loop around the layers may have read their numbers. That is nothing to the region.
             is_attribute = type(source := key[0]) is AttrSource and source.name not in places
@@ -263,16 +264,6 @@ def _sources_in(key: Any) -> list[Any]:
     return [it for part in key for it in _sources_in(part)] if isinstance(key, tuple | list) else []
 
 
-def _path(source: Any) -> list[str]:
-    """The names of a source and of those that lead to it."""
-    path = []
-    while source is not None:
-        with contextlib.suppress(NotImplementedError):
-            path.append(source.name)
-        source = getattr(source, "base", None)
-    return path
-
-
 def _matched(original: Any, tx: Any, condition: Any, fingerprint: Any, entry: Any) -> Any:
     if not _open_calls():
         return PASS
@@ -298,6 +289,9 @@ def _stamping(tx: Any, fingerprint: Any, entry: Any) -> None:
 def _lend(tx: Any, entry: Any, fingerprint: Any) -> bool:
     """Whether a trace fits the call that is open. If so, its facts are moved."""
     call, scratch = _open_calls()[-1], assumed().scratch
+    assumed().departures.unknown = (
+        "stock reuses the trace of its nested region, and guards only the first use"
+    )
     try:
         first, _ = scratch.region_traces[id(entry.arg_sources)]
         call.describe(tx, fingerprint)
@@ -434,7 +428,7 @@ class _Move:
                 objects |= {source.name} if variable.is_realized() and _is_object(variable) else set()
         for old in filter(None, self.first.sources):
             if getattr(self.places[old.name], "name", None) != old.name:
-                above = {it for it in _path(old) if it in ways and it != old.name}
+                above = {it for it in names_along(old) if it in ways and it != old.name}
                 is_fetched = any(not how.startswith("LOAD_FAST") for how in ways.get(old.name, ()))
                 _require("LOAD_GLOBAL" not in ways.get(old.name, ()))
                 _require(above <= objects | self.places.keys())

@@ -27,6 +27,9 @@ from ..framework import (
     strict_guard,
     traces_strictly,
 )
+from ..framework.trace import names_along
+
+_SIGNATURES = (inspect.Signature, inspect.Parameter)
 
 
 def install(patches: Patches) -> None:
@@ -51,7 +54,7 @@ def _guarded_global(original: Any, tx: Any, name: str) -> Any:
 
 def _guarded_signature(variable: Any, builder: Any, value: object) -> None:
     """Keep the guards that stock drops on the parts of an `inspect.Signature` or `inspect.Parameter`."""
-    if type(value) in (inspect.Signature, inspect.Parameter):
+    if type(value) in _SIGNATURES:
         variable.source = _guarded(variable.source, builder.tx)
 
 
@@ -93,8 +96,14 @@ def make_guards(trace: Trace) -> Iterator[Any]:
         return
     label = Label("OWN_GLOBALS", "__globals__")
     yield strict_guard(label, None, None, _require_globals, trace.output.global_scope)
-    if skipped := trace.assumed.unskipped:
-        trace.mark_strict(lambda it: any(name in it.name for name in skipped))
+    if trace.assumed.unskipped:
+        trace.mark_strict(lambda it: _is_skipped_by_stock(trace, it.originating_source))
+
+
+def _is_skipped_by_stock(trace: Trace, source: Any) -> bool:
+    found = trace.assumed.unskipped.keys() & (names := names_along(source))
+    # Of a signature, stock does guard the object itself.
+    return bool(found) and not (found == {names[0]} and type(trace.value(source)) in _SIGNATURES)
 
 
 def _require_globals(root: GuardCursor, namespace: dict[str, Any]) -> None:
