@@ -82,7 +82,7 @@ def test_encoder_decoder(transformers):
         config = transformers.T5Config(
             vocab_size=64, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0
         )
-        # Its cache is made of several objects, and the engine takes longer to learn which of them change.
+        # The first ten calls or so have more slow checks than the later ones.
         generating(transformers.T5ForConditionalGeneration(config).eval(), run, warm_up=15)
 
     compare(program)
